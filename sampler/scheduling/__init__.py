@@ -1,0 +1,1 @@
+"""Which tokens run in which step, and in which KV pages. Plain data; no torch."""
