@@ -1,0 +1,108 @@
+"""Tiny random models of every family, and what transformers computes with them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+COMMON = {
+    "vocab_size": 211,
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+FAMILIES = {
+    "granitemoe": {
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 2.0,
+        "tie_word_embeddings": True,
+    },
+    "qwen3_moe": {
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "head_dim": 32,
+        "norm_topk_prob": True,
+    },
+    "qwen2_moe": {
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 80,
+    },
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "olmoe": {"num_experts": 8, "num_experts_per_tok": 4},
+    "llama": {"attention_bias": True},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+}
+MOE_FAMILIES = [name for name, config in FAMILIES.items() if "num_experts_per_tok" in config]
+
+
+def tiny_model(family, seed=0, **overrides):
+    """A float32 model in which every parameter, norms and biases too, moves the output."""
+    config = AutoConfig.for_model(family, **{**COMMON, **FAMILIES[family], **overrides})
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            mean, std = (1, 0.2) if "norm" in name else (0, weight.shape[-1] ** -0.5)
+            weight.normal_(mean, std, generator=generator)
+    return model
+
+
+def save_tiny(folder, family, seed=0, **overrides):
+    model = tiny_model(family, seed, **overrides)
+    model.save_pretrained(folder)
+    return model
+
+
+@dataclass
+class Reference:
+    logits: np.ndarray  # [length, vocabulary]
+    logprobs: np.ndarray  # [length - 1], of each token after the first
+    routes: np.ndarray  # [length - 1, MoE layers, top_k], likeliest expert first
+    margins: np.ndarray  # [length - 1, MoE layers], last chosen logit minus first rejected
+
+
+@torch.no_grad()
+def reference(model, token_ids, temperature=1.0):
+    router_logits = []
+
+    def record(router, inputs):
+        hidden = inputs[0].reshape(len(token_ids), -1)
+        router_logits.append(hidden.double() @ router.weight.double().T)
+
+    routers = [m for name, m in model.named_modules() if name.endswith((".gate", ".router"))]
+    hooks = [router.register_forward_pre_hook(record) for router in routers]
+    ids = torch.as_tensor(token_ids, device=model.device).long()
+    logits = model(ids[None], use_cache=False).logits[0].double()
+    for hook in hooks:
+        hook.remove()
+
+    logprobs = (logits[:-1] / temperature).log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    top_k = getattr(model.config, "num_experts_per_tok", 0)
+    scores = torch.stack(router_logits, 1) if routers else torch.zeros(len(ids), 0, 1)
+    ranked = torch.nn.functional.pad(scores[:-1], (0, 1), value=-torch.inf).topk(top_k + 1)
+    margins = ranked.values[..., top_k - 1] - ranked.values[..., top_k]
+    arrays = logits, logprobs, ranked.indices[..., :top_k], margins
+    return Reference(*(array.cpu().numpy() for array in arrays))
+
+
+def assert_same_routes(routes, expected, near_tie=1e-3):
+    """The same set of experts in every row, except where the reference all but tied."""
+    assert routes.shape == expected.routes.shape
+    differs = (np.sort(routes) != np.sort(expected.routes)).any(-1)
+    assert not (differs & (expected.margins > near_tie)).any()
