@@ -1,0 +1,81 @@
+"""What a client gets back, as plain data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+__all__ = ["FinishReason", "Rollout", "Score", "Status"]
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollout:
+    """One sample of one prompt. `logprobs`, `versions` and `support_sizes` follow `token_ids`."""
+
+    prompt_ids: list[int]
+    token_ids: list[int]
+    logprobs: NDArray[np.float32]
+    """Of the distribution that each token was drawn from: after temperature and truncation."""
+    versions: NDArray[np.int64]
+    """The version of the weights that drew each token."""
+    routes: NDArray[np.int16] | None = None
+    """[prompt + new tokens - 1, MoE layers, top_k]; row i belongs to input position i."""
+    text: str | None = None
+    """`token_ids` decoded without special tokens; None if the server has no tokenizer."""
+    finish_reason: FinishReason
+    support_sizes: NDArray[np.int32] | None = None
+    """Under top-p or top-k, how many of the likeliest tokens each draw was among."""
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    """The prompt's own seed: `generate([prompt], seed=[seed])` draws this group again."""
+    prompt_index: int = 0
+    sample_index: int = 0
+    cached_tokens: int = 0
+    """Prompt tokens that came from the prefix cache."""
+    error: str = ""
+    """The cause, when `finish_reason` is "error"."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """One scored sequence. Each array has one entry for every token after the first."""
+
+    logprobs: NDArray[np.float32]
+    routes: NDArray[np.int16]
+    """[length - 1, MoE layers, top_k]; row i belongs to input position i."""
+    versions: NDArray[np.int64]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """A snapshot of a server. `StatusResponse` in sampler.proto describes each field."""
+
+    state: str
+    model: str
+    device: str
+    dtype: str
+    moe_backend: str
+    attention_backend: str
+    bit_exact: bool
+    max_model_len: int
+    vocab_size: int
+    has_tokenizer: bool
+    weight_version: int
+    last_sync_seconds: float
+    running: int
+    waiting: int
+    queued_tokens: int
+    unread_bytes: int
+    kv_tokens: int
+    kv_tokens_used: int
+    steps: int
+    generated_tokens: int
+    computed_tokens: int
+    cached_tokens: int
+    recomputed_tokens: int
+    preemptions: int
