@@ -1,0 +1,94 @@
+"""The byte stream of weights.proto: padding, checksums, sparse chunks and framing."""
+
+import warnings
+import zlib
+
+import torch
+from google.protobuf.message import DecodeError
+from torch import Tensor
+
+from sampler_protos.errors import invalid
+from sampler_protos.v1 import weights_pb2 as pb
+
+ALIGNMENT = 16
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+DEFAULT_LEASE_SECONDS = 60.0
+
+# Four times a prime: rows stay aligned for vector loads, yet data that moves by a row, an expert
+# or any power of two lands in other lanes.
+_LANES = 4 * 4093
+_DATA_TAG = b"\x0a"  # Field 1, length-delimited.
+
+# Received bytes are only ever read.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
+
+def padded(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def checksum(chunk: Tensor) -> int:
+    """Reads the uint8 `chunk` once, on its own device, and waits for that device's stream."""
+    words = chunk.view(torch.int64)
+    rows, rest = divmod(len(words), _LANES)
+    lanes = words
+    if rows:
+        lanes = words[: rows * _LANES].view(rows, _LANES).sum(0)
+        lanes[:rest] += words[rows * _LANES :]
+    return zlib.crc32(lanes.cpu().numpy().data)
+
+
+def as_tensor(data: memoryview) -> Tensor:
+    """A uint8 view of `data`."""
+    return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
+
+
+def find_changes(chunk: Tensor, base: Tensor) -> Tensor | None:
+    """The data of a sparse chunk, or None if that would be no shorter than the chunk."""
+    words = chunk.view(torch.int16)
+    changed = words != base.view(torch.int16)
+    if 6 * int(changed.count_nonzero()) >= len(chunk):
+        return None
+    indices = changed.nonzero().flatten()
+    return torch.cat([indices.int().view(torch.uint8), words[indices].view(torch.uint8)])
+
+
+def apply_changes(base: Tensor, changes: Tensor) -> None:
+    count, rest = divmod(len(changes), 6)
+    if rest:
+        raise invalid(f"a sparse chunk has 6 bytes per change, but this one has {len(changes)}")
+    if count:
+        words, changes = base.view(torch.int16), changes.to(base.device, copy=True)
+        indices = changes[: 4 * count].view(torch.int32)
+        if indices.min() < 0 or indices.max() >= len(words):
+            raise invalid("a sparse chunk has an index beyond its size")
+        words[indices] = changes[4 * count :].view(torch.int16)
+
+
+def serialize(request: pb.UpdateRequest, data: memoryview) -> bytes:
+    """The encoding of `request` with `data` set. Protobuf would copy the data twice more."""
+    length, varint = len(data), bytearray()
+    while length >= 0x80:
+        varint.append(length & 0x7F | 0x80)
+        length >>= 7
+    varint.append(length)
+    return b"".join((_DATA_TAG, varint, data, request.SerializeToString()))
+
+
+def parse(message: bytes) -> tuple[pb.UpdateRequest, memoryview]:
+    """A request and its data, which is not copied if it comes first, as encoders put it."""
+    start = end = 0
+    if message.startswith(_DATA_TAG):
+        length = 0
+        for start, byte in enumerate(message[1:6], 2):
+            length |= (byte & 0x7F) << 7 * (start - 2)
+            if byte < 0x80:
+                end = start + length
+                break
+    if not start <= end <= len(message):
+        start = end = 0
+    try:
+        request = pb.UpdateRequest.FromString(message[end:])
+    except DecodeError:
+        raise invalid("the message is not an UpdateRequest") from None
+    return request, memoryview(request.data) or memoryview(message)[start:end]

@@ -1,0 +1,230 @@
+"""The one state machine that owns the device: serving, updating, asleep, or in need of weights.
+
+Transitions run one at a time on the lifecycle's own thread, so they need no locks. Each changes
+the facts (asleep or not, weights usable or not), and `_settle` makes the engine agree with them.
+"""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import torch
+
+from sampler.engine import Engine
+from sampler.errors import NotServingError
+from sampler.runtime.updates import memory
+from sampler.runtime.updates.assembly import Assembly
+from sampler.runtime.updates.memory import Staging, WeightStorage
+
+T = TypeVar("T")
+Mode = Literal["wait", "in_flight", "abort"]
+State = Literal["serving", "updating", "asleep", "needs_weights"]
+
+_ASLEEP = "the sampler is asleep; call wake()"
+_DISCARDED = "deep sleep discarded the weights; call sync_weights()"
+_HALF_WRITTEN = "an update failed while writing the weights in place; call sync_weights() again"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(kw_only=True)
+class Update:
+    assembly: Assembly
+    mode: Mode
+    staging: Staging = "in_place"
+    committed: bool = False
+
+
+class Lifecycle:
+    """Call `update`, `commit`, `sleep` and `wake` only from a function given to `submit`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.device = engine.runner.device
+        self.weight_bytes = sum(weight.nbytes for weight in engine.runner.weights.tensors())
+        self.weights_id = b""
+        """Names the last commit, for as long as its weights are intact."""
+        self.last_sync_seconds: float | None = None
+        self.last_pause_seconds = 0.0
+        self._storage = WeightStorage(engine.runner.weights.tensors())
+        self._asleep = self._updating = self._closed = False
+        self._unusable: str | None = None  # Why the weights may not serve.
+        self._paused_at: float | None = None
+        self._cancelled = threading.Event()
+        # Its own stream keeps a transfer that waits for the trainer from holding up generation.
+        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._thread = ThreadPoolExecutor(1, "lifecycle")
+
+    @property
+    def state(self) -> State:
+        if self._updating:
+            return "updating"
+        return "asleep" if self._asleep else "needs_weights" if self._unusable else "serving"
+
+    def submit(self, transition: Callable[[], T], cancelled: threading.Event) -> Future[T]:
+        """Runs `transition` after those before it. Setting `cancelled` ends its waits."""
+
+        def run() -> T:
+            self._cancelled = cancelled
+            with torch.inference_mode(), torch.cuda.stream(self._stream):
+                return transition()
+
+        return self._thread.submit(run)
+
+    def check_cancelled(self) -> None:
+        if self._closed or self.engine.crashed.done():
+            raise NotServingError("the sampler is shutting down")
+        if self._cancelled.is_set():
+            raise NotServingError("the caller has gone")
+
+    def close(self) -> None:
+        self._closed = True
+        self._thread.shutdown()
+
+    @contextmanager
+    def update(
+        self, mode: Mode, stagings: Sequence[Staging], declare: Callable[[Assembly], None]
+    ) -> Iterator[Update]:
+        """A transaction, staged in the first of `stagings` with room. Only `commit` keeps it.
+
+        `declare` runs before generation is disturbed, so that it can refuse the update.
+        """
+        started, self._updating = time.monotonic(), True
+        assembly = Assembly(self.engine.runner.weight_map, self.weight_bytes)
+        update = Update(assembly=assembly, mode=mode)
+        try:
+            if self._asleep:
+                self._storage.load()
+            declare(assembly)
+            self._stage(update, stagings)
+            yield update
+        finally:
+            # Queued copies must land before the KV pool is used again.
+            self._synchronize()
+            assembly.stage = None
+            if update.staging == "gpu":
+                torch.cuda.empty_cache()
+            if update.committed:
+                self.last_sync_seconds = time.monotonic() - started
+            elif assembly.changed_live_weights:
+                self._lose_weights(_HALF_WRITTEN)
+            if self._asleep:
+                self._put_weights_away(changed=update.committed)
+            self._settle()
+            self._updating = False
+
+    def commit(self, update: Update, version: int | None) -> None:
+        """Generation goes on, under the new weights, when the transaction's block ends."""
+        update.assembly.verify()
+        self._pause(update.mode)
+        update.assembly.apply()
+        self._synchronize()
+        number = self.engine.weight_version + 1 if version is None else version
+        self._finish(self.engine.call(lambda: setattr(self.engine, "weight_version", number)))
+        self._unusable, self.weights_id, update.committed = None, os.urandom(16), True
+        log.info("Weight version %d committed, staged: %s", number, update.staging)
+
+    def sleep(self, mode: Mode, deep: bool) -> None:
+        if not self._asleep:
+            keeps = not deep and not self._unusable and self.device.type != "cpu"
+            if keeps and self.weight_bytes > memory.free_host_bytes():
+                raise MemoryError("the host has no room for the weights; use sleep(deep=True)")
+            try:
+                self.engine.refuse(_ASLEEP)
+                self._pause(mode)
+                self._finish(self.engine.call(self.engine.runner.release))
+                self._asleep = True
+            finally:
+                self._settle()
+            if not deep:
+                self._put_weights_away(changed=True)
+        if deep:
+            self._lose_weights(_DISCARDED)
+            self._put_weights_away(changed=False)
+
+    def wake(self) -> None:
+        if not self._asleep:
+            return
+        try:
+            self._storage.load()
+            self._synchronize()
+            self._finish(self.engine.call(self.engine.runner.restore))
+        except Exception:  # Most likely the trainer still has the memory; it can try again.
+            self._finish(self.engine.call(self.engine.runner.release))
+            self._put_weights_away(changed=False)
+            raise
+        self._storage.drop_backup()
+        self._asleep = False
+        self._settle()
+
+    def _stage(self, update: Update, stagings: Sequence[Staging]) -> None:
+        if self._unusable and "in_place" in stagings:  # There is no old version to protect.
+            stagings = ["in_place"]
+        size = self.weight_bytes
+        kv_bytes = 0 if self._asleep else self.engine.runner.kv_memory.numel()
+        for staging in stagings:
+            if size <= (room := memory.room(staging, self.device, kv_bytes)):
+                break
+        else:
+            raise MemoryError(f"staging {staging!r} has room for {room:,} of {size:,} bytes")
+        update.staging = staging
+        if staging in ("kv_pool", "in_place"):
+            self._pause(update.mode)
+        if staging == "kv_pool":
+            update.assembly.stage = self.engine.runner.kv_memory
+        elif staging == "gpu":
+            update.assembly.stage = torch.empty(size, dtype=torch.uint8, device=self.device)
+        elif staging == "host":
+            update.assembly.stage = memory.host_bytes(size)
+
+    def _pause(self, mode: Mode) -> None:
+        if self._paused_at is not None:
+            return
+        self._paused_at = time.monotonic()
+        if mode != "in_flight":
+            finished = self.engine.hold()
+            if mode == "abort":
+                self.engine.abort()
+            while not wait([finished], timeout=0.05).done:
+                self.check_cancelled()
+        self._finish(self.engine.suspend())
+        self._paused_at = time.monotonic()
+
+    def _settle(self) -> None:
+        reason = _ASLEEP if self._asleep else self._unusable
+        self.engine.refuse(reason)
+        if reason:  # Whatever was parked or preempted would wait without end.
+            self._finish(self.engine.abort())
+        elif self._paused_at is not None:
+            self._finish(self.engine.resume())
+            self.last_pause_seconds, self._paused_at = time.monotonic() - self._paused_at, None
+
+    def _lose_weights(self, reason: str) -> None:
+        log.warning("Not serving: %s", reason)
+        self._unusable, self.weights_id = reason, b""
+        self._storage.drop_backup()
+
+    def _put_weights_away(self, changed: bool) -> None:
+        if not self._unusable:
+            if self.device.type == "cpu":
+                return
+            if changed:
+                self._storage.back_up()
+        self._storage.free()
+
+    def _synchronize(self) -> None:
+        if self._stream:
+            self._stream.synchronize()
+
+    def _finish(self, command: Future[T]) -> T:
+        """Waits for a command that the engine will get to, unless it has crashed."""
+        wait([command, self.engine.crashed], return_when=FIRST_COMPLETED)
+        if not command.done():
+            raise NotServingError("the engine has crashed")
+        return command.result()

@@ -1,0 +1,76 @@
+"""What a caller can ask of a sync, and what it is told afterwards."""
+
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal, TypedDict, get_args
+
+from sampler_protos.errors import invalid
+from sampler_protos.transfer.chunks import DEFAULT_LEASE_SECONDS
+
+Mode = Literal["wait", "in_flight", "abort"]
+Transport = Literal["auto", "ipc", "nccl", "grpc"]
+Staging = Literal["auto", "host", "kv_pool", "gpu", "in_place"]
+
+DEFAULT_TIMEOUT_SECONDS = 1800.0
+
+
+class SyncOptions(TypedDict, total=False):
+    """The keyword arguments of `sync_weights`; docs/weight-sync.md explains them."""
+
+    mode: Mode
+    transport: Transport
+    staging: Staging
+    delta: bool
+    version: int | None
+    bucket_bytes: int | None
+    lease: float
+    timeout: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SyncReport:
+    version: int
+    transport: str
+    staging: str
+    delta: bool
+    """Whether the sampler held the base, so that only changes had to be sent."""
+    weight_bytes: int
+    """The size of the tensors, in the sampler's dtypes."""
+    sent_bytes: int
+    seconds: float
+    paused_seconds: float
+    """How long the sampler ran no step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`SyncOptions` with their defaults, checked."""
+
+    mode: Mode = "wait"
+    transport: Transport = "auto"
+    staging: Staging = "auto"
+    delta: bool = False
+    version: int | None = None
+    bucket_bytes: int | None = None
+    lease: float = DEFAULT_LEASE_SECONDS
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in ("mode", Mode), ("transport", Transport), ("staging", Staging):
+            if (value := getattr(self, name)) not in get_args(choices):
+                raise invalid(f"{name} must be one of {get_args(choices)}, not {value!r}")
+        for name, least in ("version", 0), ("bucket_bytes", 32):
+            value = getattr(self, name)
+            if value is not None and not (
+                isinstance(value, Integral) and least <= int(value) < 2**63
+            ):
+                raise invalid(f"{name} must be an integer of at least {least}, not {value!r}")
+        for name, value in ("lease", self.lease), ("timeout", self.seconds):
+            if not (isinstance(value, Real) and 0 < float(value) < 1e9):
+                raise invalid(f"{name} must be a positive number of seconds, not {value!r}")
+        if self.delta and self.transport not in ("auto", "grpc"):
+            raise invalid(f"delta mode travels over 'grpc', not {self.transport!r}")
+
+    @property
+    def seconds(self) -> float:
+        return DEFAULT_TIMEOUT_SECONDS if self.timeout is None else self.timeout

@@ -1,0 +1,51 @@
+"""Cuts tensors into the chunks of weights.proto, casting them on the way."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from sampler_protos.transfer.chunks import DTYPES, padded
+from sampler_protos.v1 import weights_pb2 as pb
+from trainer_bridge.sync.sources import Entry
+
+
+@dataclass
+class Packed:
+    data: Tensor
+    """uint8: the filled part of a slot."""
+    declared: list[pb.TensorInfo] = field(default_factory=list)
+    """The tensors that the chunk is the first to reach."""
+    layout: list[tuple[str, int, int]] = field(default_factory=list)
+    """(name, first element, elements) of each run in the chunk."""
+
+
+def describe_tensor(entry: Entry, sampler: pb.DescribeResponse) -> pb.TensorInfo:
+    dtype = sampler.other_dtypes.get(entry.name, sampler.dtype)
+    return pb.TensorInfo(name=entry.name, shape=entry.tensor.shape, dtype=dtype)
+
+
+def pack(
+    entries: Iterable[Entry], sampler: pb.DescribeResponse, next_slot: Callable[[], Tensor]
+) -> Iterator[Packed]:
+    """Copies each tensor out before it asks for the next, so the source may reuse its memory."""
+    chunk, used = Packed(next_slot()), 0
+    room = len(chunk.data)
+    for entry in entries:
+        info = describe_tensor(entry, sampler)
+        chunk.declared.append(info)
+        dtype, flat, done = DTYPES[info.dtype], entry.load().reshape(-1), 0
+        while done < flat.numel():
+            if used == room:
+                yield chunk
+                chunk, used = Packed(next_slot()), 0
+            count = min(flat.numel() - done, (room - used) // dtype.itemsize)
+            end = used + count * dtype.itemsize
+            chunk.data[used:end].view(dtype).copy_(flat[done : done + count])
+            chunk.layout.append((entry.name, done, count))
+            done, used = done + count, padded(end)
+            if end < used:
+                chunk.data[end:used].zero_()
+        del flat  # A gathered or merged tensor is freed before the next is made.
+    chunk.data = chunk.data[:used]
+    yield chunk

@@ -1,0 +1,146 @@
+"""Runs a weight update as one transaction, and puts the sampler to sleep and wakes it."""
+
+import threading
+import time
+import warnings
+from contextlib import ExitStack, closing
+from dataclasses import fields
+from typing import Unpack
+
+import grpc
+import torch
+
+from sampler_protos.channels import refuse_if_forked
+from sampler_protos.errors import SamplerError, invalid, sampler_errors
+from sampler_protos.transfer.chunks import checksum
+from sampler_protos.v1 import weights_pb2 as pb
+from sampler_protos.v1.weights_pb2_grpc import WeightsStub
+from trainer_bridge.sync import sources, transports
+from trainer_bridge.sync.call import UpdateCall
+from trainer_bridge.sync.options import Mode, Settings, SyncOptions, SyncReport
+from trainer_bridge.sync.packing import describe_tensor, pack
+from trainer_bridge.sync.ranks import sync_together
+
+
+class _CannotConnect(SamplerError):
+    """A transport failed before the source was consumed or any weight changed."""
+
+
+class WeightSender:
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.last_sync: SyncReport | None = None
+        self._channel = channel
+        self._stub = WeightsStub(channel)
+        self._kept = transports.Kept()
+        self._failed_transports: set[str] = set()
+        self._lock = threading.Lock()
+
+    def sync(self, source: sources.Source, **options: Unpack[SyncOptions]) -> int:
+        started = time.monotonic()
+        refuse_if_forked()
+        if unknown := options.keys() - {field.name for field in fields(Settings)}:
+            raise invalid(f"sync_weights has no option {min(unknown)!r}")
+        settings = Settings(**options)
+        with self._lock, torch.no_grad():
+            contents = sources.read(source)
+
+            def send() -> int:
+                self.last_sync = self._send(contents, settings, started)
+                return self.last_sync.version
+
+            if contents.sharded:
+                return sync_together(contents.entries, send, min(settings.lease, settings.seconds))
+            return send()
+
+    def sleep(
+        self, *, deep: bool = False, mode: Mode = "wait", timeout: float | None = None
+    ) -> None:
+        refuse_if_forked()
+        seconds = Settings(mode=mode, timeout=timeout).seconds
+        with sampler_errors():
+            self._stub.Sleep(pb.SleepRequest(deep=deep, mode=_wire_mode(mode)), timeout=seconds)
+
+    def wake(self, *, timeout: float | None = None) -> None:
+        refuse_if_forked()
+        seconds = Settings(timeout=timeout).seconds
+        torch.cuda.empty_cache()  # Or the memory that the trainer has freed is still its own.
+        with sampler_errors():
+            self._stub.Wake(pb.WakeRequest(), timeout=seconds)
+
+    def close(self) -> None:
+        # A sync on another thread ends with the channel, and then closes its own communicator.
+        if self._lock.acquire(blocking=False):
+            self._kept.close_communicator()
+            self._kept = transports.Kept()
+            self._lock.release()
+
+    def _send(self, contents: sources.Contents, settings: Settings, started: float) -> SyncReport:
+        with sampler_errors():
+            sampler = self._stub.Describe(pb.DescribeRequest(), timeout=settings.seconds)
+        transport = transports.choose(settings, contents.device, sampler)
+        if settings.transport != "auto" or transport == "grpc":
+            return self._transact(transport, contents, sampler, settings, started)
+        if transport not in self._failed_transports:
+            try:
+                return self._transact(transport, contents, sampler, settings, started)
+            except _CannotConnect as error:
+                self._failed_transports.add(transport)
+                warnings.warn(f"{error.message}; syncing over gRPC from now on", stacklevel=5)
+        return self._transact("grpc", contents, sampler, settings, started)
+
+    def _transact(
+        self,
+        name: str,
+        contents: sources.Contents,
+        sampler: pb.DescribeResponse,
+        settings: Settings,
+        started: float,
+    ) -> SyncReport:
+        with ExitStack() as stack:
+            try:
+                size = transports.bucket_size(name, settings, sampler)
+                kind = transports.TRANSPORTS[name]
+                transport = kind(size, contents.device, settings, self._kept, stack)
+                left = started + settings.seconds - time.monotonic()
+                call = stack.enter_context(closing(UpdateCall(self._channel, left)))
+                manifest = [describe_tensor(entry, sampler) for entry in contents.known]
+                call.send(pb.UpdateRequest(tensors=manifest, begin=self._begin(transport)))
+                begun = call.wait().begun
+                transport.connect(call, begun)
+            except SamplerError as error:
+                if error.code == grpc.StatusCode.ABORTED:
+                    raise _CannotConnect(error.code, error.message) from None
+                raise
+
+            weight_bytes = 0
+            for chunk in pack(contents.entries, sampler, lambda: transport.next_slot(call)):
+                request = pb.UpdateRequest(tensors=() if manifest else chunk.declared)
+                request.chunk.size, request.chunk.checksum = len(chunk.data), checksum(chunk.data)
+                transport.send(call, request, chunk)
+                weight_bytes += len(chunk.data)
+            call.send(pb.UpdateRequest(commit=pb.Commit(version=settings.version)))
+            committed = call.wait().committed
+
+        if settings.delta:
+            self._kept.base_id = committed.weights_id
+        return SyncReport(
+            version=committed.version,
+            transport=name,
+            staging=pb.Staging.Name(begun.staging).removeprefix("STAGING_").lower(),
+            delta=begun.has_base,
+            weight_bytes=weight_bytes,
+            sent_bytes=call.sent_bytes + transport.bypassed_bytes,
+            seconds=time.monotonic() - started,
+            paused_seconds=committed.paused_seconds,
+        )
+
+    def _begin(self, transport: transports.Transport) -> pb.Begin:
+        settings, begin = transport.settings, transport.begin
+        begin.mode, begin.lease_seconds = _wire_mode(settings.mode), settings.lease
+        begin.staging = pb.Staging.Value(f"STAGING_{settings.staging.upper()}")
+        begin.base_id = self._kept.base_id if settings.delta else b""
+        return begin
+
+
+def _wire_mode(mode: Mode) -> "pb.RolloutMode.ValueType":
+    return pb.RolloutMode.Value(f"ROLLOUT_MODE_{mode.upper()}")

@@ -1,0 +1,125 @@
+"""Reads whatever holds the trainer's weights as tensors with transformers' names."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sampler_protos.errors import invalid
+
+Source = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+
+# What torch.compile, activation checkpointing and FSDP put into names, at any depth.
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    tensor: Tensor
+    adapters: tuple[Callable[[], Tensor], ...] = ()
+    """Each computes a term to be added to the tensor."""
+
+    def load(self) -> Tensor:
+        """The whole tensor. If it is sharded, every rank must call this."""
+        whole = _gather(self.tensor)
+        if self.adapters:
+            whole = whole.to(torch.float32, copy=True)
+            for adapter in self.adapters:
+                whole += _gather(adapter())
+        return whole
+
+
+@dataclass(frozen=True)
+class Contents:
+    entries: Iterator[Entry]
+    known: list[Entry]
+    """All entries, or none if they come from an iterator that may make each as it is asked for."""
+    device: torch.device
+    sharded: bool
+
+
+def read(source: Source) -> Contents:
+    if isinstance(source, nn.Module):
+        known = _read_module(source)
+    elif isinstance(source, Mapping):
+        known = list(_entries(source.items()))
+    elif isinstance(source, list | tuple):
+        known = list(_entries(source))
+    elif isinstance(source, Iterable) and not isinstance(source, str | bytes | Tensor):
+        known = None
+    else:
+        raise invalid(
+            "the source must be a module, a state dict or an iterable of (name, tensor), "
+            f"not {type(source).__name__}"
+        )
+    entries = _entries(source) if known is None else iter(known)  # type: ignore[arg-type]
+    seen = known or list(itertools.islice(entries, 1))
+    if not seen:
+        raise invalid("the source holds no tensors")
+    device = next((entry.tensor.device for entry in seen if entry.tensor.is_cuda), None)
+    return Contents(
+        entries if known else itertools.chain(seen, entries),
+        known or [],
+        device or torch.device("cpu"),
+        any(is_sharded(entry.tensor) for entry in seen),
+    )
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # A DTensor, whose module is slow to import.
+
+
+def _gather(tensor: Any) -> Tensor:
+    whole: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return whole
+
+
+def _plain_name(name: str) -> str:
+    plain = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    while plain.startswith(("module.", "base_model.model.")):  # DDP's and PEFT's.
+        plain = plain.removeprefix("module.").removeprefix("base_model.model.")
+    return plain
+
+
+def _entries(pairs: Iterable[Any]) -> Iterator[Entry]:
+    originals: dict[str, str] = {}
+    for pair in pairs:
+        match pair:
+            case (str(original), Tensor() as tensor):
+                name = _plain_name(original)
+            case _:
+                raise invalid(f"expected a (name, tensor) pair, not {_sketch(pair)}")
+        if name in originals:
+            raise invalid(f"{originals[name]} and {original} both name {name}")
+        originals[name] = original
+        if name.endswith("inv_freq"):  # Derived from the config; old checkpoints store it.
+            continue
+        if ".lora_" in name or ".base_layer." in name:
+            raise invalid(f"{original} is part of a LoRA layer; pass the PEFT model itself")
+        if tensor.is_meta:
+            raise invalid(f"{original} is on the meta device, so it has no values")
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise invalid(f"{original} has dtype {tensor.dtype}; dequantize it first")
+        yield Entry(name, tensor)
+
+
+def _sketch(value: object) -> str:
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return f"({value[0]!r:.100}, {type(value[1]).__name__})"
+    return type(value).__name__
+
+
+def _read_module(module: nn.Module) -> list[Entry]:
+    # state_dict has the buffers too, and makes FSDP2 put its full-precision shards back.
+    state = module.state_dict()
+    if not any(hasattr(layer, "peft_config") for layer in module.modules()):
+        return list(_entries(state.items()))
+
+    from trainer_bridge.sync.lora import split_adapters  # PEFT is optional.
+
+    bases, adapters = split_adapters(module, state, _plain_name)
+    return [Entry(e.name, e.tensor, tuple(adapters.get(e.name, ()))) for e in _entries(bases)]

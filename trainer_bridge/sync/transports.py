@@ -1,0 +1,147 @@
+"""The three ways for a chunk's bytes to reach the sampler. Its header always goes over gRPC."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from sampler_protos.channels import MAX_MESSAGE_BYTES
+from sampler_protos.errors import invalid
+from sampler_protos.transfer import chunks, ipc, nccl
+from sampler_protos.v1 import weights_pb2 as pb
+from trainer_bridge.sync.call import UpdateCall
+from trainer_bridge.sync.options import Settings
+from trainer_bridge.sync.packing import Packed
+
+_BUCKET_BYTES = {"grpc": 4 * 2**20, "nccl": 256 * 2**20, "ipc": 2**30}
+_GRPC_CHUNKS_IN_FLIGHT = 6
+
+
+@dataclass
+class Kept:
+    """What outlives a sync."""
+
+    communicator: nccl.Communicator | None = None
+    base_id: bytes = b""
+    base: dict[tuple[tuple[str, int, int], ...], Tensor] = field(default_factory=dict)
+    """In delta mode, each chunk of the last sync, on the host, by layout."""
+
+    def close_communicator(self) -> None:
+        if self.communicator:
+            self.communicator.close()
+        self.communicator = None
+
+
+class Transport:
+    """Made before the call and released, by `stack`, after it."""
+
+    def __init__(
+        self, size: int, device: torch.device, settings: Settings, kept: Kept, stack: ExitStack
+    ) -> None:
+        self.device, self.settings, self.kept = device, settings, kept
+        self.begin = pb.Begin()
+        self.bypassed_bytes = 0
+        """Sent, but not over gRPC."""
+        self.allocate(size, stack)
+
+    def allocate(self, size: int, stack: ExitStack) -> None:
+        self.bucket = torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def connect(self, call: UpdateCall, begun: pb.Begun) -> None:
+        """The last step that may fail without having consumed the source."""
+
+    def next_slot(self, call: UpdateCall) -> Tensor:
+        """Memory for the next chunk, once the sampler no longer needs what is in it."""
+        return self.bucket
+
+    def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
+        raise NotImplementedError
+
+
+class Grpc(Transport):
+    def connect(self, call: UpdateCall, begun: pb.Begun) -> None:
+        # Each chunk moves to the new base as it is sent, so there is one copy in all.
+        self._old_base = self.kept.base if begun.has_base else {}
+        self.kept.base_id, self.kept.base = b"", {}
+
+    def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
+        data = chunk.data
+        if self.settings.delta:
+            base = self._old_base.pop(tuple(chunk.layout), None)
+            changes = None if base is None else chunks.find_changes(data, base.to(data.device))
+            data = data.to("cpu", copy=True) if base is None else base.copy_(data)
+            self.kept.base[tuple(chunk.layout)] = data
+            if changes is not None:
+                request.chunk.sparse, data = True, changes
+        call.wait(_GRPC_CHUNKS_IN_FLIGHT - 1)
+        call.send(request, data.cpu().numpy().data)
+
+
+class Ipc(Transport):
+    """The trainer fills one half of a shared bucket while the sampler empties the other."""
+
+    def allocate(self, size: int, stack: ExitStack) -> None:
+        self._half, self._offset = chunks.padded(size // 2), 0
+        shared = ipc.export_bucket(2 * self._half, self.device)
+        self.bucket, self.begin.ipc.handle = stack.enter_context(shared)
+
+    def next_slot(self, call: UpdateCall) -> Tensor:
+        call.wait(1)
+        self._offset = self._half - self._offset
+        return self.bucket[self._offset : self._offset + self._half]
+
+    def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
+        # The checksum in the request has waited for the stream, so the bytes are there.
+        request.chunk.bucket_offset = self._offset
+        call.send(request)
+        self.bypassed_bytes += len(chunk.data)
+
+
+class Nccl(Transport):
+    def allocate(self, size: int, stack: ExitStack) -> None:
+        super().allocate(size, stack)
+        self.begin.nccl.size = size
+        if self.kept.communicator and self.kept.communicator.device == self.device:
+            self.begin.nccl.unique_id = self.kept.communicator.unique_id
+
+    def connect(self, call: UpdateCall, begun: pb.Begun) -> None:
+        if begun.nccl_unique_id != self.begin.nccl.unique_id:
+            self.kept.close_communicator()
+            joining = nccl.Communicator(nccl.TRAINER, self.device, begun.nccl_unique_id)
+            self.kept.communicator = joining
+            joining.connect(self.settings.lease, call.check)
+
+    def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
+        assert self.kept.communicator
+        call.wait()  # An unread response would hide the end of the call from `check`.
+        call.send(request)
+        self.kept.communicator.broadcast(chunk.data, self.settings.lease, call.check)
+        self.bypassed_bytes += len(chunk.data)
+
+
+TRANSPORTS: dict[str, type[Transport]] = {"grpc": Grpc, "ipc": Ipc, "nccl": Nccl}
+
+
+def choose(settings: Settings, device: torch.device, sampler: pb.DescribeResponse) -> str:
+    """The transport asked for, if it can work; for "auto", the fastest that can."""
+    asked, uuid = settings.transport, ipc.gpu_uuid(device)
+    if not uuid or not sampler.gpu_uuid:
+        best, cause = "grpc", f"the {'sampler is' if uuid else 'weights are'} not on a GPU"
+    elif uuid == sampler.gpu_uuid:
+        best, cause = "ipc", "the trainer and the sampler share one GPU"
+    else:
+        best, cause = "nccl", "the trainer and the sampler are on different GPUs"
+    if asked == "auto":
+        return "grpc" if settings.delta else best
+    pose_as_two_hosts = best == "ipc" and nccl.host_id() != sampler.nccl_host
+    if asked not in ("grpc", best) and not pose_as_two_hosts:
+        raise invalid(f"transport {asked!r} cannot work, since {cause}; use {best!r}")
+    return asked
+
+
+def bucket_size(transport: str, settings: Settings, sampler: pb.DescribeResponse) -> int:
+    size = min(settings.bucket_bytes or _BUCKET_BYTES[transport], sampler.weight_bytes)
+    if transport == "grpc":
+        size = min(size, MAX_MESSAGE_BYTES // 2)
+    return chunks.padded(size)
