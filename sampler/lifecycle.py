@@ -114,10 +114,10 @@ class Lifecycle:
                 self.last_sync_seconds = time.monotonic() - started
             elif assembly.changed_live_weights:
                 self._lose_weights(_HALF_WRITTEN)
-            if self._asleep:
-                self._put_weights_away(changed=update.committed)
-            self._settle()
             self._updating = False
+            self._settle()
+            if self._asleep:
+                self._put_weights_away()
 
     def commit(self, update: Update, version: int | None) -> None:
         """Generation goes on, under the new weights, when the transaction's block ends."""
@@ -125,6 +125,7 @@ class Lifecycle:
         self._pause(update.mode)
         update.assembly.apply()
         self._synchronize()
+        self._storage.drop_backup()
         number = self.engine.weight_version + 1 if version is None else version
         self._finish(self.engine.call(lambda: setattr(self.engine, "weight_version", number)))
         self._unusable, self.weights_id, update.committed = None, os.urandom(16), True
@@ -132,9 +133,6 @@ class Lifecycle:
 
     def sleep(self, mode: Mode, deep: bool) -> None:
         if not self._asleep:
-            keeps = not deep and not self._unusable and self.device.type != "cpu"
-            if keeps and self.weight_bytes > memory.free_host_bytes():
-                raise MemoryError("the host has no room for the weights; use sleep(deep=True)")
             try:
                 self.engine.refuse(_ASLEEP)
                 self._pause(mode)
@@ -142,11 +140,9 @@ class Lifecycle:
                 self._asleep = True
             finally:
                 self._settle()
-            if not deep:
-                self._put_weights_away(changed=True)
         if deep:
             self._lose_weights(_DISCARDED)
-            self._put_weights_away(changed=False)
+        self._put_weights_away()
 
     def wake(self) -> None:
         if not self._asleep:
@@ -157,7 +153,7 @@ class Lifecycle:
             self._finish(self.engine.call(self.engine.runner.restore))
         except Exception:  # Most likely the trainer still has the memory; it can try again.
             self._finish(self.engine.call(self.engine.runner.release))
-            self._put_weights_away(changed=False)
+            self._put_weights_away()
             raise
         self._storage.drop_backup()
         self._asleep = False
@@ -210,12 +206,11 @@ class Lifecycle:
         self._unusable, self.weights_id = reason, b""
         self._storage.drop_backup()
 
-    def _put_weights_away(self, changed: bool) -> None:
+    def _put_weights_away(self) -> None:
         if not self._unusable:
             if self.device.type == "cpu":
                 return
-            if changed:
-                self._storage.back_up()
+            self._storage.back_up()
         self._storage.free()
 
     def _synchronize(self) -> None:

@@ -15,7 +15,7 @@ _ROLLBACK_SECONDS = 5
 
 
 class UpdateCall:
-    """Sends without waiting, so that the trainer packs one chunk while the sampler stores another."""
+    """Sends without waiting, so the trainer packs one chunk while the sampler stores another."""
 
     def __init__(self, channel: grpc.Channel, timeout: float) -> None:
         self.sent_bytes = 0

@@ -10,7 +10,7 @@ from torch import Tensor
 Staging = Literal["host", "kv_pool", "gpu", "in_place"]
 
 
-def free_host_bytes() -> int:
+def _free_host_bytes() -> int:
     """A margin is left, since running out of host memory kills a process."""
     return int(0.8 * psutil.virtual_memory().available)
 
@@ -24,7 +24,7 @@ def room(staging: Staging, device: torch.device, kv_bytes: int) -> float:
     """The size of the largest update that can be staged there."""
     match staging:
         case "host":
-            return free_host_bytes()
+            return _free_host_bytes()
         case "kv_pool":
             return kv_bytes
         case "gpu":  # The other half is for a trainer on the same card.
@@ -45,7 +45,14 @@ class WeightStorage:
         self._copies: list[Tensor] = []
 
     def back_up(self) -> None:
-        self._copies = []  # Frees the old ones first.
+        """Does nothing if there is a backup; drop it when the weights change."""
+        if self._copies:
+            return
+        if sum(block.numel() for block in self._blocks) > _free_host_bytes():
+            raise MemoryError(
+                "the host has no room for the weights, so they stay on the GPU; "
+                "sleep(deep=True) discards them"
+            )
         self._copies = [host_bytes(block.numel()).copy_(block) for block in self._blocks]
 
     def drop_backup(self) -> None:
