@@ -1,0 +1,59 @@
+"""The trainer's side of moe-sampler: clients, weight sync, batching and expert replay."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from sampler_protos.errors import SamplerError
+from sampler_protos.types import Rollout, Score, Status
+from trainer_bridge.async_client import AsyncSamplerClient
+from trainer_bridge.client import SamplerClient
+
+if TYPE_CHECKING:
+    from trainer_bridge.batching import Batch, collate
+    from trainer_bridge.logprobs import token_logprobs
+    from trainer_bridge.mismatch import Mismatch, measure_mismatch
+    from trainer_bridge.records import load_rollout_dataset, load_rollouts, save_rollouts
+    from trainer_bridge.replay import replay_routes
+    from trainer_bridge.sync import SyncReport, sync_every
+
+__all__ = [
+    "AsyncSamplerClient",
+    "Batch",
+    "Mismatch",
+    "Rollout",
+    "SamplerClient",
+    "SamplerError",
+    "Score",
+    "Status",
+    "SyncReport",
+    "collate",
+    "load_rollout_dataset",
+    "load_rollouts",
+    "measure_mismatch",
+    "replay_routes",
+    "save_rollouts",
+    "sync_every",
+    "token_logprobs",
+]
+
+# Imported on first use: they need torch or pyarrow, and a process that only generates does not.
+_MODULE_OF = {
+    "Batch": "batching",
+    "Mismatch": "mismatch",
+    "SyncReport": "sync",
+    "collate": "batching",
+    "load_rollout_dataset": "records",
+    "load_rollouts": "records",
+    "measure_mismatch": "mismatch",
+    "replay_routes": "replay",
+    "save_rollouts": "records",
+    "sync_every": "sync",
+    "token_logprobs": "logprobs",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

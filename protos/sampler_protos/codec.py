@@ -1,0 +1,185 @@
+"""Arrays to packed bytes and back, and results of any size to small messages and back."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sampler_protos.errors import invalid
+from sampler_protos.types import FinishReason, Rollout, Score, Status
+from sampler_protos.v1 import sampler_pb2 as pb
+
+# Text is measured in characters, of up to four bytes; even then a response stays under 4 MiB.
+RESPONSE_BYTES = 1_000_000
+# More than the scalars, tags and error text of a part can take.
+_PART_BYTES = 2500
+
+FINISH_REASONS: dict[FinishReason, pb.FinishReason.ValueType] = {
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+    "abort": pb.FINISH_REASON_ABORT,
+    "error": pb.FINISH_REASON_ERROR,
+}
+_FINISH_NAMES = {number: name for name, number in FINISH_REASONS.items()}
+_ROUTE_TYPES = {1: "u1", 2: "<i2"}
+
+Response = TypeVar("Response", pb.GenerateResponse, pb.ScoreResponse)
+Part = TypeVar("Part", pb.Rollout, pb.Score)
+Record = tuple[Mapping[str, Any], Mapping[str, bytes | str]]
+"""The fields of one result: those that stay in its first part, and those that may be cut."""
+
+
+def pack(array: NDArray[Any], dtype: str) -> bytes:
+    return array.astype(dtype, copy=False).tobytes()
+
+
+def unpack_ids(data: bytes) -> list[int]:
+    if len(data) % 4:
+        raise invalid(f"token ids are int32, but {len(data)} bytes is not a multiple of 4")
+    ids: list[int] = np.frombuffer(data, "<i4").tolist()
+    return ids
+
+
+def pack_routes(routes: NDArray[np.int16]) -> tuple[pb.RouteShape, bytes]:
+    # Read as unsigned, -1 is large too, so one pass tells whether a byte is enough.
+    width = 1 if routes.view(np.uint16).max(initial=0) < 256 else 2
+    rows, layers, top_k = routes.shape
+    shape = pb.RouteShape(rows=rows, layers=layers, top_k=top_k, bytes_per_id=width)
+    return shape, pack(routes, _ROUTE_TYPES[width])
+
+
+def view_routes(shape: pb.RouteShape, data: bytes) -> NDArray[np.integer[Any]]:
+    """A read-only view of `data`, in the type that it travelled in."""
+    size = (shape.rows, shape.layers, shape.top_k)
+    if shape.bytes_per_id not in _ROUTE_TYPES:
+        raise invalid(f"routes take 1 or 2 bytes per id, not {shape.bytes_per_id}")
+    expected = shape.rows * shape.layers * shape.top_k * shape.bytes_per_id
+    if len(data) != expected or max(size) >= 2**30:
+        raise invalid(f"routes of shape {list(size)} cannot take {len(data)} bytes")
+    return np.frombuffer(data, _ROUTE_TYPES[shape.bytes_per_id]).reshape(size)
+
+
+def responses(kind: Callable[[], Response], records: Iterable[Record]) -> Iterator[Response]:
+    """Fills responses with records, cutting one into parts where a response is full."""
+    response, room = kind(), RESPONSE_BYTES
+    for scalars, arrays in records:
+        if room < _PART_BYTES:
+            yield response
+            response, room = kind(), RESPONSE_BYTES
+        part = response.parts.add(**scalars)
+        room -= _PART_BYTES
+        for name, data in arrays.items():
+            start = 0
+            while len(data) - start > room:
+                setattr(part, name, data[start : start + room])
+                part.more = True
+                start += room
+                yield response
+                response, room = kind(), RESPONSE_BYTES
+                part = response.parts.add()
+            setattr(part, name, data[start:])
+            room -= len(data) - start
+    if response.parts:
+        yield response
+
+
+@dataclass(frozen=True)
+class _Joined(Generic[Part]):
+    """The parts of one result."""
+
+    parts: list[Part]
+
+    def data(self, name: str) -> bytes:
+        return b"".join([getattr(part, name) for part in self.parts])
+
+    def array(self, name: str, dtype: str) -> NDArray[Any]:
+        return np.frombuffer(self.data(name), dtype).copy()
+
+    def routes(self) -> NDArray[np.integer[Any]]:
+        return view_routes(self.parts[0].route_shape, self.data("routes"))
+
+    def has(self, name: Any) -> bool:
+        return any(part.HasField(name) for part in self.parts)
+
+
+def _join(pending: list[Part], parts: Iterable[Part]) -> Iterator[_Joined[Part]]:
+    for part in parts:
+        pending.append(part)
+        if not part.more:
+            yield _Joined(pending.copy())
+            pending.clear()
+
+
+class RolloutReader:
+    """Turns the responses of one Generate call into rollouts that share no memory."""
+
+    def __init__(self, request: pb.GenerateRequest) -> None:
+        self._request = request
+        self._pending: list[pb.Rollout] = []
+        self._prompts: dict[int, tuple[list[int], NDArray[Any] | None]] = {}
+        self._unread = [request.n if request.HasField("n") else 1] * len(request.prompts)
+
+    def read(self, response: pb.GenerateResponse) -> list[Rollout]:
+        return [self._rollout(joined) for joined in _join(self._pending, response.parts)]
+
+    def _rollout(self, joined: _Joined[pb.Rollout]) -> Rollout:
+        head = joined.parts[0]
+        index = head.prompt_index
+        routes = joined.routes() if head.HasField("route_shape") else None
+        if head.reuses_prompt:
+            prompt_ids, prompt_routes = self._prompts[index]
+            pieces = [prompt_routes, routes]
+        else:
+            prompt_ids = unpack_ids(joined.data("prompt_ids"))
+            prompt_routes = None if routes is None else routes[: len(prompt_ids) - 1]
+            self._prompts[index] = prompt_ids, prompt_routes
+            pieces = [routes]
+        self._unread[index] -= 1
+        if not self._unread[index]:
+            del self._prompts[index]
+        prompt = self._request.prompts[index]
+        sampling = prompt.sampling if prompt.HasField("sampling") else self._request.sampling
+        truncated = joined.has("support_sizes")
+        return Rollout(
+            prompt_ids=prompt_ids.copy(),
+            token_ids=unpack_ids(joined.data("token_ids")),
+            logprobs=joined.array("logprobs", "<f4"),
+            versions=joined.array("versions", "<i8"),
+            routes=None if routes is None else np.concatenate(pieces, dtype=np.int16),
+            text="".join(part.text for part in joined.parts) if joined.has("text") else None,
+            finish_reason=_FINISH_NAMES[head.finish_reason],
+            support_sizes=joined.array("support_sizes", "<i4") if truncated else None,
+            temperature=sampling.temperature if sampling.HasField("temperature") else 1.0,
+            top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
+            top_k=sampling.top_k,
+            seed=head.seed,
+            prompt_index=index,
+            sample_index=head.sample_index,
+            cached_tokens=head.cached_tokens,
+            error=head.error,
+        )
+
+
+class ScoreReader:
+    """Collects the responses of one Score call."""
+
+    def __init__(self) -> None:
+        self._pending: list[pb.Score] = []
+        self._scores: dict[int, Score] = {}
+
+    def read(self, response: pb.ScoreResponse) -> None:
+        for joined in _join(self._pending, response.parts):
+            self._scores[joined.parts[0].index] = Score(
+                logprobs=joined.array("logprobs", "<f4"),
+                routes=joined.routes().astype(np.int16),
+                versions=joined.array("versions", "<i8"),
+            )
+
+    def scores(self) -> list[Score]:
+        return [self._scores[index] for index in range(len(self._scores))]
+
+
+def read_status(response: pb.StatusResponse) -> Status:
+    return Status(**{field.name: getattr(response, field.name) for field in fields(Status)})

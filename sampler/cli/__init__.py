@@ -1,0 +1,1 @@
+"""The moe-sampler command: one module per subcommand."""

@@ -1,0 +1,43 @@
+"""Rollouts from Mixture-of-Experts models, for GRPO."""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+from sampler.errors import StartupError
+from sampler_protos.errors import SamplerError
+
+# Each is a module here, with `add_arguments(parser)` and `run(args)`; its docstring is its help.
+COMMANDS = [
+    "serve",
+    "generate",
+    "status",
+    "place",
+    "report",
+    "place",
+    "report",
+]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="moe-sampler", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"sampler.cli.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(arguments)
+
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("sampler").setLevel(logging.INFO)
+    try:
+        return int(args.run(args))
+    except (StartupError, SamplerError) as error:
+        print(f"moe-sampler {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,103 @@
+"""Serve a model over gRPC."""
+
+import argparse
+import math
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sampler.options import EngineOptions
+from sampler.serving.access import Access, read_token
+from sampler.serving.limits import QueueLimits
+from sampler.serving.server import ServerOptions, serve
+from sampler.serving.service import Backend
+
+Options = TypeVar("Options", EngineOptions, Access, QueueLimits, ServerOptions)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+
+    flag = _group(parser, "engine", EngineOptions)
+    flag("--device", "auto, cpu, cuda or cuda:N")
+    flag("--dtype", "of the weights", choices=["auto", "bfloat16", "float16", "float32"])
+    flag("--max-model-len", "prompt plus completion (default: the checkpoint's)", type=_count)
+    flag("--kv-tokens", "size of the KV pool (default: what memory allows)", type=_count)
+    flag("--memory-fraction", "share of the GPU that all processes may fill", type=float)
+    flag("--random-weights", "read only the config", action="store_true")
+    flag("--moe-backend", "kernels for the experts")
+    flag("--attention-backend", "kernels for attention")
+    flag("--max-running", "sequences in one step", type=_count)
+    flag("--max-step-tokens", "tokens in one step (default: 8192; on a CPU 1024)", type=_count)
+    flag("--prefix-cache", "reuse the KV of earlier prompts", action=argparse.BooleanOptionalAction)
+    flag("--cuda-graphs", "replay captured steps", action=argparse.BooleanOptionalAction)
+
+    flag = _group(parser, "access", Access)
+    flag("--host", "address to listen at")
+    flag("--port", "0 picks a free one", type=int)
+    flag("--token-file", "bearer token for every call (default: $MOE_SAMPLER_TOKEN)", type=Path)
+    flag("--tls-cert", "PEM certificate chain", type=Path)
+    flag("--tls-key", "its PEM private key", type=Path)
+    flag("--allow-unauthenticated", "listen beyond loopback without a token", action="store_true")
+
+    flag = _group(parser, "limits", QueueLimits)
+    flag("--max-queued-rollouts", "unfinished rollouts, over all calls", type=_count)
+    flag("--max-queued-tokens", "their prompts plus max_new_tokens", type=_count)
+    flag("--max-unread-bytes", "finished results held for slow clients", type=_count)
+    flag("--reader-patience", "seconds that a client may lag beyond that", type=_seconds)
+
+    flag = _group(parser, "operation", ServerOptions)
+    flag("--metrics-port", "serve Prometheus metrics here; 0 picks a free one", type=int)
+    flag("--metrics-host", "address for the metrics, which need no token")
+    flag("--log-interval", "seconds between status lines; 0 for none", type=_seconds)
+    flag("--drain-seconds", "how long rollouts may run on after SIGTERM", type=_seconds)
+
+
+def run(args: argparse.Namespace) -> int:
+    def load() -> Backend:
+        # torch takes seconds to import, by which time the port is bound and answers "loading".
+        from sampler.serving.backend import EngineBackend
+
+        return EngineBackend(_options(EngineOptions, args), _options(QueueLimits, args))
+
+    access = _options(Access, args, token=read_token(args.token_file))
+    return serve(args.model, load, _options(ServerOptions, args, access=access))
+
+
+def _group(parser: argparse.ArgumentParser, title: str, options: type) -> Callable[..., None]:
+    """Returns a function that adds a flag, with the default of its namesake in `options`."""
+    group = parser.add_argument_group(title)
+
+    def flag(name: str, help: str, **settings: Any) -> None:
+        default = getattr(options, name.removeprefix("--").replace("-", "_"), None)
+        if default not in (None, False):
+            help += " (default: %(default)s)"
+        if "action" not in settings and "choices" not in settings:
+            metavars = {None: "NAME", Path: "FILE"}
+            settings.setdefault("metavar", metavars.get(settings.get("type"), "N"))
+        group.add_argument(name, default=default, help=help, **settings)
+
+    return flag
+
+
+def _options(kind: type[Options], args: argparse.Namespace, **given: Any) -> Options:
+    values = vars(args) | given
+    return kind(
+        **{field.name: values[field.name] for field in fields(kind) if field.name in values}
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number of seconds, 0 or more, not {text}")

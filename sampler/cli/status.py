@@ -1,0 +1,20 @@
+"""Print the status of a running server."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from sampler.cli.connect import add_connection_arguments, connect
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_connection_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with connect(args, wait_for_model=False) as client:
+        status = asdict(client.status())
+    lines = (f"{name:<18} {value}" for name, value in status.items())
+    print(json.dumps(status) if args.json else "\n".join(lines))
+    return 0

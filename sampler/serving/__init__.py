@@ -1,0 +1,1 @@
+"""The gRPC service. Only `backend` and the modules that it alone imports know of an engine."""

@@ -1,0 +1,47 @@
+"""gRPC's standard health service, which knows only yes and no, with a name for each question."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from sampler.serving import service
+
+NAME: str = health.SERVICE_NAME
+STATES = ("loading", "serving", "updating", "asleep", "needs_weights", "draining", "failed")
+_SERVING_IN = {
+    # The whole server. It stays healthy asleep, or a supervisor would restart it mid-training.
+    "": ("serving", "updating", "asleep", "needs_weights"),
+    service.NAME: ("serving", "updating"),
+    **{f"state/{state}": (state,) for state in STATES},
+}
+
+
+class Health(health.aio.HealthServicer):  # type: ignore[misc]
+    def __init__(self, state: Callable[[], str]) -> None:
+        super().__init__()
+        self._state = state
+        self._published = ""
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self, server)
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        await self.refresh()
+        return await super().Check(request, context)
+
+    async def run(self) -> None:
+        """Keeps those who watch up to date."""
+        while True:
+            await self.refresh()
+            await asyncio.sleep(0.25)
+
+    async def refresh(self) -> None:
+        if (state := self._state()) == self._published:
+            return
+        self._published = state
+        answers = health_pb2.HealthCheckResponse
+        for name, states in _SERVING_IN.items():
+            await self.set(name, answers.SERVING if state in states else answers.NOT_SERVING)

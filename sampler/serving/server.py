@@ -1,0 +1,132 @@
+"""The life of a server process: listen, load, serve, drain."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import grpc
+import psutil
+from grpc_reflection.v1alpha import reflection
+
+from sampler.serving import health, service
+from sampler.serving.access import Access, RequireToken, listen
+from sampler.serving.metrics import Metrics, log_status
+from sampler.serving.service import Backend, SamplerService
+from sampler_protos.channels import create_server
+
+_log = logging.getLogger(__name__)
+
+# For last results and error messages to reach their clients.
+_FAREWELL_SECONDS = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    access: Access = field(default_factory=Access)
+    metrics_host: str = "127.0.0.1"
+    metrics_port: int | None = None
+    log_interval: float = 30.0
+    drain_seconds: float = 20.0
+
+
+def serve(model: str, load: Callable[[], Backend], options: ServerOptions) -> int:
+    """Serves until a signal or a crash, and returns the exit status. `load` runs in a thread."""
+    # The step loop gives up the GIL at every kernel launch, and by default would then wait 5 ms
+    # for any busy serving thread.
+    sys.setswitchinterval(0.0002)
+    try:
+        return asyncio.run(_serve(model, load, options))
+    finally:
+        _kill_children()
+
+
+async def _serve(model: str, load: Callable[[], Backend], options: ServerOptions) -> int:
+    signals = asyncio.Semaphore(0)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.release)
+
+    sampler = SamplerService(model)
+    token = options.access.token
+    server = create_server([RequireToken(token), sampler] if token else [sampler])
+    address = listen(server, options.access)
+    metrics = Metrics(sampler.status)
+    sampler.on_end = metrics.count_call
+    if options.metrics_port is not None:
+        metrics.listen(options.metrics_host, options.metrics_port)
+    checks = health.Health(lambda: sampler.status().state)
+    checks.add_to(server)
+    sampler.add_to(server)
+    await server.start()
+    upkeep = [asyncio.create_task(checks.run())]
+    try:
+        _log.info("Loading %s at %s", model, address)
+        signalled = asyncio.create_task(signals.acquire())
+        backend = await _load(load, signalled)
+        names = [service.NAME, health.NAME, reflection.SERVICE_NAME, *backend.attach(server)]
+        reflection.enable_server_reflection(names, server)
+        sampler.backend = backend
+        if options.log_interval:
+            upkeep.append(asyncio.create_task(log_status(sampler.status, options.log_interval)))
+        print(f"Serving {model} at {address}", flush=True)
+
+        crashed = asyncio.create_task(backend.run())
+        await asyncio.wait([crashed, signalled], return_when=asyncio.FIRST_COMPLETED)
+        if not crashed.done():
+            await _drain(sampler, backend, options.drain_seconds, lambda: not signals.locked())
+        if crashed.done():
+            sampler.ending = "failed"
+            _log.error("The engine failed", exc_info=crashed.result())
+        await checks.refresh()
+        return int(crashed.done())
+    finally:
+        await _stop(server, sampler)
+        for task in upkeep:
+            task.cancel()
+
+
+async def _load(load: Callable[[], Backend], signalled: asyncio.Task[bool]) -> Backend:
+    loading = asyncio.create_task(asyncio.to_thread(load))
+    await asyncio.wait([loading, signalled], return_when=asyncio.FIRST_COMPLETED)
+    if not loading.done():
+        # A thread cannot be interrupted, and there is no work to save yet.
+        _log.info("Stopped while loading")
+        _kill_children()
+        os._exit(0)
+    # A full collection would otherwise walk all of torch and transformers, holding the GIL.
+    gc.freeze()
+    return loading.result()
+
+
+async def _drain(
+    sampler: SamplerService, backend: Backend, seconds: float, hurried: Callable[[], bool]
+) -> None:
+    sampler.ending = "draining"
+    _log.info(
+        "Draining %d calls for up to %g s; signal again to abort", sampler.open_calls, seconds
+    )
+    deadline = time.monotonic() + seconds
+    while sampler.open_calls and time.monotonic() < deadline and not hurried():
+        await asyncio.sleep(0.05)
+    if sampler.open_calls:
+        with suppress(TimeoutError):
+            aborted = await asyncio.wait_for(backend.abort(), 60)
+            _log.info("Aborted %d rollouts; their calls return what they have", aborted)
+
+
+async def _stop(server: grpc.aio.Server, sampler: SamplerService) -> None:
+    await server.stop(_FAREWELL_SECONDS)
+    if sampler.backend:
+        await asyncio.to_thread(sampler.backend.close)
+
+
+def _kill_children() -> None:
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()

@@ -1,0 +1,111 @@
+"""Python values to request fields, with errors that name the argument."""
+
+import json
+import numbers
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sampler_protos import codec
+from sampler_protos.errors import invalid
+from sampler_protos.v1 import sampler_pb2 as pb
+
+Integers = Any
+"""A list, a numpy array, or a torch tensor on any device."""
+Prompt = str | Iterable[Mapping[str, Any]] | Integers
+"""Text, chat messages or token ids."""
+
+
+def unsigned(name: str, value: Any, bits: int = 32) -> int:
+    try:
+        if not isinstance(value, bool) and 0 <= (number := operator.index(value)) < 2**bits:
+            return number
+    except TypeError:
+        pass
+    raise invalid(f"{name} must be an integer from 0 to 2**{bits} - 1, not {value!r:.60}")
+
+
+def real(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise invalid(f"{name} must be a number, not {value!r:.60}")
+    return float(value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise invalid(f"{name} must be a string, not {value!r:.60}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise invalid(f"{name} is not valid Unicode: {error}") from None
+    return value
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
+
+
+def listed(name: str, value: Any) -> list[Any]:
+    if isinstance(value, str | bytes | Mapping) or not is_list(value):
+        raise invalid(f"{name} must be a list, not {type(value).__name__}")
+    return list(value)
+
+
+def one_each(name: str, value: Any, count: int, of: str) -> list[Any]:
+    values = listed(name, value)
+    if len(values) != count:
+        raise invalid(f"{name} has {len(values)} entries for {count} {of}")
+    return values
+
+
+def integers(name: str, value: Integers, dtype: str, ndim: int) -> NDArray[Any]:
+    try:
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise invalid(f"{name} is not an array of integers: {error}") from None
+    if array.ndim != ndim or (array.size and array.dtype.kind not in "iu"):
+        raise invalid(
+            f"{name} must be a {ndim}-dimensional array of integers, "
+            f"not {type(value).__name__} of {array.dtype} with shape {list(array.shape)}"
+        )
+    if array.size and array.dtype != dtype:
+        for extreme in (int(array.min()), int(array.max())):
+            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+                raise invalid(f"{name} holds {extreme}, which is out of range")
+    return array.astype(dtype, copy=False)
+
+
+def token_ids(name: str, value: Integers) -> bytes:
+    return codec.pack(integers(name, value, "<i4", ndim=1), "<i4")
+
+
+def prompt(name: str, value: Prompt) -> pb.Prompt:
+    if isinstance(value, str):
+        return pb.Prompt(text=text(name, value))
+    if isinstance(value, Mapping) or not is_list(value):
+        raise invalid(
+            f"{name} must be token ids, text or a list of chat messages, not "
+            f"{type(value).__name__}; a single prompt goes in a list of its own"
+        )
+    if not hasattr(value, "__len__"):
+        value = list(value)
+    if isinstance(next(iter(value), None), Mapping):
+        return pb.Prompt(chat=pb.Chat(messages=[_message(name, message) for message in value]))
+    return pb.Prompt(token_ids=token_ids(name, value))
+
+
+def _message(name: str, message: Any) -> pb.ChatMessage:
+    if not isinstance(message, Mapping) or "role" not in message:
+        raise invalid(f"{name}: each chat message must be a dict with a 'role'")
+    extra = dict(message)
+    encoded = pb.ChatMessage(role=text(f"{name}: a role", extra.pop("role")))
+    if isinstance(extra.get("content"), str):
+        encoded.content = text(f"{name}: a message", extra.pop("content"))
+    try:
+        encoded.extra_json = json.dumps(extra) if extra else ""
+    except (TypeError, ValueError) as error:
+        raise invalid(f"{name}: a chat message cannot be written as JSON: {error}") from None
+    return encoded

@@ -1,0 +1,139 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+import grpc
+
+from sampler_protos import channels, codec
+from sampler_protos.errors import SamplerError, sampler_errors
+from sampler_protos.types import Rollout, Score, Status
+from sampler_protos.v1 import sampler_pb2 as pb
+from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
+from trainer_bridge import calls
+from trainer_bridge.client import BlockingChannel
+
+if TYPE_CHECKING:
+    from trainer_bridge.sync import Source, SyncOptions, SyncReport
+
+
+class AsyncSamplerClient:
+    """`SamplerClient` for one asyncio event loop. Cancelling a task frees its work."""
+
+    @calls.takes(calls.connection)
+    def __init__(self, connection: calls.Connection) -> None:
+        """`async with` waits until the server has loaded its model."""
+        self._connection = connection
+        self._blocking = BlockingChannel(connection.endpoint)
+        # An asyncio channel belongs to the loop that it is opened in, so the first call opens it.
+        self._channel: grpc.aio.Channel | None = None
+        self._stub: Any = None
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._wait(calls.Readiness(self._connection))
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Cancels the calls that are still open."""
+        await asyncio.to_thread(self._blocking.close)
+        if self._channel and not channels.is_forked():
+            await self._channel.close()
+
+    @calls.takes(calls.generation)
+    async def generate(self, call: calls.Generation) -> list[list[Rollout]]:
+        """Returns one list of `n` rollouts per prompt, in order."""
+        return await self._groups(call)
+
+    @calls.takes(calls.generation)
+    def stream(self, call: calls.Generation) -> AsyncGenerator[Rollout, None]:
+        """Yields each rollout as it ends. Closing it cancels the rest."""
+        return self._rollouts(call)
+
+    @calls.takes(calls.resumption)
+    async def resume(self, call: calls.Resumption) -> list[Rollout]:
+        """Returns `rollouts`, with the aborted ones continued from where they stopped."""
+        return call.joined(await self._groups(call.generation))
+
+    @calls.takes(calls.scoring)
+    async def score(self, call: calls.Scoring) -> list[Score]:
+        """Returns the log-probabilities and routes of each sequence, in order."""
+        reader = codec.ScoreReader()
+        with self._call("Score", iter(call.requests), call.timeout) as responses:
+            async for response in responses:
+                reader.read(response)
+        return reader.scores()
+
+    async def status(self, *, timeout: float | None = calls.CONTROL_SECONDS) -> Status:
+        with self._call("Status", pb.StatusRequest(), timeout) as response:
+            return codec.read_status(await response)
+
+    async def abort(self, *, timeout: float | None = calls.CONTROL_SECONDS) -> int:
+        """Ends the rollouts of all clients, whose calls return what they have. Returns how many."""
+        with self._call("Abort", pb.AbortRequest(), timeout) as response:
+            return int((await response).aborted)
+
+    async def sync_weights(self, source: "Source", **options: "Unpack[SyncOptions]") -> int:
+        """Sends a module, a state dict or (name, tensor) pairs. Returns the new version."""
+        return await asyncio.to_thread(lambda: self._blocking.sender().sync(source, **options))
+
+    @property
+    def last_sync(self) -> "SyncReport | None":
+        """The report of this client's latest `sync_weights`, or None."""
+        return self._blocking.last_sync
+
+    async def sleep(self, **options: Any) -> None:
+        """Has the server give up its GPU memory."""
+        await asyncio.to_thread(lambda: self._blocking.sender().sleep(**options))
+
+    async def wake(self, **options: Any) -> None:
+        """Has the server take its GPU memory back."""
+        await asyncio.to_thread(lambda: self._blocking.sender().wake(**options))
+
+    async def _wait(self, readiness: calls.Readiness) -> None:
+        while True:
+            try:
+                state = (await self.status(timeout=readiness.timeout)).state
+            except SamplerError as error:
+                readiness.tolerate(error)
+            else:
+                if readiness.is_ready(state):
+                    return
+            await asyncio.sleep(calls.POLL_SECONDS)
+
+    async def _groups(self, call: calls.Generation) -> list[list[Rollout]]:
+        return call.groups([rollout async for rollout in self._rollouts(call)])
+
+    async def _rollouts(self, call: calls.Generation) -> AsyncGenerator[Rollout, None]:
+        reader = codec.RolloutReader(call.request)
+        with self._call("Generate", call.request, call.timeout) as responses:
+            async for response in responses:
+                for rollout in reader.read(response):
+                    yield rollout
+
+    @contextmanager
+    def _call(self, method: str, request: Any, timeout: float | None) -> Iterator[Any]:
+        self._blocking.check()
+        endpoint = self._connection.endpoint
+        if self._channel is None:
+            self._channel = channels.open_async_channel(endpoint)
+            self._stub = SamplerStub(self._channel)
+        call = getattr(self._stub, method)(request, timeout=timeout, metadata=endpoint.metadata)
+        try:
+            with sampler_errors():
+                yield call
+        except asyncio.CancelledError:
+            # grpc.aio also raises this in a task that nobody cancelled, when its channel closes.
+            if (task := asyncio.current_task()) and not task.cancelling():
+                raise SamplerError(grpc.StatusCode.CANCELLED, "the client was closed") from None
+            raise
+        finally:
+            call.cancel()

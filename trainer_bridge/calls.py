@@ -1,0 +1,300 @@
+"""What each call sends and what it makes of the replies, for both clients. No I/O."""
+
+import functools
+import inspect
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import grpc
+import numpy as np
+
+from sampler_protos import codec
+from sampler_protos.channels import MAX_MESSAGE_BYTES, TOKEN_VARIABLE, Endpoint
+from sampler_protos.errors import SamplerError, invalid
+from sampler_protos.types import Rollout
+from sampler_protos.v1 import sampler_pb2 as pb
+from trainer_bridge import arguments
+from trainer_bridge.arguments import Integers, Prompt
+
+CONTROL_SECONDS = 60.0
+"""The default deadline of `status` and `abort`."""
+POLL_SECONDS = 0.1
+
+Arguments = ParamSpec("Arguments")
+Call = TypeVar("Call")
+Client = TypeVar("Client")
+Result = TypeVar("Result")
+
+
+def takes(
+    build: Callable[Arguments, Call],
+) -> Callable[[Callable[[Client, Call], Result]], Callable[Concatenate[Client, Arguments], Result]]:
+    """Gives a method the arguments of `build`, and passes it what `build` makes of them."""
+
+    def decorate(method: Callable[[Client, Call], Result]) -> Any:
+        @functools.wraps(method)
+        def wrapper(self: Client, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            return method(self, build(*args, **kwargs))
+
+        signature = inspect.signature(method)
+        parameters = [signature.parameters["self"], *inspect.signature(build).parameters.values()]
+        vars(wrapper)["__signature__"] = signature.replace(parameters=parameters)
+        wrapper.__doc__ = f"{method.__doc__}\n\n{inspect.getdoc(build)}"
+        return wrapper
+
+    return decorate
+
+
+@dataclass(frozen=True)
+class Connection:
+    endpoint: Endpoint
+    timeout: float
+    wait_for_model: bool
+
+
+def connection(
+    address: str = "127.0.0.1:50051",
+    *,
+    token: str | None = None,
+    tls: bool = False,
+    tls_ca: str | os.PathLike[str] | None = None,
+    connect_timeout: float = 60.0,
+    wait_for_model: bool = True,
+) -> Connection:
+    """`token` defaults to $MOE_SAMPLER_TOKEN. `tls` trusts the public authorities, and `tls_ca`
+    those in a PEM file. `connect_timeout` is how long the server may stay out of reach; one that
+    reports that it is loading is waited for, unless `wait_for_model` is false.
+    """
+    try:
+        roots = None if tls_ca is None else Path(tls_ca).read_bytes()
+    except OSError as error:
+        raise invalid(f"cannot read tls_ca: {error}") from None
+    if roots is not None and b"-----BEGIN" not in roots:
+        raise invalid(f"tls_ca {tls_ca} is not a PEM file")
+    if "://" in arguments.text("address", address) and address.startswith(("http", "grpc")):
+        raise invalid(f"the address must be HOST:PORT, not {address}")
+    if token is None:
+        token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
+    tls = tls or roots is not None
+    endpoint = Endpoint(address=address, token=token, tls=tls, root_certificates=roots)
+    return Connection(endpoint, connect_timeout, wait_for_model)
+
+
+class Readiness:
+    """Decides, from one status call after another, whether to go on waiting for a server."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._last_heard = time.monotonic()
+
+    @property
+    def timeout(self) -> float:
+        return max(1.0, self._last_heard + self._connection.timeout - time.monotonic())
+
+    def is_ready(self, state: str) -> bool:
+        self._last_heard = time.monotonic()
+        return state != "loading" or not self._connection.wait_for_model
+
+    def tolerate(self, error: SamplerError) -> None:
+        """Raises unless waiting may cure `error`."""
+        if error.code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+            raise error
+        waited = time.monotonic() - self._last_heard
+        # gRPC reports a refused certificate with the same code as a closed port.
+        if waited >= self._connection.timeout or "ssl" in error.message.lower():
+            endpoint = self._connection.endpoint
+            raise SamplerError(
+                grpc.StatusCode.UNAVAILABLE,
+                f"no sampler answers at {endpoint.address} {'with' if endpoint.tls else 'without'} "
+                f"TLS after {waited:.0f} s: {error.message}",
+            )
+
+
+@dataclass(frozen=True)
+class Generation:
+    request: pb.GenerateRequest
+    timeout: float | None
+
+    def groups(self, rollouts: Iterable[Rollout]) -> list[list[Rollout]]:
+        groups: list[list[Rollout]] = [[] for _ in self.request.prompts]
+        for rollout in sorted(rollouts, key=lambda rollout: rollout.sample_index):
+            groups[rollout.prompt_index].append(rollout)
+        return groups
+
+
+def generation(
+    prompts: Iterable[Prompt],
+    n: int = 1,
+    max_new_tokens: int | Integers = 256,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    seed: int | Integers | None = None,
+    stop: str | Iterable[str] = (),
+    stop_token_ids: Iterable[int] = (),
+    ignore_eos: bool = False,
+    routes: bool = False,
+    timeout: float | None = None,
+) -> Generation:
+    """A prompt is token ids, text or chat messages. `max_new_tokens` and `seed` may be lists, one
+    per prompt. One integer seed is hashed with each prompt's index; a list is used as given.
+    """
+    stops = [stop] if isinstance(stop, str) else arguments.listed("stop", stop or ())
+    stop_ids = arguments.listed("stop_token_ids", () if stop_token_ids is None else stop_token_ids)
+    request = pb.GenerateRequest(
+        prompts=[
+            arguments.prompt(f"prompt {index}", prompt)
+            for index, prompt in enumerate(arguments.listed("prompts", prompts))
+        ],
+        n=arguments.unsigned("n", n),
+        sampling=_sampling(temperature, top_p, top_k),
+        stop=[arguments.text("a stop string", string) for string in stops],
+        stop_token_ids=[arguments.unsigned("a stop token id", token) for token in stop_ids],
+        ignore_eos=bool(ignore_eos),
+        routes=bool(routes),
+        reuse_prompts=True,
+    )
+    _set_for_prompts(request, "max_new_tokens", max_new_tokens, bits=32)
+    if seed is not None:
+        _set_for_prompts(request, "seed", seed, bits=64)
+    return Generation(request, _seconds(timeout))
+
+
+@dataclass(frozen=True)
+class Resumption:
+    generation: Generation
+    rollouts: list[Rollout]
+
+    def joined(self, groups: list[list[Rollout]]) -> list[Rollout]:
+        rests = (group[0] for group in groups)
+        return [
+            _join(rollout, next(rests)) if rollout.finish_reason == "abort" else rollout
+            for rollout in self.rollouts
+        ]
+
+
+def resumption(
+    rollouts: Iterable[Rollout],
+    *,
+    max_new_tokens: int | Integers,
+    stop: str | Iterable[str] = (),
+    stop_token_ids: Iterable[int] = (),
+    ignore_eos: bool = False,
+    timeout: float | None = None,
+) -> Resumption:
+    """Give the limit and the stops of the first call: `max_new_tokens`, one number or one per
+    rollout, counts the tokens already there. Seed and sampling settings come from each rollout.
+    """
+    given = arguments.listed("rollouts", rollouts)
+    if not all(isinstance(rollout, Rollout) for rollout in given):
+        raise invalid("rollouts must be a flat list of Rollout, not a list of groups")
+    if not arguments.is_list(max_new_tokens):
+        max_new_tokens = [max_new_tokens] * len(given)
+    limits = arguments.one_each("max_new_tokens", max_new_tokens, len(given), "rollouts")
+    call = generation(
+        [], stop=stop, stop_token_ids=stop_token_ids, ignore_eos=ignore_eos, timeout=timeout
+    )
+    for index, (rollout, limit) in enumerate(zip(given, limits, strict=True)):
+        if rollout.finish_reason != "abort":
+            continue
+        done = len(rollout.token_ids)
+        if done > (limit := arguments.unsigned("max_new_tokens", limit)):
+            raise invalid(f"rollout {index} already has {done} tokens, over max_new_tokens {limit}")
+        call.request.routes |= rollout.routes is not None
+        call.request.prompts.add(
+            token_ids=arguments.token_ids(
+                f"rollout {index}", rollout.prompt_ids + rollout.token_ids
+            ),
+            seed=rollout.seed,
+            max_new_tokens=limit - done,
+            sampling=_sampling(rollout.temperature, rollout.top_p, rollout.top_k),
+            first_sample=rollout.sample_index,
+            resumed_tokens=done,
+        )
+    return Resumption(call, given)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    requests: list[pb.ScoreRequest]
+    timeout: float | None
+
+
+def scoring(
+    sequences: Iterable[Integers],
+    temperature: float = 1.0,
+    routes: Sequence[Integers | None] | None = None,
+    timeout: float | None = None,
+) -> Scoring:
+    """A sequence is token ids. `routes` forces the experts: one array [length - 1, MoE layers,
+    top_k] or None per sequence; where all top_k ids are -1, the router chooses.
+    """
+    temperature = arguments.real("temperature", temperature)
+    requests = [
+        pb.ScoreRequest(
+            token_ids=arguments.token_ids(f"sequence {index}", sequence), temperature=temperature
+        )
+        for index, sequence in enumerate(arguments.listed("sequences", sequences))
+    ]
+    if routes is not None:
+        for index, forced in enumerate(
+            arguments.one_each("routes", routes, len(requests), "sequences")
+        ):
+            if forced is None:
+                continue
+            array = arguments.integers(f"routes of sequence {index}", forced, "<i2", ndim=3)
+            shape, data = codec.pack_routes(array)
+            if len(data) > MAX_MESSAGE_BYTES:
+                raise invalid(f"routes of sequence {index} take over {MAX_MESSAGE_BYTES} bytes")
+            requests[index].route_shape.CopyFrom(shape)
+            requests[index].routes = data
+    return Scoring(requests, _seconds(timeout))
+
+
+def _seconds(timeout: float | None) -> float | None:
+    if timeout is None or arguments.real("timeout", timeout) > 1e8:  # gRPC's clock would overflow.
+        return None
+    return float(timeout)
+
+
+def _sampling(temperature: float, top_p: float, top_k: int) -> pb.Sampling:
+    return pb.Sampling(
+        temperature=arguments.real("temperature", temperature),
+        top_p=arguments.real("top_p", top_p),
+        top_k=arguments.unsigned("top_k", top_k),
+    )
+
+
+def _set_for_prompts(request: pb.GenerateRequest, name: str, value: Any, bits: int) -> None:
+    if not arguments.is_list(value):
+        setattr(request, name, arguments.unsigned(name, value, bits))
+        return
+    values = arguments.one_each(name, value, len(request.prompts), "prompts")
+    for prompt, own in zip(request.prompts, values, strict=True):
+        setattr(prompt, name, arguments.unsigned(name, own, bits))
+
+
+def _join(start: Rollout, rest: Rollout) -> Rollout:
+    routes, support_sizes = None, None
+    if start.routes is not None and rest.routes is not None:
+        routes = rest.routes
+        # The rows that led to tokens stay as recorded, though other weights have since redone them.
+        if start.token_ids:
+            routes[: len(start.routes)] = start.routes
+    if sizes := [part.support_sizes for part in (start, rest) if part.support_sizes is not None]:
+        support_sizes = np.concatenate(sizes)
+    return replace(
+        start,
+        token_ids=start.token_ids + rest.token_ids,
+        logprobs=np.concatenate([start.logprobs, rest.logprobs]),
+        versions=np.concatenate([start.versions, rest.versions]),
+        routes=routes,
+        support_sizes=support_sizes,
+        text=rest.text,
+        finish_reason=rest.finish_reason,
+        error=rest.error,
+    )
