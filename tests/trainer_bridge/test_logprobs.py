@@ -1,0 +1,79 @@
+import math
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+
+import trainer_bridge.logprobs
+from tests.trainer_bridge.rollouts import make_rollout
+from trainer_bridge import Mismatch, collate, measure_mismatch, token_logprobs
+
+
+@pytest.mark.parametrize("chunk", [2**26, 400])
+def test_values_and_gradients_follow_each_rollouts_own_sampling(monkeypatch, chunk):
+    monkeypatch.setattr(trainer_bridge.logprobs, "_CHUNK_ELEMENTS", chunk)
+    logits = torch.randn(3, 7, 200, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    second_best = logits[0, 2:6].topk(2).indices[:, 1].tolist()
+    sizes = np.int32([2, 50, 200, 3])
+    rollouts = [
+        make_rollout(3, 4, token_ids=second_best, temperature=0.5, support_sizes=sizes),
+        make_rollout(2, 3, temperature=2.0),
+        make_rollout(4, 1, temperature=0.0),
+    ]
+    expected = torch.zeros(3, 7, dtype=torch.float64)
+    for row, rollout in enumerate(rollouts):
+        for i, token in enumerate(rollout.token_ids):
+            column = len(rollout.prompt_ids) + i
+            weights = (logits[row, column - 1].double() / (rollout.temperature or 1)).exp()
+            support = weights.sort(descending=True).values[: sizes[i] if row == 0 else None]
+            expected[row, column] = (weights[token] / support.sum()).log()
+
+    batch = collate(rollouts)
+    for kept in (logits, logits[:, -batch.model_inputs()["logits_to_keep"] :]):
+        actual = token_logprobs(kept, batch)
+        torch.testing.assert_close(actual, expected.float())
+        gradients = [
+            torch.autograd.grad(x.sum(), logits, retain_graph=True) for x in (actual, expected)
+        ]
+        torch.testing.assert_close(*gradients)
+    with pytest.raises(ValueError, match="miss completion tokens"):
+        token_logprobs(logits[:, 2:], batch)
+
+
+def test_a_token_that_left_the_support_takes_its_last_place():
+    batch = collate([make_rollout(1, 1, token_ids=[2], support_sizes=np.int32([2]))])
+    logits = torch.tensor([[[6.0, 3.0, 2.0]] * 2]).log()
+    assert token_logprobs(logits, batch)[0, 1].exp() == pytest.approx(2 / (6 + 2))
+
+
+def test_a_batch_without_completions_gives_zeros_that_can_be_differentiated():
+    batch = collate([make_rollout(3, 0, support_sizes=np.int32([]))])
+    logprobs = token_logprobs(torch.ones(1, 3, 200, requires_grad=True), batch)
+    assert logprobs.requires_grad and not logprobs.any()
+    assert measure_mismatch(logprobs, batch).kl == 0
+
+
+def test_the_mismatch_estimates_the_true_kl():
+    # Ten draws in exactly the sampler's proportions make the estimate exact.
+    sampler, trainer, draws = np.array([0.8, 0.2]), np.array([0.5, 0.5]), [0] * 8 + [1] * 2
+    batch = collate([make_rollout(1, 10, logprobs=np.log(sampler[draws], dtype=np.float32))])
+    report = measure_mismatch(torch.full((1, 11), math.log(0.5)), batch)
+    assert report.kl == pytest.approx((sampler * np.log(sampler / trainer)).sum())
+    assert report.max_gap == pytest.approx(math.log(2.5))
+    assert report.mean_gap == pytest.approx(0.8 * math.log(1.6) + 0.2 * math.log(2.5))
+
+
+def test_routes_differ_as_sets_and_parts_combine_into_the_whole():
+    rollouts = [make_rollout(2, 4), make_rollout(2, 1, seed=1)]
+
+    def report(rollouts):
+        batch = collate(rollouts)
+        choices = batch.routes.flip(-1).clamp(min=0)
+        choices[:, 0, 0, 0] = 100
+        return measure_mismatch(2 * batch.logprobs, batch, router_choices=choices)
+
+    whole = report(rollouts)
+    assert (whole.tokens, whole.routes, whole.routes_differing) == (5, 14, 2 / 14)
+    combined = Mismatch.combine(report([rollout]) for rollout in rollouts)
+    assert asdict(combined) == pytest.approx(asdict(whole))

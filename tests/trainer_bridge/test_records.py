@@ -1,0 +1,75 @@
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.trainer_bridge.rollouts import make_rollout
+from trainer_bridge import load_rollout_dataset, load_rollouts, save_rollouts
+
+FIXTURE = Path(__file__).parent / "fixtures" / "rollouts-v1.parquet"
+ROLLOUTS = [
+    make_rollout(3, 4, experts=512, text="é\n", seed=1, temperature=0.7, sample_index=3),
+    make_rollout(1, 0, finish_reason="abort"),
+    make_rollout(2, 2, routes=None, top_p=0.9, support_sizes=np.int32([5, 1])),
+    make_rollout(2, 1, routes=np.int16([[[-1, -1]] * 2, [[511, 0]] * 2]), error="NaN logits"),
+]
+
+
+def assert_same(actual, expected):
+    assert len(actual) == len(expected)
+    for a, b in zip(actual, expected, strict=True):
+        for name, value in asdict(b).items():
+            np.testing.assert_array_equal(getattr(a, name), value, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize("rollouts", [ROLLOUTS * 40, ROLLOUTS[1:2], ROLLOUTS[2:3], []], ids=len)
+def test_every_field_comes_back(tmp_path, rollouts):
+    save_rollouts(tmp_path / "new" / "a.parquet", rollouts)
+    assert_same(load_rollouts(tmp_path / "new" / "a.parquet"), rollouts)
+
+
+def test_a_folder_loads_as_a_dataset_that_filters_back_into_rollouts(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    save_rollouts(tmp_path / "0.parquet", ROLLOUTS[:2], columns={"reward": np.array([1.0, 0.0])})
+    save_rollouts(tmp_path / "1.parquet", ROLLOUTS[2:3], columns={"reward": [1]})
+    dataset = load_rollout_dataset(tmp_path)
+    assert isinstance(dataset, datasets.Dataset)
+    assert dataset[0]["routes"] == ROLLOUTS[0].routes.tolist()
+    kept = dataset.filter(lambda row: row["reward"] > 0)
+    assert_same(load_rollouts(kept), ROLLOUTS[::2])
+    kept.to_parquet(tmp_path / "kept.parquet")
+    assert_same(load_rollouts(tmp_path / "kept.parquet"), ROLLOUTS[::2])
+    kept.to_pandas().to_parquet(tmp_path / "kept.parquet")
+    assert_same(load_rollouts(tmp_path / "kept.parquet"), ROLLOUTS[::2])
+
+
+def test_version_1_files_stay_readable():
+    (rollout,) = load_rollouts(FIXTURE)
+    assert (rollout.prompt_ids, rollout.token_ids, rollout.seed) == ([5], [7, 2], 2**64 - 1)
+    assert (rollout.logprobs.tolist(), rollout.versions.tolist()) == ([-0.5, -2], [3, 4])
+    assert rollout.routes.tolist() == [[[0, 511]], [[4, 1]]]
+
+
+def test_newer_foreign_and_cut_files_are_refused_by_name(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"format_version": [2]}), path)
+    with pytest.raises(ValueError, match=r"a\.parquet has rollout format 2"):
+        load_rollouts(path)
+    pq.write_table(pq.read_table(FIXTURE).drop_columns("logprobs"), path)
+    with pytest.raises(ValueError, match="lacks logprobs"):
+        load_rollouts(path)
+    path.write_bytes(FIXTURE.read_bytes()[:-20])
+    with pytest.raises(ValueError, match="not a whole Parquet file"):
+        load_rollouts(path)
+
+
+@pytest.mark.parametrize("columns", [{"reward": [1]}, {"text": ["a"] * 4}, {"empty": [{}] * 4}])
+def test_a_failed_save_leaves_the_old_file(tmp_path, columns):
+    save_rollouts(tmp_path / "a.parquet", ROLLOUTS[:1])
+    with pytest.raises((ValueError, pa.ArrowException), match=next(iter(columns))):
+        save_rollouts(tmp_path / "a.parquet", ROLLOUTS, columns=columns)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.parquet"]
+    assert_same(load_rollouts(tmp_path), ROLLOUTS[:1])

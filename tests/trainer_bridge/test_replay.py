@@ -1,0 +1,183 @@
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.overrides import TorchFunctionMode
+
+from tests.tiny import MOE_FAMILIES, assert_same_routes, reference, tiny_model
+from tests.trainer_bridge.rollouts import make_rollout
+from trainer_bridge import collate, replay_routes, token_logprobs
+
+
+class RiggedTopK(TorchFunctionMode):
+    """The reference: each family's own router code, with `topk` returning the given experts."""
+
+    def __init__(self, routes):
+        super().__init__()
+        self.layers = iter(torch.from_numpy(routes).long().unbind(1))
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (torch.topk, torch.Tensor.topk):
+            experts = next(self.layers)
+            return args[0].gather(1, experts), experts
+        return func(*args, **kwargs or {})
+
+
+def rollouts_for(model):
+    routers = [m for name, m in model.named_modules() if name.endswith((".gate", ".router"))]
+    shape = {"layers": len(routers), "top_k": routers[0].top_k, "experts": routers[0].num_experts}
+    return [make_rollout(p, n, seed=p, **shape) for p, n in [(5, 7), (3, 1), (8, 2)]]
+
+
+def expected_logprobs(model, rollouts):
+    """One unpadded rollout at a time. Leaves the gradient of their sum in `model`."""
+    values = []
+    for rollout in rollouts:
+        ids = torch.tensor(rollout.prompt_ids + rollout.token_ids)
+        with RiggedTopK(rollout.routes):
+            logits = model(ids[None, :-1], use_cache=False).logits[0]
+        logprobs = logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        values.append(logprobs[len(rollout.prompt_ids) - 1 :])
+    torch.cat(values).sum().backward()
+    return torch.cat(values)
+
+
+def replayed_logprobs(model, rollouts, layout="right"):
+    batch = collate(rollouts, layout=layout).to(next(model.parameters()).device)
+    with replay_routes(model, batch.routes):
+        logprobs = token_logprobs(model(**batch.model_inputs()).logits, batch)
+        logprobs.sum().backward()
+    return logprobs[batch.completion_mask].cpu()
+
+
+def gradients(model):
+    return {name: p.grad.cpu() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_replays(model, layout="right", prepare=lambda model: model, rollouts=None):
+    rollouts, twin = rollouts or rollouts_for(model), copy.deepcopy(model)
+    expected = expected_logprobs(twin, rollouts)
+    actual = replayed_logprobs(prepare(model), rollouts, layout)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(gradients(model), gradients(twin), atol=1e-3, rtol=1e-3)
+
+
+def checkpointed(reentrant):
+    def prepare(model):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return model.train()
+
+    return prepare
+
+
+@pytest.mark.parametrize("layout", ["right", "left", "packed"])
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_forced_experts_give_the_reference_values_and_gradients(family, layout):
+    model = tiny_model(family)
+    assert_replays(model, layout)
+    routers = [g for n, g in gradients(model).items() if ".gate." in n or ".router." in n]
+    assert routers and all(gradient.abs().max() > 1e-3 for gradient in routers)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "olmoe"])
+def test_gate_weights_follow_the_checkpoints_normalization(family):
+    assert_replays(tiny_model(family, norm_topk_prob=not tiny_model(family).config.norm_topk_prob))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_recomputed_layers_replay_too(family, reentrant):
+    assert_replays(tiny_model(family), prepare=checkpointed(reentrant))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_replay_on_a_gpu(family):
+    assert_replays(tiny_model(family), prepare=lambda model: checkpointed(False)(model.cuda()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_backward_after_the_block_is_refused(reentrant):
+    model = checkpointed(reentrant)(tiny_model("mixtral"))
+    batch = collate(rollouts_for(model))
+    with replay_routes(model, batch.routes):
+        loss = model(**batch.model_inputs()).logits.sum()
+    with pytest.raises(RuntimeError, match="call backward inside replay_routes"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"target_parameters": ["router.weight"]}, {"modules_to_save": ["router"]}],
+    ids=["attention", "adapted router", "copied router"],
+)
+def test_replay_reaches_through_peft(options):
+    model = tiny_model("granitemoe")
+    rollouts = rollouts_for(model)
+    config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **options)
+    assert_replays(get_peft_model(model, config), rollouts=rollouts)
+
+
+def test_replay_reaches_through_ddp(tmp_path):
+    store = f"file://{tmp_path}/store"
+    torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
+    try:
+        assert_replays(tiny_model("olmoe"), prepare=torch.nn.parallel.DistributedDataParallel)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_model_that_was_compiled_without_replay_still_replays():
+    def compile_and_warm_up(model):
+        for layer in model.model.layers:
+            layer.mlp.compile(backend="eager")
+        model(**collate(rollouts_for(model)).model_inputs())
+        return model
+
+    model = tiny_model("qwen3_moe")
+    assert_replays(model, prepare=compile_and_warm_up)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        replayed_logprobs(model, rollouts_for(model))
+
+
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_agreeing_routes_free_routes_and_leaving_the_block_change_no_bit(family):
+    model = tiny_model(family)
+    batch = collate(rollouts_for(model)[:1])
+    plain = model(batch.input_ids).logits
+    with replay_routes(model, batch.routes, force=False) as own:
+        assert torch.equal(model(batch.input_ids).logits, plain)
+    assert_same_routes(own[0, :-1].numpy(), reference(model, batch.input_ids[0]))
+    for routes in (own.flip(-1), torch.full_like(own, -1)):
+        with replay_routes(model, routes):
+            assert torch.equal(model(batch.input_ids).logits, plain)
+    with pytest.raises(KeyError), replay_routes(model, batch.routes):
+        assert not torch.allclose(model(batch.input_ids).logits, plain, atol=1e-2)
+        raise KeyError
+    assert torch.equal(model(batch.input_ids).logits, plain)
+
+
+@pytest.mark.parametrize(
+    ("routes", "message"),
+    [
+        (None, "routes=True"),
+        (torch.tensor([[[[0, 1]]]]), r"shape \[batch, length, 2, 2\]"),
+        (torch.tensor([[[[0, 1], [2, 4]]]]), r"routes\[0, 0, 1\] is \[2, 4\]"),
+        (torch.tensor([[[[0, -1], [2, 3]]]]), r"is \[0, -1\]"),
+        (torch.tensor([[[[1, 1], [2, 3]]]]), "different experts from 0 to 3"),
+        (torch.tensor([[[[0, 1], [2, 3]]]]), "got 5 tokens, but routes for 1 x 1"),
+    ],
+)
+def test_routes_that_do_not_fit_are_refused(routes, message):
+    model = tiny_model("mixtral")
+    with pytest.raises(ValueError, match=message), replay_routes(model, routes):
+        model(torch.arange(5)[None])
+
+
+def test_dense_models_and_nested_blocks_are_refused():
+    model, routes = tiny_model("mixtral"), torch.full((1, 1, 2, 2), -1)
+    with pytest.raises(ValueError, match="LlamaForCausalLM has no router"):
+        replay_routes(tiny_model("llama"), routes).__enter__()
+    with replay_routes(model, routes), pytest.raises(RuntimeError, match="already inside"):
+        replay_routes(model, routes).__enter__()

@@ -1,0 +1,126 @@
+"""Rollouts as tensors, padded or packed."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from sampler_protos.types import Rollout
+
+__all__ = ["Batch", "collate"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Every tensor starts with [batch, length], and column i describes `input_ids[:, i]`."""
+
+    input_ids: Tensor
+    attention_mask: Tensor | None
+    """None when packed: transformers then finds the boundaries in `position_ids`."""
+    position_ids: Tensor
+    rollout_index: Tensor
+    """Which rollout a token belongs to; -1 on padding."""
+    completion_mask: Tensor
+    """True where the sampler drew the token."""
+    logprobs: Tensor
+    """The sampler's log-probabilities; 0 outside completions."""
+    versions: Tensor
+    """The weight version behind each draw; -1 outside completions."""
+    temperatures: Tensor
+    """What the logits were divided by; 1 for greedy rollouts and outside completions."""
+    support_sizes: Tensor | None
+    """How many of the likeliest tokens each draw was among; 0 means all of them."""
+    routes: Tensor | None
+    """[batch, length, MoE layers, top_k]; -1 lets the router choose."""
+
+    def to(self, device: torch.device | str) -> Self:
+        tensors = {name: value for name, value in vars(self).items() if value is not None}
+        return replace(self, **{name: value.to(device) for name, value in tensors.items()})
+
+    def model_inputs(self) -> dict[str, Any]:
+        """Arguments for a transformers model. Logits that predict no completion are skipped."""
+        first = int(self.completion_mask.any(dim=0).int().argmax())
+        return {
+            "input_ids": self.input_ids,
+            "attention_mask": self.attention_mask,
+            "position_ids": self.position_ids,
+            "logits_to_keep": self.input_ids.shape[1] - max(first - 1, 0),
+            # With a cache, transformers lets packed sequences attend to each other.
+            "use_cache": False,
+        }
+
+
+def collate(
+    rollouts: Iterable[Rollout],
+    *,
+    layout: Literal["right", "left", "packed"] = "right",
+    pad_token_id: int = 0,
+) -> Batch:
+    """Give each rollout a row, padded on the right or the left, or pack them all into one row."""
+    rollouts = list(rollouts)
+    _check(rollouts)
+    lengths = [len(r.prompt_ids) + len(r.token_ids) for r in rollouts]
+    if layout == "packed":
+        shape = (1, sum(lengths))
+        origins = [(0, int(end) - n) for end, n in zip(np.cumsum(lengths), lengths, strict=True)]
+    elif layout in ("right", "left"):
+        shape = (len(rollouts), max(lengths))
+        origins = [(row, shape[1] - n if layout == "left" else 0) for row, n in enumerate(lengths)]
+    else:
+        raise ValueError(f"layout must be 'right', 'left' or 'packed', not {layout!r}")
+
+    def lay_out(
+        values: Sequence[ArrayLike | None], fill: int, dtype: type, after_prompt: bool = True
+    ) -> Tensor:
+        inner = next(np.shape(value)[1:] for value in values if value is not None)
+        out: np.ndarray[Any, Any] = np.full(shape + inner, fill, dtype)
+        for rollout, (row, start), value in zip(rollouts, origins, values, strict=True):
+            if value is not None:
+                start += len(rollout.prompt_ids) if after_prompt else 0
+                out[row, start : start + np.shape(value)[0]] = value
+        return torch.from_numpy(out)
+
+    ids = [[*r.prompt_ids, *r.token_ids] for r in rollouts]
+    index = lay_out([[i] * n for i, n in enumerate(lengths)], -1, np.int64, after_prompt=False)
+    temperatures = [[r.temperature or 1.0] * len(r.token_ids) for r in rollouts]
+    sizes = [r.support_sizes for r in rollouts]
+    routes = [r.routes for r in rollouts]
+    return Batch(
+        input_ids=lay_out(ids, pad_token_id, np.int64, after_prompt=False),
+        attention_mask=None if layout == "packed" else (index >= 0).long(),
+        position_ids=lay_out([range(n) for n in lengths], 0, np.int64, after_prompt=False),
+        rollout_index=index,
+        completion_mask=lay_out([[True] * len(r.token_ids) for r in rollouts], False, np.bool_),
+        logprobs=lay_out([r.logprobs for r in rollouts], 0, np.float32),
+        versions=lay_out([r.versions for r in rollouts], -1, np.int64),
+        temperatures=lay_out(temperatures, 1, np.float32),
+        support_sizes=None if all(s is None for s in sizes) else lay_out(sizes, 0, np.int64),
+        # int32 is the narrowest signed type that torch accepts as an index.
+        routes=None if routes[0] is None else lay_out(routes, -1, np.int32, after_prompt=False),
+    )
+
+
+def _check(rollouts: list[Rollout]) -> None:
+    if not rollouts:
+        raise ValueError("collate needs at least one rollout")
+    for i, rollout in enumerate(rollouts):
+        if isinstance(rollout, list):
+            raise TypeError("collate takes rollouts, not groups: [r for g in groups for r in g]")
+        if not len(rollout.prompt_ids):
+            raise ValueError(f"rollout {i} has no prompt")
+        count = len(rollout.token_ids)
+        for name in ("logprobs", "versions", "support_sizes"):
+            values = getattr(rollout, name)
+            if values is not None and len(values) != count:
+                raise ValueError(f"rollout {i} has {count} tokens but {len(values)} {name}")
+        first, routes = rollouts[0].routes, rollout.routes
+        if (first is None) != (routes is None):
+            raise ValueError(f"only one of rollouts 0 and {i} has routes")
+        if first is not None and routes is not None:
+            expected = (len(rollout.prompt_ids) + count - 1, *first.shape[1:])
+            if routes.shape != expected:
+                raise ValueError(f"rollout {i} has routes of shape {routes.shape}, not {expected}")

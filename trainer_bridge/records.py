@@ -1,0 +1,150 @@
+"""Rollouts in Parquet: one row each, one column per field."""
+
+import os
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sampler_protos.types import Rollout
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+__all__ = ["load_rollout_dataset", "load_rollouts", "save_rollouts"]
+
+# A column, not file metadata, so that it survives a filter and a save by other tools.
+_VERSION_COLUMN, _VERSION = "format_version", 1
+_FIELDS = {
+    "prompt_ids": pa.list_(pa.int32()),
+    "token_ids": pa.list_(pa.int32()),
+    "logprobs": pa.list_(pa.float32()),
+    "versions": pa.list_(pa.int64()),
+    "support_sizes": pa.list_(pa.int32()),
+    "text": pa.string(),
+    "finish_reason": pa.string(),
+    "error": pa.string(),
+    "temperature": pa.float64(),
+    "top_p": pa.float64(),
+    "top_k": pa.int64(),
+    "seed": pa.uint64(),
+    "prompt_index": pa.int64(),
+    "sample_index": pa.int64(),
+    "cached_tokens": pa.int64(),
+}
+_ARRAYS = {"logprobs": np.float32, "versions": np.int64, "support_sizes": np.int32}
+# Arrow counts a column's elements in 32 bits, which a few thousand long routes would overflow.
+_ROWS_PER_GROUP = 64
+
+
+def save_rollouts(
+    path: str | os.PathLike[str],
+    rollouts: Iterable[Rollout],
+    *,
+    columns: Mapping[str, Sequence[Any]] | None = None,
+) -> None:
+    """Write a file, whole or not at all. `columns` adds a value per rollout, such as a reward."""
+    path, rollouts, columns = Path(path), list(rollouts), columns or {}
+    if any(isinstance(rollout, list) for rollout in rollouts):
+        raise TypeError("save_rollouts takes rollouts, not groups: [r for g in groups for r in g]")
+    data = {_VERSION_COLUMN: pa.array([_VERSION] * len(rollouts), pa.int32())}
+    for name, kind in _FIELDS.items():
+        data[name] = pa.array([getattr(rollout, name) for rollout in rollouts], kind)
+    data["routes"] = _routes_column(rollouts)
+    for name, values in columns.items():
+        if name in data:
+            raise ValueError(f"the column name {name!r} is taken by the format")
+        if len(values) != len(rollouts):
+            raise ValueError(f"{name!r} has {len(values)} values for {len(rollouts)} rollouts")
+        data[name] = pa.array(values.tolist() if hasattr(values, "tolist") else values)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        pq.write_table(pa.table(data), partial, row_group_size=_ROWS_PER_GROUP, compression="zstd")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_rollouts(source: "str | os.PathLike[str] | Dataset") -> list[Rollout]:
+    """Read a file, a folder of files in name order, or what is left of a loaded data set."""
+    if isinstance(source, str | os.PathLike):
+        tables = _read(Path(source))
+    else:
+        tables = [_checked(source.with_format("arrow")[:], "the data set")]
+    return [rollout for table in tables for rollout in _rollouts(table)]
+
+
+def load_rollout_dataset(path: str | os.PathLike[str]) -> "Dataset":
+    """Read a file or a folder of files into memory, with any added columns."""
+    from datasets import Dataset
+
+    return Dataset(pa.concat_tables(_read(Path(path)), promote_options="permissive"))
+
+
+def _routes_column(rollouts: list[Rollout]) -> Any:
+    shapes = {rollout.routes.shape[1:] for rollout in rollouts if rollout.routes is not None}
+    if not shapes:
+        return pa.nulls(len(rollouts))
+    if len(shapes) > 1:
+        raise ValueError(f"the rollouts' routes come from different models: {sorted(shapes)}")
+    layers, top_k = shapes.pop()
+    kind = pa.list_(pa.list_(pa.list_(pa.int16(), top_k), layers))
+
+    def row(routes: Any) -> Any:
+        if routes is None:
+            return pa.nulls(1, kind)
+        experts = pa.FixedSizeListArray.from_arrays(pa.array(routes.ravel(), pa.int16()), top_k)
+        positions = pa.FixedSizeListArray.from_arrays(experts, layers)
+        return pa.ListArray.from_arrays([0, len(routes)], positions)
+
+    return pa.chunked_array([row(rollout.routes) for rollout in rollouts], kind)
+
+
+def _read(path: Path) -> list[Any]:
+    files = sorted(path.glob("*.parquet")) if path.is_dir() else [path]
+    if not files:
+        raise FileNotFoundError(f"{path} holds no .parquet file")
+    tables = []
+    for file in files:
+        try:
+            with pq.ParquetFile(file) as reader:
+                batches = reader.iter_batches(_ROWS_PER_GROUP)
+                table = pa.Table.from_batches(batches, reader.schema_arrow)
+        except pa.ArrowInvalid as error:
+            raise ValueError(f"{file} is not a whole Parquet file: {error}") from error
+        tables.append(_checked(table, str(file)))
+    return tables
+
+
+def _checked(table: Any, origin: str) -> Any:
+    if _VERSION_COLUMN in table.column_names:
+        version = max(table[_VERSION_COLUMN].unique().to_pylist(), default=_VERSION)
+        if version > _VERSION:
+            raise ValueError(
+                f"{origin} has rollout format {version}; this release reads up to {_VERSION}"
+            )
+    if missing := {_VERSION_COLUMN, "routes", *_FIELDS} - set(table.column_names):
+        raise ValueError(f"{origin} holds no rollouts: it lacks {', '.join(sorted(missing))}")
+    return table
+
+
+def _rollouts(table: Any) -> Iterable[Rollout]:
+    for row, routes in zip(table.select(list(_FIELDS)).to_pylist(), table["routes"], strict=True):
+        for name, dtype in _ARRAYS.items():
+            if row[name] is not None:
+                row[name] = np.array(row[name], dtype)
+        yield Rollout(**row, routes=_routes_array(routes.values) if routes.is_valid else None)
+
+
+def _routes_array(positions: Any) -> Any:
+    experts = positions.flatten()
+    # Tools such as pandas save the fixed-size lists back as ordinary ones.
+    layers = getattr(positions.type, "list_size", None) or len(positions[0])
+    top_k = getattr(experts.type, "list_size", None) or len(experts[0])
+    return experts.flatten().to_numpy().astype(np.int16).reshape(-1, layers, top_k)

@@ -1,0 +1,149 @@
+"""Make an unmodified transformers model use the experts that the sampler used."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+__all__ = ["replay_routes"]
+
+# Router class -> whether the gate weights of a token's chosen experts are scaled to sum to 1.
+_NORMALIZES: dict[str, Callable[[Any], bool]] = {
+    "GraniteMoeTopKRouter": lambda router: True,
+    "MixtralTopKRouter": lambda router: True,
+    "OlmoeTopKRouter": lambda router: router.norm_topk_prob,
+    "Qwen2MoeTopKRouter": lambda router: router.norm_topk_prob,
+    "Qwen3MoeTopKRouter": lambda router: router.norm_topk_prob,
+}
+
+_Router = Callable[[Tensor], tuple[Tensor, ...]]
+_replaying: WeakSet[nn.Module] = WeakSet()
+
+
+@contextmanager
+def replay_routes(
+    model: nn.Module, routes: Tensor | None, *, force: bool = True
+) -> Iterator[Tensor]:
+    """Send each token to the experts in `routes`: [batch, length, MoE layers, top_k].
+
+    Gate weights come from the live router logits, so the router still learns. Keep the backward
+    pass inside the block, since gradient checkpointing runs the routers again.
+
+    Yields a tensor like `routes`, which the forward pass fills with the experts that the routers
+    would have chosen. With `force=False` that is all that happens.
+    """
+    if routes is None:
+        raise ValueError("there are no routes to replay: generate with routes=True")
+    layers = _routers_by_layer(model)
+    router: Any = layers[0][0][0]
+    _check(routes, len(layers), router.top_k, router.num_experts)
+    if router in _replaying:
+        raise RuntimeError("this model is already inside replay_routes")
+    choices = torch.full(routes.shape, -1, dtype=torch.int32, device=routes.device)
+
+    with ExitStack() as undo:
+        _replaying.add(router)
+        undo.callback(_replaying.discard, router)
+        for layer, routers in enumerate(layers):
+            recorded = routes[:, :, layer].flatten(0, 1) if force else None
+            for module, normalizes in routers:
+                # Not a forward hook: code that torch.compile made earlier would skip a hook.
+                if "forward" in vars(module):
+                    undo.callback(setattr, module, "forward", module.forward)
+                else:
+                    undo.callback(delattr, module, "forward")
+                module.forward = _rerouted(
+                    module.forward, recorded, choices[:, :, layer], normalizes
+                )
+        if force:
+            undo.enter_context(_refusing_late_backward(model))
+        yield choices
+
+
+def _rerouted(
+    route: _Router, recorded: Tensor | None, choices: Tensor, normalizes: bool
+) -> _Router:
+    def forward(hidden_states: Tensor) -> tuple[Tensor, ...]:
+        output = route(hidden_states)
+        # Granite's router returns its three results in reverse in older transformers.
+        order = 1 if output[0].is_floating_point() else -1
+        logits, gates, own = output[::order]
+        rows, length, _ = choices.shape
+        if len(own) != rows * length:
+            raise ValueError(f"the model got {len(own)} tokens, but routes for {rows} x {length}")
+        choices.copy_(own.view(choices.shape))
+        if recorded is None:
+            return output
+
+        forced = recorded.to(own)
+        # Where the router agrees its own result stands, so replay adds no rounding of its own.
+        agrees = (forced.sort().values == own.sort().values).all(dim=1, keepdim=True)
+        keep = agrees | (forced[:, :1] < 0)
+        experts = torch.where(keep, own, forced)
+        if normalizes:
+            replayed = logits.float().gather(1, experts.long()).softmax(dim=1)
+        else:
+            replayed = logits.float().softmax(dim=1).gather(1, experts.long())
+        return (logits, torch.where(keep, gates, replayed.to(gates.dtype)), experts)[::order]
+
+    return forward
+
+
+def _routers_by_layer(model: nn.Module) -> list[list[tuple[nn.Module, bool]]]:
+    """A layer has several routers when PEFT keeps a trainable copy beside the original."""
+    layers: dict[int, list[tuple[nn.Module, bool]]] = {}
+    for name, module in model.named_modules():
+        # FSDP2 and parametrizations swap a module's class for a subclass.
+        rules = [_NORMALIZES[c.__name__] for c in type(module).__mro__ if c.__name__ in _NORMALIZES]
+        if rules and (match := re.search(r"\blayers\.(\d+)\.", name)):
+            layers.setdefault(int(match[1]), []).append((module, rules[0](module)))
+    if not layers:
+        known = ", ".join(_NORMALIZES)
+        raise ValueError(f"{type(model).__name__} has no router that can be replayed ({known})")
+    return [layers[index] for index in sorted(layers)]
+
+
+def _check(routes: Tensor, layers: int, top_k: int, experts: int) -> None:
+    if routes.ndim != 4 or routes.shape[2:] != (layers, top_k) or routes.is_floating_point():
+        raise ValueError(
+            f"routes must be integers of shape [batch, length, {layers}, {top_k}] for this model, "
+            f"not {routes.dtype} of shape {list(routes.shape)}"
+        )
+    ranked = routes.sort().values
+    in_range = (ranked[..., 0] >= 0) & (ranked[..., -1] <= experts - 1)
+    valid = (in_range & (ranked.diff() > 0).all(dim=-1)) | (routes == -1).all(dim=-1)
+    if not valid.all():
+        where = (~valid).nonzero()[0].tolist()
+        raise ValueError(
+            f"routes{where} is {routes[tuple(where)].tolist()}: it must hold different experts "
+            f"from 0 to {experts - 1}, or only -1"
+        )
+
+
+@contextmanager
+def _refusing_late_backward(model: nn.Module) -> Iterator[None]:
+    """A checkpointed layer recomputed after the block would route freely: wrong gradients."""
+    ended = False
+
+    def refuse_if_ended(gradient: Tensor) -> None:
+        if ended:
+            raise RuntimeError("with gradient checkpointing, call backward inside replay_routes")
+
+    def watch(layer: nn.Module, inputs: object, hidden: Tensor) -> None:
+        if hidden.requires_grad:
+            hidden.register_hook(refuse_if_ended)
+
+    with ExitStack() as undo:
+        # The final norm is the first module after the checkpointed layers.
+        for module in model.modules():
+            norm = getattr(module, "norm", None)
+            if module.training and getattr(module, "gradient_checkpointing", False) and norm:
+                undo.enter_context(norm.register_forward_hook(watch))
+        try:
+            yield
+        finally:
+            ended = True
