@@ -29,9 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     prompts = [_prompt(text, args) for text in args.prompts]
-    settings = "n max_new_tokens temperature top_p top_k seed stop ignore_eos routes".split()
     with connect(args) as client:
-        groups = client.generate(prompts, **{name: getattr(args, name) for name in settings})
+        groups = client.generate(
+            prompts,
+            n=args.n,
+            max_new_tokens=args.max_new_tokens,
+            temperature=args.temperature,
+            top_p=args.top_p,
+            top_k=args.top_k,
+            seed=args.seed,
+            stop=args.stop,
+            ignore_eos=args.ignore_eos,
+            routes=args.routes,
+        )
     rollouts = [rollout for group in groups for rollout in group]
     for rollout in rollouts:
         if args.json or args.routes:

@@ -16,8 +16,6 @@ COMMANDS = [
     "status",
     "place",
     "report",
-    "place",
-    "report",
 ]
 
 
