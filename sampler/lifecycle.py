@@ -72,7 +72,10 @@ class Lifecycle:
 
         def run() -> T:
             self._cancelled = cancelled
-            with torch.inference_mode(), torch.cuda.stream(self._stream):
+            if self._stream:
+                torch.cuda.set_device(self.device)
+                torch.cuda.set_stream(self._stream)
+            with torch.inference_mode():
                 return transition()
 
         return self._thread.submit(run)

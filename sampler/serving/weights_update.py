@@ -20,7 +20,6 @@ from sampler_protos.v1 import weights_pb2 as pb
 _Fetch = Callable[[pb.Chunk, memoryview], Tensor]
 
 _MAX_LEASE_SECONDS = 3600
-_MAX_VERSION = 2**31 - 1
 _MODES: dict[int, Mode] = {
     pb.ROLLOUT_MODE_WAIT: "wait",
     pb.ROLLOUT_MODE_IN_FLIGHT: "in_flight",
@@ -116,8 +115,8 @@ class Receiver:
                         raise invalid("after Begin, a request must be a Chunk, Verify or Commit")
                 exchange.reply(pb.UpdateResponse())
             version = request.commit.version if request.commit.HasField("version") else None
-            if version is not None and version > _MAX_VERSION:
-                raise invalid(f"a version must be at most {_MAX_VERSION}")
+            if version is not None and version > chunks.MAX_VERSION:
+                raise invalid(f"a version must be at most {chunks.MAX_VERSION}")
             lifecycle.commit(update, version)
         committed = pb.Committed(
             version=lifecycle.engine.weight_version,

@@ -5,7 +5,7 @@ from numbers import Integral, Real
 from typing import Literal, TypedDict, get_args
 
 from sampler_protos.errors import invalid
-from sampler_protos.transfer.chunks import DEFAULT_LEASE_SECONDS
+from sampler_protos.transfer.chunks import DEFAULT_LEASE_SECONDS, MAX_VERSION
 
 Mode = Literal["wait", "in_flight", "abort"]
 Transport = Literal["auto", "ipc", "nccl", "grpc"]
@@ -61,10 +61,9 @@ class Settings:
                 raise invalid(f"{name} must be one of {get_args(choices)}, not {value!r}")
         for name, least in ("version", 0), ("bucket_bytes", 32):
             value = getattr(self, name)
-            if value is not None and not (
-                isinstance(value, Integral) and least <= int(value) < 2**63
-            ):
-                raise invalid(f"{name} must be an integer of at least {least}, not {value!r}")
+            fits = isinstance(value, Integral) and least <= int(value) <= MAX_VERSION
+            if value is not None and not fits:
+                raise invalid(f"{name} must be an integer from {least} to 2**62, not {value!r}")
         for name, value in ("lease", self.lease), ("timeout", self.seconds):
             if not (isinstance(value, Real) and 0 < float(value) < 1e9):
                 raise invalid(f"{name} must be a positive number of seconds, not {value!r}")

@@ -13,6 +13,7 @@ from sampler_protos.v1 import weights_pb2 as pb
 ALIGNMENT = 16
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 DEFAULT_LEASE_SECONDS = 60.0
+MAX_VERSION = 2**62
 
 # Four times a prime: rows stay aligned for vector loads, yet data that moves by a row, an expert
 # or any power of two lands in other lanes.

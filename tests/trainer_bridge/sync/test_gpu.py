@@ -1,0 +1,258 @@
+"""CUDA IPC, NCCL, CUDA graphs and sleep, on one card."""
+
+import copy
+import subprocess
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import psutil
+import pytest
+import torch
+
+from sampler_protos.transfer import ipc
+from tests.servers import serve
+from tests.trainer_bridge.sync.cases import (
+    WEIGHT,
+    assert_identical,
+    failing_halfway,
+    probe,
+    refused,
+    running_rollout,
+    stalled_sync,
+    stalled_trainer,
+)
+from trainer_bridge import SamplerClient
+
+pytestmark = pytest.mark.gpu
+
+EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+
+def nccl_host(name):
+    """Two NCCL ranks can share a card if they take themselves for two hosts."""
+    return {"NCCL_HOSTID": name, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+@dataclass
+class Rig:
+    server: object
+    client: SamplerClient
+    start_up: object
+    a: object
+    b: object
+    on_a: object
+    on_b: object
+
+
+@contextmanager
+def rig(folder, a, b, *flags, env):
+    flags = "--device", "cuda", "--dtype", "bfloat16", "--kv-tokens", 4096, *flags
+    with (
+        serve(folder, *flags, "--max-running", 8, env=env) as server,
+        SamplerClient(server.address) as client,
+    ):
+        results = [probe(client)]
+        for weights in a, b:
+            client.sync_weights(weights.model)
+            results.append(probe(client))
+        models = [copy.deepcopy(weights.model).cuda() for weights in (a, b)]
+        yield Rig(server, client, results[0], *models, *results[1:])
+
+
+@pytest.fixture(scope="module")
+def graphs(a, saved_b):
+    with rig(a.folder, a, saved_b, env=nccl_host("sampler")) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def eager(a, saved_b):
+    with rig(saved_b.folder, a, saved_b, "--no-cuda-graphs", env=EXPANDABLE) as made:
+        yield made
+
+
+@pytest.fixture
+def gpu(graphs, monkeypatch):
+    for name, value in nccl_host("trainer").items():
+        monkeypatch.setenv(name, value)
+    graphs.client.wake()
+    graphs.client.sync_weights(graphs.a, transport="grpc", mode="abort", timeout=60)
+    return graphs
+
+
+def gpu_mib(pid):
+    """What the process holds; where the driver hides processes, what the whole card does."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    for line in subprocess.check_output(query, text=True).splitlines():
+        owner, used = line.split(", ")
+        if int(owner) == pid and used.isdigit():
+            return int(used)
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) // 2**20
+
+
+def test_synced_weights_equal_a_fresh_servers_with_graphs_on_and_off(graphs, eager):
+    assert graphs.on_a.token_ids != graphs.on_b.token_ids
+    for synced in graphs, eager:
+        assert_identical(synced.on_a, graphs.start_up)
+        assert_identical(synced.on_b, eager.start_up)
+
+
+@pytest.mark.parametrize("name", ["graphs", "eager"])
+@pytest.mark.parametrize("staging", ["auto", "gpu", "host", "in_place"])
+def test_ipc_is_chosen_and_a_a_b_a_is_exact(request, name, staging):
+    gpu = request.getfixturevalue(name)
+    for model, expected in (
+        (gpu.a, gpu.on_a),
+        (gpu.a, gpu.on_a),
+        (gpu.b, gpu.on_b),
+        (gpu.a, gpu.on_a),
+    ):
+        gpu.client.sync_weights(model, staging=staging, bucket_bytes=40_000)
+        assert_identical(probe(gpu.client), expected)
+    report = gpu.client.last_sync
+    assert (report.transport, report.staging) == ("ipc", staging.replace("auto", "kv_pool"))
+
+
+@pytest.mark.parametrize("transport", ["ipc", "nccl"])
+def test_the_source_may_be_overwritten_at_once(gpu, transport):
+    def source():
+        memory = torch.empty(50_000, device="cuda")
+        for name, weight in gpu.b.state_dict().items():
+            yield name, memory[: weight.numel()].view(weight.shape).copy_(weight)
+            memory.fill_(torch.nan)
+
+    gpu.client.sync_weights(source(), transport=transport, bucket_bytes=8192, lease=20)
+    assert gpu.client.last_sync.transport == transport
+    assert_identical(probe(gpu.client), gpu.on_b)
+
+
+@pytest.mark.parametrize("transport", ["ipc", "nccl"])
+def test_a_rejected_bucket_raises_with_its_reason(gpu, transport):
+    options = {"transport": transport, "bucket_bytes": 16384, "lease": 20}
+    with refused("INVALID_ARGUMENT", WEIGHT):
+        state = {**gpu.b.state_dict(), WEIGHT: torch.zeros(3, device="cuda")}
+        gpu.client.sync_weights(iter(state.items()), **options)
+    assert_identical(probe(gpu.client), gpu.on_a)
+    gpu.client.sync_weights(gpu.b, **options)
+    assert_identical(probe(gpu.client), gpu.on_b)
+
+
+@pytest.mark.parametrize("transport", ["ipc", "nccl"])
+def test_a_killed_trainer_leaves_the_sampler_serving(gpu, saved_b, transport):
+    address, env = gpu.server.address, nccl_host("victim")
+    with stalled_trainer(address, saved_b.folder, "cuda", env, transport=transport) as trainer:
+        trainer.kill()
+    assert_identical(probe(gpu.client), gpu.on_a)
+    gpu.client.sync_weights(gpu.b, transport=transport, lease=20)
+    assert_identical(probe(gpu.client), gpu.on_b)
+
+
+def test_an_nccl_receive_that_is_never_answered_ends_with_the_lease(gpu, monkeypatch):
+    gpu.client.sync_weights(gpu.a, transport="nccl", lease=20)
+    with monkeypatch.context() as patch, refused("ABORTED", "did not answer within 1 s"):
+        patch.setattr("sampler_protos.transfer.nccl.Communicator.broadcast", lambda *_: None)
+        gpu.client.sync_weights(gpu.b, transport="nccl", lease=1)
+    assert_identical(probe(gpu.client), gpu.on_a)
+    gpu.client.sync_weights(gpu.b, transport="nccl", lease=20)
+    assert_identical(probe(gpu.client), gpu.on_b)
+
+
+def test_asking_for_nccl_on_one_card_names_a_transport_that_works(gpu, monkeypatch):
+    monkeypatch.setenv("NCCL_HOSTID", "sampler")
+    with refused("INVALID_ARGUMENT", "share one GPU; use 'ipc'"):
+        gpu.client.sync_weights(gpu.b, transport="nccl")
+
+
+def test_a_handle_that_cannot_be_opened_falls_back_with_a_warning(gpu, monkeypatch):
+    @contextmanager
+    def unusable(size, device):
+        yield torch.empty(size, dtype=torch.uint8, device=device), bytes(64)
+
+    monkeypatch.setattr(ipc, "export_bucket", unusable)
+    with SamplerClient(gpu.server.address) as client:
+        with refused("ABORTED", "CUDA IPC failed"):
+            client.sync_weights(gpu.b, transport="ipc")
+        with pytest.warns(UserWarning, match="syncing over gRPC"):
+            client.sync_weights(gpu.b.named_parameters())
+        assert client.last_sync.transport == "grpc"
+    assert_identical(probe(gpu.client), gpu.on_b)
+
+
+def test_ipc_works_with_expandable_segments_on_both_sides(eager, saved_b):
+    eager.client.sync_weights(eager.a)
+    address = eager.server.address
+    with stalled_trainer(address, saved_b.folder, "cuda", EXPANDABLE, transport="ipc") as trainer:
+        output, _ = trainer.communicate("\n", timeout=60)
+    assert output.strip() == str(eager.client.status().weight_version)
+    assert_identical(probe(eager.client), eager.on_b)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("device", ["cuda:0", "cuda:1"])
+def test_the_trainers_device_order_does_not_matter(gpu, saved_b, device):
+    env = {"CUDA_VISIBLE_DEVICES": "1,0", **nccl_host("reversed")}
+    with stalled_trainer(gpu.server.address, saved_b.folder, device, env) as trainer:
+        trainer.communicate("\n", timeout=60)
+    assert_identical(probe(gpu.client), gpu.on_b)
+
+
+def test_delta_mode_is_lossless_between_gpus(gpu):
+    model = copy.deepcopy(gpu.b)
+    for weight in model.parameters():
+        weight.data[torch.rand_like(weight) < 0.02] = 0
+    gpu.client.sync_weights(model, delta=True)
+    gpu.client.sync_weights(gpu.b, delta=True)
+    assert gpu.client.last_sync.sent_bytes < gpu.client.last_sync.weight_bytes / 10
+    assert_identical(probe(gpu.client), gpu.on_b)
+
+
+def test_an_in_flight_rollout_survives_an_update_staged_in_its_kv_pool(gpu):
+    with running_rollout(gpu.client, 1850) as running:
+        gpu.client.sync_weights(gpu.a, mode="in_flight")
+        rollout = running.result()
+    assert (gpu.client.last_sync.staging, len(set(rollout.versions))) == ("kv_pool", 2)
+    assert_identical(rollout, probe(gpu.client, max_new_tokens=1850))
+
+
+@pytest.mark.parametrize("deep", [False, True])
+@pytest.mark.parametrize("sync_while_asleep", [False, True])
+def test_sleep_and_wake_bring_back_working_graphs(gpu, deep, sync_while_asleep):
+    gpu.client.sleep(deep=deep)
+    if sync_while_asleep:
+        gpu.client.sync_weights(gpu.b)
+    gpu.client.wake()
+    if not sync_while_asleep:
+        if not deep:
+            assert_identical(probe(gpu.client), gpu.on_a)
+        gpu.client.sync_weights(gpu.b)
+    assert_identical(probe(gpu.client), gpu.on_b)
+
+
+def test_memory_is_flat_over_200_syncs(gpu):
+    processes = psutil.Process(), psutil.Process(gpu.server.process.pid)
+
+    def sync(count):
+        for index in range(count):
+            options = {"staging": ["auto", "gpu", "host"][index % 3], "bucket_bytes": 100_000}
+            if index % 5 == 4:
+                with pytest.raises(OSError):
+                    gpu.client.sync_weights(failing_halfway(gpu.a), **options)
+            else:
+                gpu.client.sync_weights(gpu.b, **options)
+        return [(gpu_mib(p.pid), p.memory_info().rss / 2**20, p.num_fds()) for p in processes]
+
+    for before, after in zip(sync(30), sync(200), strict=True):
+        # One leaked bucket or stage per sync would be 400 MiB on the GPU, or 20 on the host.
+        assert all(late - early < 16 for early, late in zip(before, after, strict=True))
+    assert_identical(probe(gpu.client), gpu.on_b)
+
+
+def test_a_killed_sampler_fails_the_trainers_nccl_call(gpu):
+    """Last, since it ends the shared server."""
+    with stalled_sync(gpu.client, gpu.b, transport="nccl", lease=20) as sync:
+        gpu.server.process.kill()
+        gpu.server.process.wait()
+    with refused("UNAVAILABLE"):
+        sync.result(30)
+    assert torch.ones(4, device="cuda").sum().item() == 4
