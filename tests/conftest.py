@@ -15,3 +15,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def interpreter():
+    if torch.cuda.is_available():
+        pytest.skip("kernels are compiled, not interpreted, where there is a GPU")

@@ -65,8 +65,13 @@ class Completion:
     versions: NDArray[np.int64]
     support_sizes: NDArray[np.int32] | None
     """Under top-p or top-k, how many of the likeliest tokens each draw was among."""
+    prompt_routes: NDArray[np.int16] | None
+    """[prompt - 1, MoE layers, top_k], one array for all samples that shared a prefill.
+
+    It holds -1 if an abort or an error came before the first token.
+    """
     routes: NDArray[np.int16] | None
-    """[prompt + new tokens - 1, MoE layers, top_k]; -1 where an abort came before the prefill."""
+    """[new tokens, MoE layers, top_k]: the rows after `prompt_routes`."""
     finish_reason: FinishReason
     cached_tokens: int
     """Prompt tokens that came from the prefix cache."""

@@ -1,0 +1,211 @@
+"""Causal attention over a paged cache. One kernel serves prefill, decode and shared prompts.
+
+attention_plan.py says why every way of cutting the work gives the same bits. One more rule
+holds here: a warp owns whole rows of scores, 16 of them, so that no row's sum spans warps.
+"""
+
+import math
+import os
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sampler_kernels.attention_plan import (
+    MAX_GROUP,
+    MAX_PARTS,
+    SEGMENT,
+    WIDE_ABOVE,
+    ItemShape,
+    plan_work,
+)
+from sampler_kernels.launch import await_inputs, jit, launch
+from sampler_kernels.operands import PAGE, AttentionBatch, Ints, Spans
+from sampler_kernels.tiles import current_gpu
+
+NOTHING = tl.constexpr(-1e30)
+"""The maximum of no scores. It is finite so that folding an empty state changes nothing."""
+X = {"wide": 128, "wide_stages": 3, "stages": 3, "resident": 2, "grid": 2, "fold_heads": 4}
+X.update(eval(os.environ.get("X_ATTN", "{}")))
+
+
+def _tile_rows(dtype: torch.dtype) -> tuple[int, int]:
+    """Rows of narrow and wide items. Without the matrix unit a row's sum depends on the tile."""
+    return (MAX_GROUP, MAX_GROUP) if dtype == torch.float32 else (64, X["wide"])
+
+
+def plan(spans: Spans, padded_rows: int, heads: int, kv_heads: int, dtype: torch.dtype) -> Ints:
+    narrow, wide = (rows // (heads // kv_heads) for rows in _tile_rows(dtype))
+    concurrent = max(1, X["resident"] * current_gpu().multiprocessors // kv_heads)
+    return plan_work(spans, padded_rows, ItemShape(narrow, wide, concurrent))
+
+
+def attention(
+    queries: Tensor, k_cache: Tensor, v_cache: Tensor, batch: AttentionBatch, scale: float
+) -> Tensor:
+    """[T, heads, D]. The grids depend on T alone; padding rows are left unset."""
+    tokens, heads, dim = queries.shape
+    kv_heads, block = k_cache.shape[1], max(16, triton.next_power_of_2(dim))
+    out = torch.empty_like(queries)
+    part_sums = queries.new_empty((MAX_PARTS, heads, dim), dtype=torch.float32)
+    part_stats = queries.new_empty((MAX_PARTS, heads, 2), dtype=torch.float32)
+    narrow, wide = _tile_rows(queries.dtype)
+    decodes = min(tokens, WIDE_ABOVE)
+    roomy = 4 * PAGE * block * queries.itemsize <= current_gpu().shared_bytes // 2
+    passes = [(0, narrow, X["grid"] * decodes + 64, X["stages"])]
+    if tokens > WIDE_ABOVE:
+        passes.append((1, wide, tokens * heads // kv_heads // wide + 32, X["wide_stages"]))
+    for kind, rows, items, stages in passes:
+        launch(
+            _attend, (items * kv_heads,),
+            queries, k_cache, v_cache, out, part_sums, part_stats, batch.positions, batch.work,
+            scale * math.log2(math.e), KIND=kind, HEADS=heads, KV_HEADS=kv_heads, DIM=dim,
+            BLOCK=block, ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT,
+            num_warps=max(4, rows // 16), num_stages=stages if roomy else 1,
+        )  # fmt: skip
+    launch(
+        _fold_parts, (decodes, triton.cdiv(heads, X["fold_heads"])), out, part_sums, part_stats, batch.work,
+        HEADS=heads, DIM=dim, BLOCK=block, HEAD_BLOCK=X["fold_heads"], num_warps=4,
+    )  # fmt: skip
+    return out
+
+
+@jit
+def _fold(
+    peak: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    next_peak: tl.tensor,
+    next_mass: tl.tensor,
+    next_total: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Join two softmax states: the largest score, the sum of weights, the weighted values."""
+    joint = tl.maximum(peak, next_peak)
+    left, right = tl.exp2(peak - joint), tl.exp2(next_peak - joint)
+    mass = tl.fma(mass, left, next_mass * right)
+    return joint, mass, tl.fma(total, left[:, None], next_total * right[:, None])
+
+
+@jit
+def _normalized(mass: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return total * (1 / mass)[:, None]
+
+
+@jit
+def _empty(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    zeros = tl.zeros((ROWS,), tl.float32)
+    return zeros + NOTHING, zeros, tl.zeros((ROWS, BLOCK), tl.float32)
+
+
+@jit
+def _attend(
+    queries: tl.tensor,
+    k_cache: tl.tensor,
+    v_cache: tl.tensor,
+    out: tl.tensor,
+    part_sums: tl.tensor,
+    part_stats: tl.tensor,
+    positions: tl.tensor,
+    work: tl.tensor,
+    scale: tl.float32,
+    KIND: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    PAGE: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    group: tl.constexpr = HEADS // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
+    token, head = tl.arange(0, ROWS) // group, kv_head * group + tl.arange(0, ROWS) % group
+    dims, offsets = tl.arange(0, BLOCK)[None, :], tl.arange(0, PAGE)
+    items, count = work + tl.load(work + 2 * KIND), tl.load(work + 2 * KIND + 1)
+
+    for index in range(tl.program_id(0) // KV_HEADS, count, tl.num_programs(0) // KV_HEADS):
+        item = items + 6 * index
+        row, live = tl.load(item) + token, token < tl.load(item + 1)
+        table, part = work + tl.load(item + 2), tl.load(item + 5)
+        first, end = tl.load(item + 3), tl.load(item + 4)
+        position = tl.load(positions + row, live, end)
+        # Rows may share keys beyond the item's end, but never see beyond their own position.
+        last_seen = tl.minimum(position, end - 1)
+        seen_by_all = tl.min(last_seen) + 1
+        page = tl.load(table + first // PAGE)
+        await_inputs(OVERLAP)
+        at = (row.to(tl.int64) * HEADS + head)[:, None] * DIM + dims
+        inside = live[:, None] & (dims < DIM)
+        q = tl.load(queries + at, inside, 0.0)
+
+        all_peak, all_mass, all_total = _empty(ROWS, BLOCK)
+        peak, mass, total = _empty(ROWS, BLOCK)
+        for start in range(first, end, PAGE):
+            tile = (page.to(tl.int64) * KV_HEADS + kv_head) * (PAGE * DIM)
+            cells = offsets[:, None] * DIM + dims
+            written = (start + offsets < end)[:, None] & (dims < DIM)
+            k = tl.load(k_cache + tile + cells, written, 0.0)
+            v = tl.load(v_cache + tile + cells, written, 0.0)
+            page = tl.load(table + start // PAGE + 1, start + PAGE < end, 0)
+            scores = tl.dot(q, k.T, input_precision="ieee")
+            if start + PAGE > seen_by_all:
+                visible = (start + offsets)[None, :] <= last_seen[:, None]
+                scores = tl.where(visible, scores, -float("inf"))
+            if (start % SEGMENT == 0) & (start > first):
+                all_peak, all_mass, all_total = _fold(
+                    all_peak, all_mass, all_total, peak, mass, total
+                )
+                peak, mass, total = _empty(ROWS, BLOCK)
+            higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+            weights = tl.exp2(tl.fma(scores, scale, -higher[:, None]))
+            decay = tl.exp2(peak - higher)
+            peak, mass = higher, tl.fma(mass, decay, tl.sum(weights, 1))
+            total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        peak, mass, total = _fold(all_peak, all_mass, all_total, peak, mass, total)
+
+        if KIND == 1 or part < 0:
+            tl.store(out + at, _normalized(mass, total), inside)
+        else:
+            cell = (part + token).to(tl.int64) * HEADS + head
+            tl.store(part_sums + cell[:, None] * DIM + dims, total, inside)
+            tl.store(part_stats + 2 * cell, peak, live)
+            tl.store(part_stats + 2 * cell + 1, mass, live)
+    await_inputs(OVERLAP)
+
+
+@jit
+def _fold_parts(
+    out: tl.tensor,
+    part_sums: tl.tensor,
+    part_stats: tl.tensor,
+    work: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
+    dims = tl.arange(0, BLOCK)[None, :]
+    inside = (head < HEADS)[:, None] & (dims < DIM)
+    folds, count = work + tl.load(work + 4), tl.load(work + 5)
+    for index in range(tl.program_id(0), count, tl.num_programs(0)):
+        fold = folds + 4 * index
+        row, first = tl.load(fold).to(tl.int64), tl.load(fold + 1).to(tl.int64)
+        stride, parts = tl.load(fold + 2), tl.load(fold + 3)
+        await_inputs(OVERLAP)
+        peak, mass, total = _empty(HEAD_BLOCK, BLOCK)
+        for start in range(0, parts, 4):
+            for step in tl.static_range(4):
+                cell = (first + (start + step) * stride) * HEADS + head
+                real = (start + step < parts) & (head < HEADS)
+                peak, mass, total = _fold(
+                    peak, mass, total,
+                    tl.load(part_stats + 2 * cell, real, NOTHING),
+                    tl.load(part_stats + 2 * cell + 1, real, 0.0),
+                    tl.load(part_sums + cell[:, None] * DIM + dims, real[:, None] & inside, 0.0),
+                )  # fmt: skip
+        tl.store(out + (row * HEADS + head)[:, None] * DIM + dims, _normalized(mass, total), inside)
+    await_inputs(OVERLAP)

@@ -1,0 +1,44 @@
+"""Causal attention over a paged cache in torch."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sampler_kernels.operands import PAGE, AttentionBatch, Ints, Spans
+
+GATHER_ELEMENTS = 1 << 20
+"""Spans are batched while their gathered keys stay this small, and so in the CPU's cache."""
+
+
+def plan(spans: Spans, padded_rows: int, heads: int, kv_heads: int, dtype: torch.dtype) -> Ints:
+    return spans.pages
+
+
+def attention(
+    queries: Tensor, k_cache: Tensor, v_cache: Tensor, batch: AttentionBatch, scale: float
+) -> Tensor:
+    spans, device = batch.spans, queries.device
+    _, kv_heads, _, dim = k_cache.shape
+    group = queries.shape[1] // kv_heads
+    first_rows, lengths = np.cumsum(spans.counts) - spans.counts, spans.starts + spans.counts
+    out = torch.zeros_like(queries)
+    for count in np.unique(spans.counts):
+        alike = np.flatnonzero(spans.counts == count)
+        size = max(1, GATHER_ELEMENTS // (int(lengths[alike].max()) * kv_heads * dim))
+        for chosen in np.split(alike, range(size, len(alike), size)):
+            # Shorter spans repeat their last key, since slots never written may hold NaN.
+            keys = np.arange(lengths[chosen].max())
+            held = np.minimum(keys, lengths[chosen, None] - 1)[:, None]
+            pages = spans.pages[spans.page_offsets[chosen, None, None] + held // PAGE]
+            cells = (pages.astype(np.int64) * kv_heads + np.arange(kv_heads)[:, None]) * PAGE
+            index = torch.from_numpy(cells + held % PAGE).to(device)
+            k, v = (functional.embedding(index, c.view(-1, dim)) for c in (k_cache, v_cache))
+
+            rows = torch.from_numpy(first_rows[chosen, None] + np.arange(count)).to(device)
+            q = queries[rows].unflatten(2, (kv_heads, group)).transpose(1, 2).flatten(2, 3)
+            positions = batch.positions[rows].repeat_interleave(group, dim=1)
+            visible = torch.arange(len(keys), device=device) <= positions[:, None, :, None]
+            result = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale)
+            out[rows] = result.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
+    return out

@@ -1,0 +1,183 @@
+"""Which implementation of each operation runs, and whether the whole is bit-exact.
+
+A package adds a back end with an entry point in the group `moe_sampler.moe_backends` or
+`moe_sampler.attention_backends`. It names a function (device, dtype) -> MoeBackend or
+AttentionBackend, which raises UnsupportedError where it cannot run.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from sampler_kernels import attention_ref, experts_ref
+from sampler_kernels.operands import AttentionBatch, Drawn, Draws, Ints, Mix, Routing, Spans
+
+
+class UnsupportedError(Exception):
+    """A back end cannot run on this device or dtype."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeBackend:
+    experts: Callable[[Tensor, Routing, Tensor, Tensor], Mix]
+    """(x, routing, gate_up, down)."""
+    exact: bool = False
+    """A token's result does not depend on its batch."""
+    capturable: bool = False
+    """It never waits for the host, so a CUDA graph can hold it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionBackend:
+    plan: Callable[[Spans, int, int, int, torch.dtype], Ints]
+    """(spans, padded rows, heads, KV heads, dtype), once a step; becomes `batch.work`."""
+    attention: Callable[[Tensor, Tensor, Tensor, AttentionBatch, float], Tensor]
+    """(queries, k_cache, v_cache, batch, scale)."""
+    exact: bool = False
+    capturable: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernels:
+    moe_name: str
+    attention_name: str
+    triton: bool
+    """Whether the operations below are Triton's."""
+    moe: MoeBackend
+    attention: AttentionBackend
+    linear: Callable[..., Tensor]
+    add_norm: Callable[..., tuple[Tensor, Tensor]]
+    rope_and_store: Callable[..., Tensor]
+    route: Callable[..., Routing]
+    combine: Callable[..., Tensor]
+    sample: Callable[[Tensor, Draws, bool], Drawn]
+
+    @property
+    def exact(self) -> bool:
+        return self.triton and self.moe.exact and self.attention.exact
+
+    @property
+    def capturable(self) -> bool:
+        return self.triton and self.moe.capturable and self.attention.capturable
+
+
+def select_kernels(
+    device: torch.device, dtype: torch.dtype, moe: str = "auto", attention: str = "auto"
+) -> Kernels:
+    """`auto` is Triton on a GPU and torch on a CPU; it never falls back from one to the other."""
+    default = "triton" if device.type == "cuda" else "torch"
+    moe, attention = (default if name == "auto" else name for name in (moe, attention))
+    moe_backend = _load("moe", moe, _MOE, device, dtype)
+    attention_backend = _load("attention", attention, _ATTENTION, device, dtype)
+    triton = "triton" in (moe, attention) or (default == "triton" and {moe, attention} != {"torch"})
+    if triton:
+        _require_triton(device)
+    operations = {
+        function: getattr(
+            import_module(f"sampler_kernels.{file}{'' if triton else '_ref'}"), function
+        )
+        for file, function in _OPERATIONS.items()
+    }
+    return Kernels(
+        moe_name=moe, attention_name=attention, triton=triton,
+        moe=moe_backend, attention=attention_backend, **operations,
+    )  # fmt: skip
+
+
+Backend = TypeVar("Backend", MoeBackend, AttentionBackend)
+
+
+def _load(
+    kind: str,
+    name: str,
+    built_in: Mapping[str, Callable[[torch.device, torch.dtype], Backend]],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Backend:
+    plugins = entry_points(group=f"moe_sampler.{kind}_backends")
+
+    def build(name: str) -> Backend:
+        if name in built_in:
+            return built_in[name](device, dtype)
+        if name not in plugins.names:
+            raise UnsupportedError("there is no such back end")
+        try:
+            backend: Backend = plugins[name].load()(device, dtype)
+        except ImportError as error:
+            raise UnsupportedError(str(error)) from error
+        return backend
+
+    def runs(name: str) -> bool:
+        try:
+            build(name)
+        except UnsupportedError:
+            return False
+        return True
+
+    try:
+        return build(name)
+    except UnsupportedError as error:
+        usable = ", ".join(filter(runs, [*built_in, *sorted(plugins.names)]))
+        raise UnsupportedError(
+            f"--{kind}-backend {name} cannot run on {device.type} in {dtype}: {error}. "
+            f"These can: {usable}"
+        ) from error
+
+
+def _require_triton(device: torch.device) -> None:
+    if find_spec("triton") is None:
+        raise UnsupportedError("Triton is not installed")
+    from sampler_kernels.launch import interpreted
+
+    if device.type != "cuda" and not interpreted():
+        raise UnsupportedError("it needs a GPU")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise UnsupportedError("it needs compute capability 8.0 or later")
+
+
+def _triton_moe(device: torch.device, dtype: torch.dtype) -> MoeBackend:
+    _require_triton(device)
+    from sampler_kernels.experts import experts
+
+    return MoeBackend(experts=experts, exact=True, capturable=True)
+
+
+def _grouped_mm_moe(device: torch.device, dtype: torch.dtype) -> MoeBackend:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] not in (9, 10):
+        raise UnsupportedError("it needs a Hopper or Blackwell data-centre GPU")
+    if dtype != torch.bfloat16:
+        raise UnsupportedError("it needs bfloat16")
+    return MoeBackend(experts=experts_ref.grouped_mm_experts, capturable=True)
+
+
+def _triton_attention(device: torch.device, dtype: torch.dtype) -> AttentionBackend:
+    _require_triton(device)
+    from sampler_kernels.attention import attention, plan
+
+    return AttentionBackend(plan=plan, attention=attention, exact=True, capturable=True)
+
+
+def _torch_moe(device: torch.device, dtype: torch.dtype) -> MoeBackend:
+    return MoeBackend(experts=experts_ref.experts)
+
+
+def _torch_attention(device: torch.device, dtype: torch.dtype) -> AttentionBackend:
+    return AttentionBackend(plan=attention_ref.plan, attention=attention_ref.attention)
+
+
+_MOE = {"triton": _triton_moe, "grouped-mm": _grouped_mm_moe, "torch": _torch_moe}
+_ATTENTION = {"triton": _triton_attention, "torch": _torch_attention}
+_OPERATIONS = {
+    "linear": "linear",
+    "norm": "add_norm",
+    "rope": "rope_and_store",
+    "router": "route",
+    "combine": "combine",
+    "sampling": "sample",
+}

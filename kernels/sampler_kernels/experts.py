@@ -1,0 +1,86 @@
+"""The experts' two grouped products, with SwiGLU fused into the first."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sampler_kernels.launch import await_inputs, jit, launch
+from sampler_kernels.operands import Mix, Routing
+from sampler_kernels.product import tile_arguments, tile_product
+from sampler_kernels.tiles import Product, Tile, choose_tile, row_bucket
+
+
+def experts(x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Mix:
+    """x [T, H], gate_up [E, 2 I, H], down [E, H, I]."""
+    inner = grouped_product(x, routing, gate_up, gated=True)
+    return Mix(grouped_product(inner, routing, down, gated=False), routing.gates)
+
+
+def grouped_product(
+    x: Tensor, routing: Routing, weight: Tensor, *, gated: bool, tile: Tile | None = None
+) -> Tensor:
+    """[T, K, cols]: each pair's row of x, [T, depth] or [T, K, depth], times its expert."""
+    assert routing.counts is not None and routing.pairs is not None
+    tokens, top_k = routing.gates.shape
+    count, width, depth = weight.shape
+    product = Product(width // (1 + gated), depth, gated, len(routing.counts), top_k)
+    tile = tile or choose_tile(product, row_bucket(tokens), x.dtype)
+    out = x.new_empty((tokens, top_k, product.cols))
+    if count == 0:
+        return out
+    # The grid holds the most tiles that any routing can need; programs beyond the last return.
+    used = min(count, tokens * top_k)
+    row_tiles = min(used + (tokens * top_k - used) // tile.rows, used * -(-tokens // tile.rows))
+    launch(
+        _grouped_product, (row_tiles * triton.cdiv(product.cols, tile.cols),),
+        x.contiguous(), out, routing.counts, routing.pairs, tokens,
+        EXPERTS=product.experts, EXPERT_BLOCK=triton.next_power_of_2(product.experts),
+        COUNT_STRIDE=routing.counts.stride(0), PAIRS_PER_ROW=top_k if x.dim() == 2 else 1,
+        **tile_arguments(weight, product, tile),
+    )  # fmt: skip
+    return out
+
+
+@jit
+def _grouped_product(
+    x: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    tokens: tl.int32,
+    weight: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    COUNT_STRIDE: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GATED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+    SWAP: tl.constexpr,
+    TMA: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    col_tiles = tl.cdiv(COLS, TILE_COLS)
+    row_tile, first_col = tl.program_id(0) // col_tiles, tl.program_id(0) % col_tiles * TILE_COLS
+    await_inputs(OVERLAP)
+
+    # Row tiles are numbered expert by expert. Finding its own saves a sorting kernel.
+    ids = tl.arange(0, EXPERT_BLOCK)
+    tiles = tl.cdiv(tl.load(counts + ids * COUNT_STRIDE, ids < EXPERTS, 0), TILE_ROWS)
+    passed = tl.sum(tl.where(tl.cumsum(tiles) <= row_tile, tiles * (2 * EXPERT_BLOCK) + 1, 0))
+    expert, tiles_before = passed % (2 * EXPERT_BLOCK), passed // (2 * EXPERT_BLOCK)
+    if expert >= EXPERTS:
+        return
+
+    places = (row_tile - tiles_before) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    pair = tl.load(pairs + expert.to(tl.int64) * tokens + places, places < tokens, 0)
+    live = places < tl.load(counts + expert * COUNT_STRIDE)
+    total = tile_product(
+        x + (pair // PAIRS_PER_ROW).to(tl.int64) * DEPTH, live, weight, expert, first_col,
+        COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA,
+    )  # fmt: skip
+    cols = first_col + tl.arange(0, TILE_COLS)
+    tl.store(out + pair.to(tl.int64)[:, None] * COLS + cols, total, live[:, None] & (cols < COLS))

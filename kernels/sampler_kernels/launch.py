@@ -1,0 +1,91 @@
+"""How every kernel is declared and launched, so that all follow the same rules.
+
+- Integer arguments are not specialized: a new batch size never compiles a new kernel.
+- The compiler may not fuse a product into a sum, since it would do so in some tilings only.
+- Under `overlapped`, a kernel starts while the one before it still runs. Until it has called
+  `await_inputs` it may read only weights and step inputs, and may write nothing.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_compile_only = ContextVar("compile_only", default=False)
+_overlap = ContextVar("overlap", default=False)
+MODE = int(os.environ.get("X_PDL", "1"))
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    integers = [name for name, kind in function.__annotations__.items() if kind is tl.int32]
+    return triton.jit(function, do_not_specialize=integers)
+
+
+def interpreted() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
+@cache
+def is_hopper_or_later() -> bool:
+    if interpreted():
+        return False
+    target = triton.runtime.driver.active.get_current_target()
+    return bool(target.backend == "cuda" and target.arch >= 90)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    overlap = _overlap.get() and MODE
+    if overlap:
+        options["launch_pdl"] = True
+    options.update(OVERLAP=overlap, enable_fp_fusion=False)
+    kernel.run(*args, grid=grid, warmup=_compile_only.get(), **options)
+
+
+@contextmanager
+def overlapped() -> Iterator[None]:
+    """Use programmatic dependent launch. No kernel inside may write weights or step inputs."""
+    token = _overlap.set(is_hopper_or_later())
+    try:
+        yield
+    finally:
+        _overlap.reset(token)
+
+
+@contextmanager
+def compile_only(skip_failures: bool = False) -> Iterator[None]:
+    """Inside, launches run nothing; their kernels are compiled side by side."""
+    with (
+        ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads,
+        triton.AsyncCompileMode(threads, ignore_errors=skip_failures),
+    ):
+        token = _compile_only.set(True)
+        try:
+            yield
+        finally:
+            _compile_only.reset(token)
+
+
+@jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Wait for all earlier kernels, and let the next one start. Every program must call it."""
+    if OVERLAP == 2:
+        gdc_launch_dependents()
+    if OVERLAP:
+        gdc_wait()
+    if OVERLAP == 1:
+        gdc_launch_dependents()
+
+
+@jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start moving the 128-byte lines at `pointers` into L2."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+    )

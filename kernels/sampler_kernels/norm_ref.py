@@ -1,0 +1,20 @@
+"""The residual sum and RMS norm in torch."""
+
+import torch
+from torch import Tensor
+
+from sampler_kernels.combine_ref import combine
+from sampler_kernels.operands import Mix
+
+
+def add_norm(
+    residual: Tensor, delta: Tensor | Mix | None, weight: Tensor, eps: float, scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    if delta is not None:
+        residual = residual + (combine(delta) if isinstance(delta, Mix) else delta) * scale
+    return residual, rms_norm(residual, weight, eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)

@@ -1,0 +1,93 @@
+"""The structured arguments that kernels and their references share.
+
+Shapes, here and in every kernel: T token rows, H hidden size, E experts, K experts per token,
+I an expert's inner size, D head size, V vocabulary, R rows that draw a token.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+PAGE = 64
+"""Tokens in a KV page. A cache is [pages, KV heads, PAGE, D]; slot = page * PAGE + offset."""
+DRAW_CHUNK = 1024
+"""A draw first picks one chunk of this many tokens, then a token in it."""
+
+Ints = NDArray[np.int32]
+
+
+class Spans(NamedTuple):
+    """The sequences of a step, on the host. Their rows follow each other in this order."""
+
+    starts: Ints
+    """Position of each span's first row."""
+    counts: Ints
+    page_offsets: Ints
+    """Where each span's pages begin in `pages`."""
+    pages: Ints
+    prompt_lengths: Ints
+    """Neighbours that hold the same pages up to here have them read once."""
+
+
+class AttentionBatch(NamedTuple):
+    spans: Spans
+    positions: Tensor
+    """[T] int32."""
+    work: Tensor
+    """What the back end's `plan` made of the spans, on the device."""
+
+
+class HeadNorms(NamedTuple):
+    """RMS norms of queries and keys: per head if the weights have size D, else over all heads."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: Tensor
+    """[T, K] int32 indices into this device's experts; -1 for padding and experts elsewhere."""
+    gates: Tensor
+    """[T, K] float32; 0 where `experts` is -1."""
+    counts: Tensor | None = None
+    """[E] int32, strided: how many (token, choice) pairs each expert has."""
+    pairs: Tensor | None = None
+    """[E, T] int32: each expert's pairs, as token * K + choice, in no particular order."""
+
+
+class Mix(NamedTuple):
+    """Expert outputs that are yet to be weighted and summed. A term whose gate is 0 is unset."""
+
+    terms: Tensor
+    """[T, K, H]."""
+    gates: Tensor
+    """[T, K] float32."""
+
+
+class Draws(NamedTuple):
+    """How each of R rows draws its token."""
+
+    keys: Tensor
+    """int64, the whole source of randomness."""
+    temperatures: Tensor
+    """float32; 0 is greedy."""
+    top_ps: Tensor
+    """float32; 1 is off."""
+    top_ks: Tensor
+    """int32; 0 is off."""
+    targets: Tensor
+    """int32: a token to score instead of drawing one, or -1."""
+
+
+class Drawn(NamedTuple):
+    tokens: Tensor
+    """[R] int32, always inside the vocabulary."""
+    logprobs: Tensor
+    """[R] float32; NaN where the logits were not a distribution."""
+    support_sizes: Tensor
+    """[R] int32: the tokens that truncation kept."""

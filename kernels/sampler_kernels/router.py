@@ -1,0 +1,155 @@
+"""Routing: float32 logits, top-k, and each expert's list of tokens."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sampler_kernels.launch import await_inputs, jit, launch, prefetch
+from sampler_kernels.operands import Routing
+
+SPLIT = 256
+"""The product is too narrow to fill the GPU, so its depth is cut here at every batch size."""
+COUNT_STRIDE = 32
+"""One cache line for each expert's counter keeps atomics from queueing."""
+
+
+def route(
+    x: Tensor,
+    weight: Tensor,
+    routes: Tensor,
+    slots: Tensor,
+    *,
+    renormalize: bool,
+    local_ids: Tensor | None = None,
+) -> Routing:
+    """Choose experts for the rows of x [T, H] with the float32 `weight` [E, H].
+
+    `routes` [T, K] int16 forces a row's experts unless it holds -1, and receives the choice.
+    Rows whose slot is negative are padding. `local_ids` [E] gives each expert's index on this
+    device, or -1.
+    """
+    (tokens, hidden), count, top_k = x.shape, len(weight), routes.shape[1]
+    splits, block = triton.cdiv(hidden, SPLIT), triton.next_power_of_2(count)
+    partial = x.new_empty((tokens, splits, block), dtype=torch.float32)
+    counts = slots.new_empty((count, COUNT_STRIDE))
+    rows = 16 if tokens <= 256 or x.dtype != torch.bfloat16 else 128
+    launch(
+        _router_logits, (triton.cdiv(tokens, rows), triton.cdiv(block, 64), splits),
+        x.contiguous(), weight, partial, counts, tokens,
+        HIDDEN=hidden, EXPERTS=count, BLOCK=block, SPLIT=SPLIT, ROWS=rows,
+        COUNT_STRIDE=COUNT_STRIDE, num_warps=4, num_stages=3 if rows == 16 else 2,
+    )  # fmt: skip
+    experts = slots.new_empty((tokens, top_k))
+    gates = torch.empty_like(experts, dtype=torch.float32)
+    pairs = slots.new_empty((count, tokens))
+    launch(
+        _top_k, (tokens,),
+        partial, routes, slots, local_ids, experts, gates, counts, pairs, routes.stride(0), tokens,
+        EXPERTS=count, BLOCK=block, SPLITS=splits, TOP_K=top_k,
+        CHOICES=triton.next_power_of_2(top_k), RENORMALIZE=renormalize,
+        COUNT_STRIDE=COUNT_STRIDE, num_warps=1,
+    )  # fmt: skip
+    return Routing(experts, gates, counts[:, 0], pairs)
+
+
+@jit
+def _router_logits(
+    x: tl.tensor,
+    weight: tl.tensor,
+    partial: tl.tensor,
+    counts: tl.tensor,
+    tokens: tl.int32,
+    HIDDEN: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COUNT_STRIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    ids = tl.program_id(1) * 64 + tl.arange(0, 64)
+    split = tl.program_id(2)
+    if OVERLAP and ROWS == 16:
+        lines = tl.minimum(split * SPLIT + 32 * tl.arange(0, SPLIT // 32), HIDDEN - 1)
+        prefetch(weight + tl.minimum(ids, EXPERTS - 1)[:, None] * HIDDEN + lines)
+    await_inputs(OVERLAP)
+    if tl.program_id(0) + split == 0:
+        tl.store(counts + ids * COUNT_STRIDE, 0, ids < EXPERTS)
+
+    total = tl.zeros((64, ROWS), tl.float32)
+    for start in range(0, SPLIT, 64):
+        inner = split * SPLIT + start + tl.arange(0, 64)[None, :]
+        inside = inner < HIDDEN
+        xs = tl.load(x + rows[:, None] * HIDDEN + inner, (rows[:, None] < tokens) & inside, 0.0).T
+        w = tl.load(weight + ids[:, None] * HIDDEN + inner, (ids[:, None] < EXPERTS) & inside, 0.0)
+        if xs.dtype == tl.bfloat16:
+            # Three bfloat16 pieces hold all 24 bits of a float32, and run on the matrix unit.
+            for _ in tl.static_range(3):
+                piece = w.to(tl.bfloat16)
+                total = tl.dot(piece, xs, total)
+                w -= piece.to(tl.float32)
+        else:
+            total = tl.dot(w, xs.to(tl.float32), total, input_precision="ieee")
+    at = (rows[None, :] * tl.num_programs(2) + split) * BLOCK + ids[:, None]
+    tl.store(partial + at, total, (rows[None, :] < tokens) & (ids[:, None] < BLOCK))
+
+
+@jit
+def _top_k(
+    partial: tl.tensor,
+    routes: tl.tensor,
+    slots: tl.tensor,
+    local_ids: tl.tensor,
+    experts: tl.tensor,
+    gates: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    route_stride: tl.int32,
+    tokens: tl.int32,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    CHOICES: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    COUNT_STRIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    ids, choices = tl.arange(0, BLOCK), tl.arange(0, CHOICES)
+    wanted = choices < TOP_K
+    await_inputs(OVERLAP)
+    real = tl.load(slots + token) >= 0
+    forced = tl.load(routes + token * route_stride + choices, wanted, -1).to(tl.int32)
+    logits = tl.zeros((BLOCK,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        logits += tl.load(partial + (token * SPLITS + split) * BLOCK + ids)
+
+    # Integers that sort as the logits do. They reduce faster, and give valid ids even for NaN.
+    bits = logits.to(tl.int32, bitcast=True)
+    taken: tl.constexpr = -(2**31)
+    ranks = tl.where(ids < EXPERTS, tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), taken + 1), taken)
+    chosen = tl.zeros((CHOICES,), tl.int32)
+    for choice in tl.static_range(TOP_K):
+        best = tl.min(tl.where(ranks == tl.max(ranks), ids, BLOCK))
+        chosen = tl.where(choices == choice, best, chosen)
+        ranks = tl.where(ids == best, taken, ranks)
+    chosen = tl.where(forced >= 0, forced, chosen)
+
+    local = chosen
+    if local_ids is not None:
+        local = tl.load(local_ids + chosen)
+    here = wanted & real & (local >= 0)
+    pair = token * TOP_K + choices
+    place = tl.atomic_add(counts + local * COUNT_STRIDE, 1, here, sem="relaxed")
+
+    picked = tl.where(wanted, tl.gather(logits, chosen, 0), -float("inf"))
+    among = picked if RENORMALIZE else tl.where(ids < EXPERTS, logits, -float("inf"))
+    largest = tl.max(among)
+    gate = tl.exp(picked - largest) / tl.sum(tl.exp(among - largest))
+    tl.store(routes + token * route_stride + choices, chosen, wanted)
+    tl.store(experts + pair, tl.where(here, local, -1), wanted)
+    tl.store(gates + pair, tl.where(here, gate, 0.0), wanted)
+    tl.store(pairs + local.to(tl.int64) * tokens + place, pair, here)

@@ -1,0 +1,176 @@
+"""Tile shapes for matrix products: from a tuned table where there is one, else by rule.
+
+A tile changes speed only. Every product accumulates along its inner dimension in order, so all
+tiles give the same bits.
+"""
+
+import json
+import os
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+TABLE_VERSION = 1
+ROW_BUCKETS = (1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192)
+"""Token counts up to each of these share a tile, and so do all beyond the last."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    """Tokens."""
+    cols: int
+    """Output features."""
+    depth: int
+    warps: int
+    stages: int
+    swap: bool = False
+    """Swap-AB: the weights take the matrix unit's 64-row side, the few tokens the other."""
+    tma: bool = False
+
+    def shared_bytes(self, gated: bool) -> int:
+        return 2 * self.stages * self.depth * (self.rows + self.cols * (1 + gated))
+
+
+class Product(NamedTuple):
+    """[tokens, depth] times [cols, depth] transposed; two such weights if gated."""
+
+    cols: int
+    depth: int
+    gated: bool = False
+    experts: int = 1
+    top_k: int = 1
+
+    def __str__(self) -> str:
+        routed = f" top {self.top_k} of {self.experts}" if self.experts > 1 else ""
+        return f"{self.depth} to {self.cols}{' gated' * self.gated}{routed}"
+
+
+class Gpu(NamedTuple):
+    name: str
+    multiprocessors: int
+    shared_bytes: int
+
+
+Table = dict[str, dict[int, Tile]]
+"""Tiles by product and row bucket."""
+
+
+class TableError(ValueError):
+    """A tuning table cannot be used."""
+
+
+@cache
+def current_gpu() -> Gpu:
+    if not torch.cuda.is_available():
+        return Gpu("none", 132, 64 * 1024)
+    device = torch.cuda.get_device_properties(torch.cuda.current_device())
+    shared = getattr(device, "shared_memory_per_block_optin", 64 * 1024)
+    return Gpu(device.name, device.multi_processor_count, shared)
+
+
+def row_bucket(tokens: int) -> int:
+    return ROW_BUCKETS[min(bisect_left(ROW_BUCKETS, tokens), len(ROW_BUCKETS) - 1)]
+
+
+@cache
+def choose_tile(product: Product, bucket: int, dtype: torch.dtype) -> Tile:
+    if dtype == torch.float32:
+        return Tile(32, 32, 32, warps=4, stages=2)
+    tuned = active_table().get(str(product), {}).get(bucket)
+    return tuned or min(
+        candidates(product, bucket, current_gpu()),
+        key=lambda tile: estimated_seconds(product, bucket, tile, current_gpu()),
+    )
+
+
+def candidates(product: Product, tokens: int, gpu: Gpu) -> Iterator[Tile]:
+    """The tiles worth trying, all of which fit the GPU."""
+    load = tokens * product.top_k / product.experts
+    most = min(tokens, load + 3 * load**0.5)
+    for rows in (16, 32, 64, 128):
+        if not min(load, 256) / 4 <= rows < max(2 * most, 17):
+            continue
+        shapes = [(64, 128, True), (64, 256, True), (128, 64, True), (128, 128, True)]
+        if product.experts == 1 or tokens <= 4:
+            shapes += [(16, 256, False), (32, 256, False), (32, 128, False)]
+        if rows >= 64:
+            shapes += [(64, 64, False), (64, 128, False), (128, 64, False), (256, 64, False)]
+        for cols, depth, swap in shapes:
+            outputs = rows * cols * (1 + product.gated)
+            if outputs > 128 * 256 or (load >= 512 and outputs < 64 * 128):
+                continue
+            for stages in (2, 3, 4, 6):
+                tile = Tile(rows, cols, depth, 8 if outputs > 128 * 128 else 4, stages, swap)
+                fits = tile.shared_bytes(product.gated) <= gpu.shared_bytes - 2048
+                if fits and (stages > 2 or gpu.shared_bytes < 128 * 1024):
+                    yield tile
+
+
+def estimated_seconds(product: Product, tokens: int, tile: Tile, gpu: Gpu) -> float:
+    """A cost model: waves of programs, each bound by its loads, its arithmetic or latency."""
+    used = product.experts * (1 - (1 - product.top_k / product.experts) ** tokens)
+    load = tokens * product.top_k / used
+    row_tiles = -(-load // tile.rows) if product.experts == 1 else max(1, load / tile.rows + 0.5)
+    programs = used * row_tiles * -(-product.cols // tile.cols)
+    cols = tile.cols * (1 + product.gated)
+    loads = 2 * product.depth * (cols + min(load, tile.rows)) / 45e9
+    arithmetic = 2 * product.depth * cols * tile.rows / (5e12 if tile.rows >= 64 else 2.5e12)
+    latency = 2e-6 + 0.8e-6 * -(-product.depth // tile.depth) / (tile.stages - 1)
+    resident = min(4, gpu.shared_bytes // tile.shared_bytes(product.gated))
+    each = -(-programs // gpu.multiprocessors)
+    return each * max(loads, arithmetic) + max(1, each / resident) * latency / 2
+
+
+def table_paths(gpu: Gpu) -> tuple[Path, Path]:
+    """The table shipped for this GPU, and the user's own, which overrides it."""
+    name = gpu.name.lower().replace(" ", "-").replace("/", "-") + ".json"
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moe-sampler"
+    own = Path(os.environ.get("MOE_SAMPLER_TUNING_DIR") or home)
+    return Path(__file__).parent / "tables" / name, own / name
+
+
+@cache
+def active_table() -> Table:
+    shipped, own = table_paths(current_gpu())
+    return read_table(shipped) | read_table(own)
+
+
+def read_table(path: Path) -> Table:
+    if not path.exists():
+        return {}
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["version"] != TABLE_VERSION:
+            raise ValueError(f"it has version {stored['version']}, not {TABLE_VERSION}")
+        return {
+            product: {int(bucket): _checked(Tile(**tile)) for bucket, tile in tiles.items()}
+            for product, tiles in stored["tiles"].items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise TableError(f"cannot read the tuning table {path}: {error!r}") from error
+
+
+def _checked(tile: Tile) -> Tile:
+    sizes = {16, 32, 64, 128, 256}
+    if {tile.rows, tile.cols, tile.depth} - sizes or tile.warps not in (1, 2, 4, 8):
+        raise ValueError(f"{tile} is not a valid tile")
+    return tile
+
+
+def write_table(path: Path, table: Table) -> None:
+    products = ",\n".join(
+        f'"{product}": {{\n'
+        + ",\n".join(f'  "{rows}": {json.dumps(asdict(tile))}' for rows, tile in tiles.items())
+        + "\n}"
+        for product, tiles in table.items()
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".draft")
+    draft.write_text(f'{{"version": {TABLE_VERSION}, "tiles": {{\n{products}\n}}}}\n')
+    draft.replace(path)

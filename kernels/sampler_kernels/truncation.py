@@ -1,0 +1,111 @@
+"""Top-k and top-p without a sort: a search for the smallest logit that is kept.
+
+Each pass fixes four more bits of that logit, from a histogram of the weights (1 for top-k, the
+probability for top-p) of the tokens that match the bits so far. Ties with it are all kept.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from sampler_kernels.launch import await_inputs, jit, launch
+from sampler_kernels.operands import Draws
+
+SPLITS = tl.constexpr(16)
+PASSES = tl.constexpr(8)
+
+
+def find_cutoffs(logits: Tensor, chunk_peaks: Tensor, draws: Draws) -> Tensor:
+    """[R] float32: top-k first, then top-p among what it kept; -inf where both are off."""
+    rows, vocabulary = logits.shape
+    passes, splits = PASSES.value, SPLITS.value
+    cutoffs = logits.new_full((rows,), -torch.inf)
+    histograms = logits.new_empty((rows, passes, splits, 16))
+    wanted = logits.new_empty((rows, passes))
+    prefixes = torch.empty_like(wanted, dtype=torch.int32)
+    for by_mass in (0, 1):
+        for step in range(passes + 1):
+            launch(
+                _narrow, (rows, splits if step < passes else 1),
+                logits, chunk_peaks, draws.temperatures, draws.top_ps, draws.top_ks,
+                histograms, prefixes, wanted, cutoffs, by_mass, step,
+                VOCABULARY=vocabulary, WIDTH=logits.stride(0), CHUNKS=chunk_peaks.shape[1],
+                num_warps=4,
+            )  # fmt: skip
+    return cutoffs
+
+
+@jit
+def _narrow(
+    logits: tl.tensor,
+    chunk_peaks: tl.tensor,
+    temperatures: tl.tensor,
+    top_ps: tl.tensor,
+    top_ks: tl.tensor,
+    histograms: tl.tensor,
+    prefixes: tl.tensor,
+    wanted: tl.tensor,
+    cutoffs: tl.tensor,
+    by_mass: tl.int32,
+    step: tl.int32,
+    VOCABULARY: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    await_inputs(OVERLAP)
+    temperature = tl.load(temperatures + row)
+    top_p, top_k = tl.load(top_ps + row), tl.load(top_ks + row)
+    if (temperature == 0) | tl.where(by_mass == 1, top_p >= 1, top_k <= 0):
+        return
+
+    digits, here = tl.arange(0, 16), row * PASSES + step
+    prefix, missing = tl.zeros((), tl.int32), tl.zeros((), tl.float32)
+    if step > 0:
+        cells = ((here - 1) * SPLITS + tl.arange(0, SPLITS))[:, None] * 16 + digits
+        weights = tl.sum(tl.load(histograms + cells), 0)
+        prefix, missing = tl.load(prefixes + here - 1), tl.load(wanted + here - 1)
+        if step == 1:
+            missing = tl.where(by_mass == 1, top_p * tl.sum(weights), top_k.to(tl.float32))
+        above = tl.sum(tl.where(digits[None, :] > digits[:, None], weights[None, :], 0.0), 1)
+        # The lowest occupied digit that is still needed; the highest always is.
+        digit = tl.min(tl.where((weights > 0) & ((above < missing) | (above == 0)), digits, 15))
+        prefix = prefix << 4 | digit
+        missing -= tl.sum(tl.where(digits == digit, above, 0.0))
+    if step == PASSES:
+        bits = tl.where(prefix < 0, prefix & 0x7FFFFFFF, ~prefix)
+        tl.store(cutoffs + row, bits.to(tl.float32, bitcast=True))
+        return
+    if split == 0:
+        tl.store(prefixes + here, prefix)
+        tl.store(wanted + here, missing)
+
+    used = tl.arange(0, CHUNKS) * 1024 < VOCABULARY
+    peak = tl.max(tl.load(chunk_peaks + row * CHUNKS + tl.arange(0, CHUNKS), used, -float("inf")))
+    cutoff, coldness = tl.load(cutoffs + row), 1 / temperature
+    first_digit = (prefix << 4).to(tl.uint32, bitcast=True)
+    shift = (28 - 4 * step).to(tl.uint32)
+    sums = (tl.zeros((512,), tl.float32),) * 16
+    for start in range(split * 512, VOCABULARY, SPLITS * 512):
+        cols = start + tl.arange(0, 512)
+        x = tl.load(logits + row * WIDTH + cols, cols < WIDTH, 0.0)
+        # Unsigned integers that sort as the logits do, with both zeros as one.
+        raw = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
+        keys = (raw ^ (raw >> 31 | -(2**31))).to(tl.uint32, bitcast=True)
+        next_digit = (keys >> shift) - first_digit
+        weight = tl.where(by_mass == 1, tl.exp((x - peak) * coldness), 1.0)
+        weight = tl.where((cols < VOCABULARY) & (x >= cutoff), weight, 0.0)
+        sums = _tally(sums, next_digit, weight)
+    for bucket in tl.static_range(16):
+        tl.store(histograms + (here * SPLITS + split) * 16 + bucket, tl.sum(sums[bucket]))
+
+
+@jit
+def _tally(
+    sums: tuple[tl.tensor, ...], digit: tl.tensor, weight: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    added: tuple[tl.tensor, ...] = ()
+    for bucket in tl.static_range(16):
+        added += (sums[bucket] + tl.where(digit == bucket, weight, 0.0),)
+    return added

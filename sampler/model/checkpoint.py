@@ -1,0 +1,95 @@
+"""Finds a Hugging Face checkpoint, and reads its config and its safetensors."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from rich.console import Console
+from rich.progress import track
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig
+
+from sampler.errors import StartupError, WeightError
+from sampler.model.spec import ModelSpec, check_family, read_spec
+from sampler.model.weight_map import WeightMap
+
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+
+
+class Checkpoint:
+    def __init__(self, model: str) -> None:
+        """Reads the config only, so that a model is refused before its weights are downloaded."""
+        self._hub_name = None if Path(model).is_dir() else model
+        self.folder = _download(model, SMALL_FILES) if self._hub_name else Path(model)
+        check_family(_read_json(self.folder / "config.json").get("model_type"))
+        try:
+            self.config: Any = AutoConfig.from_pretrained(self.folder)
+        except Exception as error:  # transformers' validators raise classes of their own
+            raise StartupError(f"{self.folder / 'config.json'} is invalid: {error}") from error
+        generation = self.folder / "generation_config.json"
+        more_eos = _read_json(generation).get("eos_token_id") if generation.exists() else None
+        self.spec: ModelSpec = read_spec(self.config, more_eos)
+
+    def load(self, weight_map: WeightMap) -> None:
+        with ExitStack() as stack:
+            try:
+                readers = {}
+                for path in self._weight_files():
+                    reader = stack.enter_context(safe_open(path, "pt"))
+                    readers |= dict.fromkeys(reader.keys(), reader)
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"cannot read {path}: {error}") from error
+            try:
+                _copy_tensors(readers, weight_map)
+            except WeightError as error:
+                raise StartupError(f"{self.folder} does not fit its config: {error}") from error
+
+    def _weight_files(self) -> list[Path]:
+        names = ["model.safetensors"]
+        # As in transformers, a single file wins over an index left by an earlier save.
+        if (self.folder / INDEX).exists() and not (self.folder / names[0]).exists():
+            names = sorted(set(_read_json(self.folder / INDEX).get("weight_map", {}).values()))
+        if self._hub_name:
+            _download(self._hub_name, names, revision=self.folder.name)
+        if missing := [name for name in names if not (self.folder / name).exists()]:
+            raise StartupError(
+                f"{self.folder} has no {missing[0]}. Weights must be safetensors; "
+                "--random-weights serves a config without them"
+            )
+        return [self.folder / name for name in names]
+
+
+def _copy_tensors(readers: dict[str, Any], weight_map: WeightMap) -> None:
+    weight_map.check({name: reader.get_slice(name).get_shape() for name, reader in readers.items()})
+    for name in track(readers, "Loading weights", console=Console(stderr=True)):
+        tensor = readers[name].get_tensor(name)
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise WeightError(f"{name} is {tensor.dtype}, and quantized weights are not supported")
+        twin = weight_map.ties.get(name)
+        if twin in readers and not torch.equal(tensor, readers[twin].get_tensor(twin)):
+            raise WeightError(f"{name} is tied to {twin}, but differs from it")
+        weight_map.write(name, tensor)
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, revision=revision))
+    except Exception as error:  # the hub's errors share no base class across its versions
+        reason = str(error).strip().splitlines()[0]
+        raise StartupError(
+            f"{name} is not a folder, and the hub gave no such model: {reason}"
+        ) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} does not hold a JSON object")
+    return content

@@ -1,0 +1,1 @@
+"""One module per `model_type`. Its `refine` says how the family differs from llama."""

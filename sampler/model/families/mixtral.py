@@ -1,0 +1,24 @@
+from dataclasses import replace
+from typing import Any
+
+from sampler.model.spec import ExpertNames, ModelSpec
+
+NAMES = ExpertNames(
+    router=("mlp.gate.weight", "block_sparse_moe.gate.weight"),
+    single="block_sparse_moe.experts.{expert}.{part}.weight",
+    single_parts=("w1", "w3", "w2"),
+)
+
+
+def refine(spec: ModelSpec, config: Any) -> ModelSpec:
+    return replace(with_experts(spec, config), qkv_bias=False, out_bias=False, names=NAMES)
+
+
+def with_experts(spec: ModelSpec, config: Any) -> ModelSpec:
+    return replace(
+        spec,
+        moe_layers=tuple(range(spec.layers)),
+        num_experts=config.num_local_experts,
+        top_k=config.num_experts_per_tok,
+        expert_size=config.intermediate_size,
+    )

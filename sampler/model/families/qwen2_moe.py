@@ -1,0 +1,14 @@
+from dataclasses import replace
+from typing import Any
+
+from sampler.model.families.qwen3_moe import with_qwen_experts
+from sampler.model.spec import ModelSpec
+
+
+def refine(spec: ModelSpec, config: Any) -> ModelSpec:
+    return replace(
+        with_qwen_experts(spec, config),
+        qkv_bias=config.qkv_bias,
+        out_bias=False,
+        shared_size=config.shared_expert_intermediate_size,
+    )

@@ -1,0 +1,21 @@
+from dataclasses import replace
+from typing import Any
+
+from sampler.model.spec import ModelSpec
+
+
+def refine(spec: ModelSpec, config: Any) -> ModelSpec:
+    return replace(with_qwen_experts(spec, config), qk_norm="head")
+
+
+def with_qwen_experts(spec: ModelSpec, config: Any) -> ModelSpec:
+    sparse = range(config.decoder_sparse_step - 1, spec.layers, config.decoder_sparse_step)
+    dense = set(config.mlp_only_layers or ())
+    return replace(
+        spec,
+        moe_layers=tuple(layer for layer in sparse if config.num_experts and layer not in dense),
+        num_experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        expert_size=config.moe_intermediate_size,
+        renormalize=config.norm_topk_prob,
+    )

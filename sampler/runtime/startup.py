@@ -1,0 +1,139 @@
+"""From options to a loaded, warmed-up runner with its KV pool."""
+
+import psutil
+import torch
+
+from sampler.errors import StartupError
+from sampler.model.checkpoint import Checkpoint
+from sampler.model.decoder import Decoder
+from sampler.model.weight_map import WeightMap
+from sampler.model.weights import allocate_weights, randomize
+from sampler.options import EngineOptions
+from sampler.runtime.runner import Runner, StepLimits
+from sampler_kernels.attention_plan import MAX_GROUP
+from sampler_kernels.backends import UnsupportedError, select_kernels
+from sampler_kernels.operands import PAGE
+from sampler_kernels.rope_table import rope_table
+from sampler_kernels.tiles import TableError
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+GIB = 2**30
+
+
+def start_runner(options: EngineOptions, checkpoint: Checkpoint) -> Runner:
+    device = choose_device(options.device)
+    dtype = choose_dtype(options.dtype, device, checkpoint)
+    limits = _step_limits(options, device, checkpoint)
+    try:
+        decoder = _new_decoder(options, checkpoint, device, dtype, limits.length)
+        weight_map = WeightMap(checkpoint.spec, decoder.weights)
+        if options.random_weights:
+            randomize(decoder.weights, checkpoint.spec)
+        else:
+            checkpoint.load(weight_map)
+        runner = Runner(decoder, weight_map, limits, options.cuda_graphs)
+        runner.warm_up()
+        runner.allocate(_pool_pages(options, runner))
+    except (UnsupportedError, TableError) as error:
+        raise StartupError(str(error)) from error
+    except torch.OutOfMemoryError as error:
+        detail = ". ".join(str(error).split(". ")[:3])
+        raise StartupError(
+            f"too little memory; lower --kv-tokens or --max-step-tokens: {detail}"
+        ) from error
+    return runner
+
+
+def choose_device(name: str) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise StartupError(f"--device must be auto, cpu or cuda, not {name}")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise StartupError("--device cuda was asked for, but torch finds no GPU")
+    if name == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def choose_dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> torch.dtype:
+    """`auto` is the checkpoint's dtype on a GPU, and float32 on a CPU, where that is fastest."""
+    if name == "auto":
+        stored: torch.dtype = checkpoint.config.dtype or torch.bfloat16
+        return stored if device.type == "cuda" and stored in DTYPES.values() else torch.float32
+    if name not in DTYPES:
+        raise StartupError(f"--dtype must be auto or one of {', '.join(DTYPES)}, not {name}")
+    return DTYPES[name]
+
+
+def _step_limits(
+    options: EngineOptions, device: torch.device, checkpoint: Checkpoint
+) -> StepLimits:
+    for name in ("max_model_len", "kv_tokens", "max_running", "max_step_tokens"):
+        if (value := getattr(options, name)) is not None and value < 1:
+            raise StartupError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
+    if not 0 < options.memory_fraction <= 1:
+        raise StartupError(f"--memory-fraction must be in (0, 1], not {options.memory_fraction}")
+    rope = checkpoint.config.rope_parameters
+    stretched = rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 0)
+    longest = max(checkpoint.spec.max_positions, int(stretched) * (rope["rope_type"] == "yarn"))
+    length = options.max_model_len or longest
+    if length > longest:
+        raise StartupError(f"--max-model-len {length} exceeds the model's {longest} positions")
+    rows = options.max_step_tokens or (8192 if device.type == "cuda" else 1024)
+    return StepLimits(rows=rows, draws=min(options.max_running, rows), length=length)
+
+
+def _new_decoder(
+    options: EngineOptions,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    length: int,
+) -> Decoder:
+    spec = checkpoint.spec
+    kernels = select_kernels(device, dtype, options.moe_backend, options.attention_backend)
+    if kernels.attention_name == "triton" and (
+        spec.heads // spec.kv_heads > MAX_GROUP or spec.head_dim > 128
+    ):
+        raise StartupError(
+            f"Triton attention takes at most {MAX_GROUP} query heads per KV head, of size 128 at "
+            "most; --attention-backend torch runs this model, but not bit-exactly"
+        )
+    sized = allocate_weights(spec, torch.device("meta"), dtype)
+    needed, free = sum(tensor.nbytes for tensor in sized.tensors()), _free_bytes(device)
+    if needed > free:
+        raise StartupError(
+            f"too little memory: the weights take {needed / GIB:.1f} GiB in {dtype}, "
+            f"and {device} has {free / GIB:.1f} GiB free"
+        )
+    cos_sin = rope_table(checkpoint.config, spec.head_dim, length).to(dtype).to(device)
+    return Decoder(spec, allocate_weights(spec, device, dtype), kernels, cos_sin)
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available
+
+
+def _pool_pages(options: EngineOptions, runner: Runner) -> int:
+    free = _free_bytes(runner.device)
+    if options.kv_tokens:
+        pages = -(-options.kv_tokens // PAGE)
+        if pages * runner.page_bytes > free:
+            raise StartupError(
+                f"too little memory: --kv-tokens {options.kv_tokens} takes "
+                f"{pages * runner.page_bytes / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free"
+            )
+        return pages
+    if runner.device.type == "cuda":
+        total = torch.cuda.mem_get_info(runner.device)[1]
+        budget = free - int((1 - options.memory_fraction) * total) - runner.graph_bytes()
+    else:
+        budget = free // 4
+    if budget < runner.page_bytes:
+        raise StartupError(
+            f"too little memory: {free / GIB:.1f} GiB is free after loading, which leaves no KV "
+            f"pool within --memory-fraction {options.memory_fraction}; raise it or set --kv-tokens"
+        )
+    limits = runner.limits
+    return min(budget // runner.page_bytes, limits.draws * -(-limits.length // PAGE), 2**31 // PAGE)

@@ -1,0 +1,138 @@
+"""A step as plain data: so many tokens of each sequence, and the tokens to draw after them."""
+
+from array import array
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sampler.scheduling.sequence import Routes, Sequence
+
+Ints = NDArray[np.int32]
+_SETTINGS = np.dtype([("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("top_k", "i4")])
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepPlan:
+    # One entry per sequence.
+    starts: Ints
+    counts: Ints
+    prompt_lengths: Ints
+    page_offsets: Ints
+    pages: Ints
+    """All the sequences' page tables, end to end."""
+    # One entry per row.
+    tokens: Ints
+    """-1 - i stands for draw i of the step before, which the host has not seen yet."""
+    positions: Ints
+    slots: Ints
+    # One entry per draw.
+    draw_rows: Ints
+    keys: NDArray[np.int64]
+    temperatures: NDArray[np.float32]
+    top_ps: NDArray[np.float32]
+    top_ks: Ints
+    targets: Ints
+    """A token to score, or -1 to draw one."""
+    forced_routes: list[tuple[int, Routes]]
+    """(first row, experts)."""
+    page_copies: list[tuple[int, int]]
+    """(source, target), made after the step: a forked sample's own last prompt page."""
+
+    @property
+    def truncates(self) -> bool:
+        return bool(((self.temperatures > 0) & ((self.top_ps < 1) | (self.top_ks > 0))).any())
+
+
+class StepResult(NamedTuple):
+    tokens: Ints
+    logprobs: NDArray[np.float32]
+    support_sizes: Ints
+    routes: Routes
+    """[rows, MoE layers, top_k]."""
+
+
+class Step:
+    """A step while the scheduler puts it together, and whom its results belong to."""
+
+    def __init__(self, page_size: int) -> None:
+        self.drawing: list[Sequence] = []
+        """The owner of each draw."""
+        self.closing: list[Sequence] = []
+        """Sequences that end with this step without sampling a token."""
+        self.page_copies: list[tuple[int, int]] = []
+        self.tokens: list[int] = []
+        self._page_size = page_size
+        self._spans: list[int] = []
+        self._pages = array("i")
+        self._draws: list[int] = []
+        self._forced: list[tuple[int, Routes]] = []
+
+    def run(self, sequence: Sequence, count: int) -> None:
+        """Compute the sequence's next `count` positions."""
+        start, row = sequence.computed, len(self.tokens)
+        end = sequence.computed = start + count
+        self._spans += (start, count, len(sequence.prompt), len(self._pages))
+        self._pages += sequence.pages
+        if start >= len(sequence.prompt) + len(sequence.output):
+            self.tokens.append(-1 - sequence.last_draw)
+        else:
+            self.tokens += sequence.known(start, end)
+
+        if sequence.scoring:
+            self.drawing += [sequence] * count
+            for offset, target in enumerate(sequence.prompt[start + 1 : end + 1]):
+                self._draws += (row + offset, target)
+            if sequence.forced_routes is not None:
+                self._forced.append((row, sequence.forced_routes[start:end]))
+        if end == sequence.length:
+            self.draw(sequence)
+        elif end == sequence.limit - 1:
+            self.closing.append(sequence)
+
+    def draw(self, sequence: Sequence) -> None:
+        """Sample the sequence's next token from the newest row."""
+        sequence.last_draw = len(self.drawing)
+        sequence.length += 1
+        self.drawing.append(sequence)
+        self._draws += (len(self.tokens) - 1, -1)
+
+    def plan(self) -> StepPlan:
+        starts, counts, prompt_lengths, page_offsets = _columns(self._spans, 4)
+        draw_rows, targets = _columns(self._draws, 2)
+        pages = np.array(self._pages, np.int32)
+        shifts = starts - (np.cumsum(counts, dtype=np.int32) - counts)
+        positions = np.arange(len(self.tokens), dtype=np.int32) + np.repeat(shifts, counts)
+        index, offset = np.divmod(positions, self._page_size)
+        settings = np.array([sequence.draw_settings for sequence in self.drawing], _SETTINGS)
+        return StepPlan(
+            starts=starts,
+            counts=counts,
+            prompt_lengths=prompt_lengths,
+            page_offsets=page_offsets,
+            pages=pages,
+            tokens=np.array(self.tokens, np.int32),
+            positions=positions,
+            slots=pages[np.repeat(page_offsets, counts) + index] * self._page_size + offset,
+            draw_rows=draw_rows,
+            keys=_draw_keys(settings["key"], positions[draw_rows] + 1),
+            temperatures=settings["temperature"],
+            top_ps=settings["top_p"],
+            top_ks=settings["top_k"],
+            targets=targets,
+            forced_routes=self._forced,
+            page_copies=self.page_copies,
+        )
+
+
+def _columns(values: list[int], width: int) -> Ints:
+    return np.array(values, np.int32).reshape(-1, width).T
+
+
+def _draw_keys(sample_keys: NDArray[np.uint64], positions: Ints) -> NDArray[np.int64]:
+    """Output `position` of the SplitMix64 stream that starts at the sample's key."""
+    x = sample_keys + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
+    return (x ^ x >> 31).view(np.int64)
