@@ -63,7 +63,7 @@ class EngineBackend:
                 self._max_model_len,
             )
             writer = RolloutWriter(request, groups, self._tokenizer)
-            job = self._submit(groups, call)
+            job = await self._submit(groups, call)
             with self._stops.watch(job, writer.stops) if writer.stops else nullcontext():
                 while completions := await call.take():
                     for response in await asyncio.to_thread(writer.write, completions):
@@ -80,7 +80,7 @@ class EngineBackend:
             limits.at_most("bytes in one call", nbytes, limits.MAX_SCORE_BYTES)
             messages.append(message)
         with self._queue.admit(sizes, 1) as call:
-            self._submit(await asyncio.to_thread(score_requests, messages), call)
+            await self._submit(await asyncio.to_thread(score_requests, messages), call)
             messages.clear()
             while completions := await call.take():
                 for response in await asyncio.to_thread(write_scores, completions):
@@ -106,7 +106,7 @@ class EngineBackend:
         self._lifecycle.close()
         self._engine.close()
 
-    def _submit(self, requests: Sequence[Request], call: Call[Completion]) -> Job:
+    async def _submit(self, requests: Sequence[Request], call: Call[Completion]) -> Job:
         loop = asyncio.get_running_loop()
 
         def put(completions: list[Completion]) -> None:
@@ -117,7 +117,11 @@ class EngineBackend:
             with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
                 loop.call_soon_threadsafe(put, completions)
 
-        # Not in a thread: a cancellation must not come between the job's start and our hold on it.
-        job = self._engine.submit(requests, deliver)
-        call.cancel_work = lambda: self._engine.cancel(job)
-        return job
+        def cancel(submitted: asyncio.Future[Job]) -> None:
+            if not submitted.exception():
+                self._engine.cancel(submitted.result())
+
+        # The thread runs on even if the call ends meanwhile, and its job must not be left behind.
+        submitting = loop.run_in_executor(None, self._engine.submit, requests, deliver)
+        call.cancel_work = lambda: submitting.add_done_callback(cancel)
+        return await asyncio.shield(submitting)

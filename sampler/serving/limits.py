@@ -17,8 +17,6 @@ MAX_SCORE_BYTES = 2**31
 MAX_OPEN_CALLS = 16_384
 TEXT_BYTES_PER_TOKEN = 32
 """Text longer than this many bytes per token of the model's context is refused untokenized."""
-# Beyond these, float32 logits overflow or lose all their differences.
-_TEMPERATURES = (1e-6, 1e6)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +58,6 @@ def check_generate(request: pb.GenerateRequest, max_model_len: int) -> list[int]
         # Half a character decodes as U+FFFD.
         if not string or "\ufffd" in string:
             raise invalid("a stop string cannot be empty or hold the replacement character U+FFFD")
-    _check_sampling(request.sampling, "")
     sizes = []
     for index, prompt in enumerate(request.prompts):
         length = _check_prompt(prompt, f"prompt {index}: ", max_model_len)
@@ -71,7 +68,6 @@ def check_generate(request: pb.GenerateRequest, max_model_len: int) -> list[int]
 def check_score(request: pb.ScoreRequest, index: int, max_model_len: int) -> int:
     """Returns the length of a call's sequence number `index`."""
     at_most("sequences in one call", index + 1, MAX_PROMPTS)
-    _check_temperature(request.temperature, f"sequence {index}: ")
     length = len(request.token_ids) // 4
     if length > max_model_len:
         raise invalid(f"sequence {index}: {length} tokens is over --max-model-len {max_model_len}")
@@ -79,8 +75,6 @@ def check_score(request: pb.ScoreRequest, index: int, max_model_len: int) -> int
 
 
 def _check_prompt(prompt: pb.Prompt, where: str, max_model_len: int) -> int:
-    if prompt.HasField("sampling"):
-        _check_sampling(prompt.sampling, where)
     if prompt.first_sample >= 2**31 - MAX_SAMPLES:
         raise invalid(f"{where}first_sample {prompt.first_sample} is too large")
     if prompt.WhichOneof("content") in ("token_ids", None):
@@ -97,15 +91,3 @@ def _check_prompt(prompt: pb.Prompt, where: str, max_model_len: int) -> int:
     if size > max_model_len * TEXT_BYTES_PER_TOKEN:
         raise invalid(f"{where}{size} bytes of text cannot fit --max-model-len {max_model_len}")
     return math.ceil(size / 4)
-
-
-def _check_sampling(sampling: pb.Sampling, where: str) -> None:
-    _check_temperature(sampling.temperature, where)
-    if sampling.HasField("top_p") and not 0 < sampling.top_p <= 1:
-        raise invalid(f"{where}top_p must be above 0 and at most 1, not {sampling.top_p}")
-
-
-def _check_temperature(temperature: float, where: str) -> None:
-    low, high = _TEMPERATURES
-    if temperature != 0 and not low <= temperature <= high:
-        raise invalid(f"{where}temperature must be 0, or from {low} to {high:g}, not {temperature}")

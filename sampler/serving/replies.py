@@ -51,14 +51,13 @@ class RolloutWriter:
         if not self.stops or (end := self.stops.find(key, completion.token_ids.tolist())) is None:
             return completion
         routes, sizes = completion.routes, completion.support_sizes
-        overshoot = len(completion.token_ids) - end
         return replace(
             completion,
             token_ids=completion.token_ids[:end],
             logprobs=completion.logprobs[:end],
             versions=completion.versions[:end],
             support_sizes=None if sizes is None else sizes[:end],
-            routes=None if routes is None else routes[: len(routes) - overshoot],
+            routes=None if routes is None else routes[:end],
             finish_reason="stop",
             error="",
         )
@@ -66,8 +65,7 @@ class RolloutWriter:
     def _record(self, completion: Completion, text: str | None) -> codec.Record:
         index = completion.request_index
         group, routes = self._groups[index], completion.routes
-        rows = len(group.prompt) - 1
-        reuses = self._reuses_prompt(index, None if routes is None else routes[:rows])
+        reuses = self._reuses_prompt(index, completion.prompt_routes)
         scalars = {
             "prompt_index": index,
             "sample_index": completion.sample_index,
@@ -88,9 +86,9 @@ class RolloutWriter:
         if text is not None:
             arrays["text"] = text
         if routes is not None:
-            scalars["route_shape"], arrays["routes"] = codec.pack_routes(
-                routes[rows:] if reuses else routes
-            )
+            if completion.prompt_routes is not None and not reuses:
+                routes = np.concatenate([completion.prompt_routes, routes])
+            scalars["route_shape"], arrays["routes"] = codec.pack_routes(routes)
         return scalars, arrays
 
     def _reuses_prompt(self, index: int, routes: NDArray[np.int16] | None) -> bool:
@@ -112,8 +110,9 @@ def write_scores(completions: Sequence[Completion]) -> list[pb.ScoreResponse]:
 
 
 def size_in_memory(completion: Completion) -> int:
-    routes = 0 if completion.routes is None else completion.routes.nbytes
-    return routes + 20 * len(completion.token_ids) + 1000
+    """An upper bound: rows that a group shares count for each of its samples."""
+    arrays = completion.prompt_routes, completion.routes
+    return sum(array.nbytes for array in arrays if array is not None) + 20 * len(completion.token_ids) + 1000
 
 
 def _score_record(completion: Completion) -> codec.Record:
