@@ -1,0 +1,205 @@
+"""A server from start to end: start-up errors, health, metrics, the log, drain and crash."""
+
+import http.client
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+from sampler.serving.health import STATES
+from sampler_protos.channels import Endpoint, open_channel
+from tests.servers import CLI, environment, serve, wait_until
+from tests.serving.conftest import refused, wait_until_idle
+from tests.serving.test_sampling import PROMPT
+from trainer_bridge import SamplerClient
+
+SAMPLER = "moe_sampler.v1.Sampler"
+SERVING = health_pb2.HealthCheckResponse.SERVING
+
+
+def healthy(address):
+    """The names for which the standard health service says SERVING."""
+    with open_channel(Endpoint(address=address)) as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check
+        return {
+            name
+            for name in ["", SAMPLER, *(f"state/{state}" for state in STATES)]
+            if check(health_pb2.HealthCheckRequest(service=name)).status == SERVING
+        }
+
+
+def patched(code):
+    """The command line, after `code` has planted a fault."""
+    return sys.executable, "-c", f"{code}\nfrom sampler.cli.main import main\nexit(main())"
+
+
+def failed_start(*arguments):
+    command = [*CLI, "serve", *map(str, arguments)]
+    env = environment(HF_HUB_OFFLINE="1")
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stdout) == (1, "")
+    return result.stderr.splitlines()
+
+
+def test_a_taken_port_is_found_before_the_model_loads(chatty):
+    host, port = chatty.server.address.split(":")
+    assert host == "127.0.0.1"
+    assert failed_start(chatty.folder, "--port", port) == [
+        f"moe-sampler serve: cannot listen at 127.0.0.1:{port}: Address already in use"
+    ]
+    [message] = failed_start(chatty.folder, "--port", 0, "--metrics-port", port)
+    assert "cannot serve metrics" in message
+
+
+def test_bad_access_settings_are_one_line(tmp_path):
+    junk = tmp_path / "junk.pem"
+    junk.write_text("not a certificate")
+    for flags, cause in [
+        (["--host", "0.0.0.0"], "not a loopback address"),
+        (["--token-file", tmp_path / "absent"], "cannot read the token file"),
+        (["--tls-cert", junk, "--tls-key", junk], "not a PEM certificate"),
+    ]:
+        [message] = failed_start(tmp_path, "--port", 0, *flags)
+        assert cause in message
+
+
+def test_a_missing_model_is_one_line(tmp_path):
+    loading, message = failed_start(tmp_path / "absent", "--port", 0)
+    assert "Loading" in loading
+    assert message.startswith("moe-sampler serve: ") and "absent" in message
+
+
+SLOW_LOAD = """
+import subprocess, sys, types
+def load(*options):
+    subprocess.run([sys.executable, "-c", "import time; time.sleep(300)"])
+sys.modules["sampler.serving.backend"] = types.SimpleNamespace(EngineBackend=load)
+"""
+
+
+def test_a_loading_server_says_so_and_a_signal_leaves_no_child():
+    with serve("slow", command=patched(SLOW_LOAD), wait=False) as server:
+        assert healthy(server.address) == {"state/loading"}
+        with SamplerClient(server.address, wait_for_model=False) as client:
+            assert client.status().state == "loading"
+            for call in (lambda: client.generate([PROMPT]), client.wake):
+                with refused("UNAVAILABLE", "still loading"):
+                    call()
+        [child] = wait_until(psutil.Process(server.process.pid).children)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_health_tells_serving_asleep_and_updating_apart(chatty):
+    client, address = chatty.client, chatty.server.address
+    assert healthy(address) == {"", SAMPLER, "state/serving"}
+    request = health_pb2.HealthCheckRequest(service="state/asleep")
+    watch = health_pb2_grpc.HealthStub(chatty.channel).Watch(request, timeout=60)
+    assert next(watch).status != SERVING
+    client.sleep()
+    try:
+        assert next(watch).status == SERVING
+        assert healthy(address) == {"", "state/asleep"}
+    finally:
+        watch.cancel()
+        client.wake()
+
+    # The update has to wait for this rollout.
+    running = client.stream([PROMPT], max_new_tokens=8000, ignore_eos=True)
+    wait_until(lambda: client.status().running)
+    with ThreadPoolExecutor() as pool:
+        syncing = pool.submit(client.sync_weights, chatty.model)
+        wait_until(lambda: client.status().state == "updating")
+        assert healthy(address) == {"", SAMPLER, "state/updating"}
+        running.close()
+        assert syncing.result() == client.status().weight_version
+    assert client.status().last_sync_seconds > 0
+
+
+def test_metrics_and_the_log_count_the_work(chatty):
+    port = int(chatty.server.wait_for_log(r"Metrics at http://127.0.0.1:(\d+)")[1])
+
+    def scrape():
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        connection.request("GET", "/metrics")
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+        connection.close()
+        return {
+            (sample.name.removeprefix("moe_sampler_"), *sample.labels.values()): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+    wait_until_idle(chatty.client)
+    before = scrape()
+    chatty.client.generate([PROMPT], n=3, max_new_tokens=50, ignore_eos=True)
+    with refused("INVALID_ARGUMENT"):
+        chatty.client.generate([[]])
+    wait_until_idle(chatty.client)
+    after = scrape()
+    for key, rise in [
+        (("generated_tokens_total",), 150),
+        (("calls_total", "OK", "Generate"), 1),
+        (("calls_total", "INVALID_ARGUMENT", "Generate"), 1),
+    ]:
+        assert after[key] - before.get(key, 0) == rise
+    assert (after["kv_tokens",], after["state", "serving"], after["state", "asleep"]) == (
+        32768,
+        1,
+        0,
+    )
+    chatty.server.wait_for_log(r"serving, version \d+: [1-9]\d* tokens/s generated.* KV \d+% used")
+
+
+def test_sigterm_lets_calls_finish_and_a_second_returns_the_rest_partial(chatty):
+    with (
+        serve(chatty.folder, "--drain-seconds", 500, "--kv-tokens", 16384, wait=False) as server,
+        SamplerClient(server.address, connect_timeout=5) as client,
+    ):
+        assert client.status().state == "serving"
+        stream = client.stream([PROMPT] * 2, max_new_tokens=[300, 8000], ignore_eos=True)
+        wait_until(lambda: client.status().running)
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: client.status().state == "draining")
+        assert healthy(server.address) == {"state/draining"}
+        with refused("UNAVAILABLE", "draining"):
+            client.generate([PROMPT])
+        assert next(stream).finish_reason == "length"
+
+        server.process.send_signal(signal.SIGTERM)
+        [partial] = stream
+        assert partial.finish_reason == "abort" and len(partial.token_ids) >= 299
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log
+
+
+CRASHING = """
+import signal, torch
+signal.signal(signal.SIGUSR1, lambda *_: setattr(torch.Tensor, "__getitem__", lambda *_: 1 / 0))
+"""
+
+
+def test_an_engine_crash_fails_every_open_call_and_the_process(chatty):
+    with (
+        serve(chatty.folder, "--kv-tokens", 32768, command=patched(CRASHING)) as server,
+        SamplerClient(server.address) as client,
+        open_channel(Endpoint(address=server.address)) as channel,
+    ):
+        request = health_pb2.HealthCheckRequest(service="state/failed")
+        watch = health_pb2_grpc.HealthStub(channel).Watch(request)
+        assert next(watch).status != SERVING
+        streams = [client.stream([PROMPT], max_new_tokens=8000, ignore_eos=True) for _ in range(3)]
+        wait_until(lambda: client.status().running == 3)
+        server.process.send_signal(signal.SIGUSR1)
+        for stream in streams:
+            with refused("INTERNAL", "engine crashed.*ZeroDivisionError"):
+                next(stream)
+        assert next(watch).status == SERVING
+        watch.cancel()
+        assert server.process.wait(60) == 1
+        assert "ZeroDivisionError" in server.log
