@@ -200,7 +200,7 @@ def _fold_parts(
         for start in range(0, parts, 4):
             for step in tl.static_range(4):
                 cell = (first + (start + step) * stride) * HEADS + head
-                real = (start + step < parts) & (head < HEADS)
+                real = head < tl.where(start + step < parts, HEADS, 0)
                 peak, mass, total = _fold(
                     peak, mass, total,
                     tl.load(part_stats + 2 * cell, real, NOTHING),

@@ -43,7 +43,7 @@ def _rotate(
     gain: tl.tensor,
     target: tl.tensor,
     head_stride: tl.constexpr,
-    store: tl.tensor,
+    stored_heads: tl.tensor,
     angles: tl.tensor,
     eps: tl.tensor,
     HEADS: tl.constexpr,
@@ -74,9 +74,9 @@ def _rotate(
         factor = tl.rsqrt(squares + eps)
         low = rounded(rounded(low * factor, dtype) * low_gain, dtype)
         high = rounded(rounded(high * factor, dtype) * high_gain, dtype)
-    at = target + heads * head_stride + dims
-    tl.store(at, rounded(low * cos, dtype) - rounded(high * sin, dtype), inside & store)
-    tl.store(at + half, rounded(high * cos, dtype) + rounded(low * sin, dtype), inside & store)
+    at, stored = target + heads * head_stride + dims, inside & (heads < stored_heads)
+    tl.store(at, rounded(low * cos, dtype) - rounded(high * sin, dtype), stored)
+    tl.store(at + half, rounded(high * cos, dtype) + rounded(low * sin, dtype), stored)
 
 
 @jit
@@ -106,17 +106,18 @@ def _rope_and_store(
     angles = cos_sin + tl.load(positions + token).to(tl.int64) * DIM
     if tl.program_id(1) == 0:
         _rotate(
-            row, q_gain, queries + token * (HEADS * DIM), DIM, token >= 0, angles, eps,
+            row, q_gain, queries + token * (HEADS * DIM), DIM, HEADS, angles, eps,
             HEADS, DIM, HEAD_BLOCK, HALF_BLOCK, PER_HEAD, OVERLAP,
         )  # fmt: skip
     else:
         slot = tl.load(slots + token).to(tl.int64)
+        stored_heads = tl.where(slot >= 0, KV_HEADS, 0)
         start = (slot // PAGE * (KV_HEADS * PAGE) + slot % PAGE) * DIM
         _rotate(
-            row + HEADS * DIM, k_gain, k_cache + start, PAGE * DIM, slot >= 0, angles, eps,
+            row + HEADS * DIM, k_gain, k_cache + start, PAGE * DIM, stored_heads, angles, eps,
             KV_HEADS, DIM, KV_BLOCK, HALF_BLOCK, PER_HEAD, OVERLAP,
         )  # fmt: skip
         heads, dims = tl.arange(0, KV_BLOCK)[:, None], tl.arange(0, 2 * HALF_BLOCK)[None, :]
-        inside = (heads < KV_HEADS) & (dims < DIM) & (slot >= 0)
+        inside = (heads < stored_heads) & (dims < DIM)
         values = tl.load(row + (HEADS + KV_HEADS + heads) * DIM + dims, inside)
         tl.store(v_cache + start + heads * (PAGE * DIM) + dims, values, inside)

@@ -121,7 +121,7 @@ def _top_k(
     ids, choices = tl.arange(0, BLOCK), tl.arange(0, CHOICES)
     wanted = choices < TOP_K
     await_inputs(OVERLAP)
-    real = tl.load(slots + token) >= 0
+    slot = tl.load(slots + token)
     forced = tl.load(routes + token * route_stride + choices, wanted, -1).to(tl.int32)
     logits = tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(SPLITS):
@@ -141,7 +141,8 @@ def _top_k(
     local = chosen
     if local_ids is not None:
         local = tl.load(local_ids + chosen)
-    here = wanted & real & (local >= 0)
+    local = tl.where(slot >= 0, local, -1)
+    here = wanted & (local >= 0)
     pair = token * TOP_K + choices
     place = tl.atomic_add(counts + local * COUNT_STRIDE, 1, here, sem="relaxed")
 
@@ -150,6 +151,6 @@ def _top_k(
     largest = tl.max(among)
     gate = tl.exp(picked - largest) / tl.sum(tl.exp(among - largest))
     tl.store(routes + token * route_stride + choices, chosen, wanted)
-    tl.store(experts + pair, tl.where(here, local, -1), wanted)
+    tl.store(experts + pair, local, wanted)
     tl.store(gates + pair, tl.where(here, gate, 0.0), wanted)
     tl.store(pairs + local.to(tl.int64) * tokens + place, pair, here)

@@ -96,7 +96,13 @@ def candidates(product: Product, tokens: int, gpu: Gpu) -> Iterator[Tile]:
     for rows in (16, 32, 64, 128):
         if not min(load, 256) / 4 <= rows < max(2 * most, 17):
             continue
-        shapes = [(64, 128, True), (64, 256, True), (128, 64, True), (128, 128, True)]
+        shapes = [
+            (64, 64, True),
+            (64, 128, True),
+            (64, 256, True),
+            (128, 64, True),
+            (128, 128, True),
+        ]
         if product.experts == 1 or tokens <= 4:
             shapes += [(16, 256, False), (32, 256, False), (32, 128, False)]
         if rows >= 64:

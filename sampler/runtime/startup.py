@@ -1,6 +1,5 @@
 """From options to a loaded, warmed-up runner with its KV pool."""
 
-import psutil
 import torch
 
 from sampler.errors import StartupError
@@ -9,15 +8,14 @@ from sampler.model.decoder import Decoder
 from sampler.model.weight_map import WeightMap
 from sampler.model.weights import allocate_weights, randomize
 from sampler.options import EngineOptions
+from sampler.runtime.memory import GIB, free_bytes, pool_pages
 from sampler.runtime.runner import Runner, StepLimits
 from sampler_kernels.attention_plan import MAX_GROUP
 from sampler_kernels.backends import UnsupportedError, select_kernels
-from sampler_kernels.operands import PAGE
 from sampler_kernels.rope_table import rope_table
 from sampler_kernels.tiles import TableError
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-GIB = 2**30
 
 
 def start_runner(options: EngineOptions, checkpoint: Checkpoint) -> Runner:
@@ -33,7 +31,7 @@ def start_runner(options: EngineOptions, checkpoint: Checkpoint) -> Runner:
             checkpoint.load(weight_map)
         runner = Runner(decoder, weight_map, limits, options.cuda_graphs)
         runner.warm_up()
-        runner.allocate(_pool_pages(options, runner))
+        runner.allocate(pool_pages(options, runner))
     except (UnsupportedError, TableError) as error:
         raise StartupError(str(error)) from error
     except torch.OutOfMemoryError as error:
@@ -99,7 +97,7 @@ def _new_decoder(
             "most; --attention-backend torch runs this model, but not bit-exactly"
         )
     sized = allocate_weights(spec, torch.device("meta"), dtype)
-    needed, free = sum(tensor.nbytes for tensor in sized.tensors()), _free_bytes(device)
+    needed, free = sum(tensor.nbytes for tensor in sized.tensors()), free_bytes(device)
     if needed > free:
         raise StartupError(
             f"too little memory: the weights take {needed / GIB:.1f} GiB in {dtype}, "
@@ -107,33 +105,3 @@ def _new_decoder(
         )
     cos_sin = rope_table(checkpoint.config, spec.head_dim, length).to(dtype).to(device)
     return Decoder(spec, allocate_weights(spec, device, dtype), kernels, cos_sin)
-
-
-def _free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
-
-
-def _pool_pages(options: EngineOptions, runner: Runner) -> int:
-    free = _free_bytes(runner.device)
-    if options.kv_tokens:
-        pages = -(-options.kv_tokens // PAGE)
-        if pages * runner.page_bytes > free:
-            raise StartupError(
-                f"too little memory: --kv-tokens {options.kv_tokens} takes "
-                f"{pages * runner.page_bytes / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free"
-            )
-        return pages
-    if runner.device.type == "cuda":
-        total = torch.cuda.mem_get_info(runner.device)[1]
-        budget = free - int((1 - options.memory_fraction) * total) - runner.graph_bytes()
-    else:
-        budget = free // 4
-    if budget < runner.page_bytes:
-        raise StartupError(
-            f"too little memory: {free / GIB:.1f} GiB is free after loading, which leaves no KV "
-            f"pool within --memory-fraction {options.memory_fraction}; raise it or set --kv-tokens"
-        )
-    limits = runner.limits
-    return min(budget // runner.page_bytes, limits.draws * -(-limits.length // PAGE), 2**31 // PAGE)
