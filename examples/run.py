@@ -1,0 +1,162 @@
+"""What both GRPO loops need: options, problems, a model, a sampler, logs and checkpoints."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from accelerate.utils import broadcast_object_list, set_seed
+from transformers import AutoModelForCausalLM
+
+from examples.learner import Learner
+from examples.local_sampler import local_sampler
+from examples.metrics import Metrics
+from examples.problems import Problem, read_problems
+from trainer_bridge import Rollout, SamplerClient
+
+INSTRUCTION = "\nReason briefly, and end with the answer as a number."
+
+
+def options(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="hub name or folder")
+    add("--data", default="openai/gsm8k:main", help="hub NAME[:CONFIG], or a file")
+    add("--split", default="train", help="of a hub data set")
+    add("--columns", nargs=2, default=["question", "answer"], help="the data's two columns")
+    add("--sampler", metavar="HOST:PORT", help="a running sampler; without it, start one here")
+    add("--sampler-flags", default="--kv-tokens 65536", help="for that one")
+    add("--out", type=Path, default=Path("runs/grpo"), help="for metrics, plot and checkpoint")
+    add("--resume", action="store_true", help="go on from the checkpoint in --out")
+    add("--steps", type=positive, default=200, help="optimizer steps in all")
+    add("--save-every", type=positive, default=20, help="steps between checkpoints")
+    add("--prompts", type=positive, default=16, help="per step and process")
+    add("--samples", type=positive, default=8, help="per prompt")
+    add("--max-new-tokens", type=positive, default=320, help="per sample")
+    add("--micro-batch", type=positive, default=8, help="samples per backward pass")
+    add("--learning-rate", type=float, default=2e-6, help="LoRA wants about 5e-5")
+    add("--lora-rank", type=positive, help="train only adapters on the attention")
+    add("--seed", type=int, default=0, help="for data order, draws and adapters")
+    return parser
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+@dataclass
+class Run:
+    args: argparse.Namespace
+    problems: list[Problem]
+    accelerator: Accelerator
+    learner: Learner
+    client: SamplerClient
+    metrics: Metrics | None
+
+    def generate(self, step: int) -> tuple[list[list[Rollout]], list[list[float]]]:
+        """Groups and rewards. Problems and seeds follow from the step, so a run can resume."""
+        args, accelerator = self.args, self.accelerator
+        first = (step * accelerator.num_processes + accelerator.process_index) * args.prompts
+        problems, seeds = [], []
+        for serial in range(first, first + args.prompts):
+            epoch, place = divmod(serial, len(self.problems))
+            order = np.random.default_rng([args.seed, epoch]).permutation(len(self.problems))
+            problems.append(self.problems[order[place]])
+            seeds.append((args.seed << 32) + serial)
+        groups = self.client.generate(
+            [[{"role": "user", "content": p.question + INSTRUCTION}] for p in problems],
+            n=args.samples,
+            max_new_tokens=args.max_new_tokens,
+            seed=seeds,
+            routes=True,
+        )
+        pairs = zip(problems, groups, strict=True)
+        return groups, [[problem.reward(r.text or "") for r in group] for problem, group in pairs]
+
+    @contextmanager
+    def main_process_alone(self) -> Iterator[bool]:
+        """Yields True on the main process. The others wait before and after the block."""
+        self.accelerator.wait_for_everyone()
+        yield self.accelerator.is_main_process
+        self.accelerator.wait_for_everyone()
+
+    def sync(self, **options: Any) -> None:
+        """The sampler's weight version is the number of steps taken."""
+        if self.accelerator.is_main_process:
+            self.client.sync_weights(self.learner.model, version=self.learner.steps, **options)
+        self.accelerator.wait_for_everyone()
+
+    def record(self, row: dict[str, float]) -> None:
+        if self.metrics:
+            step = self.learner.steps
+            self.metrics.log({"step": step} | row)
+            if step % self.args.save_every == 0 or step == self.args.steps:
+                self.learner.save(self.args.out / "checkpoint.pt")
+                self.metrics.plot()
+
+
+@contextmanager
+def start(args: argparse.Namespace) -> Iterator[Run]:
+    checkpoint = args.out / "checkpoint.pt"
+    if checkpoint.exists() and not args.resume:
+        sys.exit(f"{checkpoint} exists: pass --resume, or another --out")
+    if args.resume and not checkpoint.exists():
+        sys.exit(f"there is no {checkpoint} to resume from")
+    if args.samples < 2 or not 0 <= args.seed < 2**32:
+        sys.exit("--samples must be at least 2, and --seed from 0 to 2**32 - 1")
+    try:
+        problems = read_problems(args.data, args.columns, args.split)
+    except (ValueError, OSError) as error:
+        sys.exit(str(error))
+    accelerator = Accelerator(mixed_precision="bf16" if torch.cuda.is_available() else "no")
+    if accelerator.distributed_type not in ("NO", "MULTI_CPU", "MULTI_GPU"):
+        sys.exit(f"the examples run alone or under DDP, not {accelerator.distributed_type.value}")
+
+    with ExitStack() as stack:
+        address = args.sampler
+        if address is None and accelerator.is_main_process:
+            flags = shlex.split(args.sampler_flags)
+            address = stack.enter_context(local_sampler(args.model, *flags))
+        address = broadcast_object_list([address])[0]
+        learner = Learner(
+            load_model(args),
+            accelerator,
+            learning_rate=args.learning_rate,
+            micro_batch=args.micro_batch,
+        )
+        if args.resume:
+            learner.load(checkpoint)
+        client = stack.enter_context(SamplerClient(address))
+        is_main = accelerator.is_main_process
+        metrics = Metrics(args.out, keep_steps=learner.steps) if is_main else None
+        run = Run(args, problems, accelerator, learner, client, metrics)
+        # A sampler that was already running may hold another run's weights.
+        if args.resume or args.sampler:
+            run.sync()
+        yield run
+    accelerator.end_training()
+
+
+def load_model(args: argparse.Namespace) -> Any:
+    set_seed(args.seed)
+    # Float32 master weights: in bfloat16, most updates this small would round away.
+    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    if args.lora_rank:
+        from peft import LoraConfig, get_peft_model
+
+        attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+        lora = LoraConfig(r=args.lora_rank, lora_alpha=2 * args.lora_rank, target_modules=attention)
+        model = get_peft_model(model, lora)
+    return model

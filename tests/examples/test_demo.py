@@ -1,0 +1,32 @@
+import json
+
+import pytest
+import torch
+
+from examples import demo
+
+
+def run_demo(folder, *flags):
+    status = demo.main(["--out", str(folder), *flags])
+    return status, [json.loads(line) for line in (folder / "metrics.jsonl").open()]
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory):
+    return run_demo(tmp_path_factory.mktemp("demo"))
+
+
+def test_reward_climbs_from_chance(learned):
+    status, rows = learned
+    assert status == 0
+    assert rows[0]["reward"] < 0.2
+    assert min(row["reward"] for row in rows[-2:]) > 0.8
+    assert max(row["staleness"] for row in rows) == 0
+    assert max(row["kl"] for row in rows) < (1e-2 if torch.cuda.is_available() else 1e-9)
+
+
+def test_nothing_is_learned_without_weight_sync(learned, tmp_path):
+    status, rows = run_demo(tmp_path, "--no-sync", "--steps", str(len(learned[1])))
+    assert status == 1
+    assert max(row["reward"] for row in rows) < 0.25
+    assert rows[-1]["kl"] > 1e-2

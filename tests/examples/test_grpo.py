@@ -1,0 +1,112 @@
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import Accelerator
+
+from examples import async_grpo, grpo
+from examples.learner import Learner
+from tests.servers import ROOT, environment, serve
+from tests.tiny import reference
+from tests.trainer_bridge.digits import save_digit_model
+from trainer_bridge import SamplerClient
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="compares float32 CPU runs")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("grpo")
+    save_digit_model(folder)
+    rows = [f"{a} {b},{b}" for a in range(2) for b in range(5)]
+    (folder / "problems.csv").write_text("\n".join(["question,answer", *rows]))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def address(folder):
+    with serve(folder, "--kv-tokens", 8192) as server:
+        yield server.address
+
+
+def flags(folder, out, *more):
+    data = ["--model", folder, "--data", folder / "problems.csv", "--out", out]
+    sizes = ["--steps", 4, "--prompts", 4, "--samples", 6, "--max-new-tokens", 4]
+    return [str(flag) for flag in [*data, *sizes, "--learning-rate", 1e-3, *more]]
+
+
+def column(out, name):
+    return [json.loads(line)[name] for line in (out / "metrics.jsonl").open()]
+
+
+def assert_same_run(out, expected):
+    assert column(out, "step") == [1, 2, 3, 4]
+    for name in ("reward", "length", "gradient_norm"):
+        assert column(out, name) == pytest.approx(column(expected, name), rel=1e-3)
+
+
+@pytest.fixture(scope="module")
+def straight(folder, address, tmp_path_factory):
+    out = tmp_path_factory.mktemp("straight")
+    grpo.main(flags(folder, out, "--sampler", address))
+    assert min(column(out, "gradient_norm")) > 0
+    assert max(column(out, "kl")) < 1e-9
+    return out
+
+
+def test_a_resumed_run_equals_an_unbroken_one(folder, address, straight, tmp_path):
+    arguments = flags(folder, tmp_path, "--sampler", address, "--micro-batch", 5, "--sleep")
+    grpo.main([*arguments, "--steps", "2"])
+    with (tmp_path / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 3}\n{"st')
+    with pytest.raises(SystemExit, match="pass --resume"):
+        grpo.main(arguments)
+    with pytest.raises(ValueError, match="another model or --lora-rank"):
+        grpo.main([*arguments, "--resume", "--lora-rank", "2"])
+    grpo.main([*arguments, "--resume"])
+    assert_same_run(tmp_path, straight)
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_checkpoint_holds_the_weights_that_the_sampler_serves(folder, address, tmp_path):
+    grpo.main(flags(folder, tmp_path, "--sampler", address, "--steps", 1))
+    model, ids = save_digit_model(tmp_path / "model"), [0, 1, 2, 3]
+    before = reference(model, ids).logprobs
+    model.load_state_dict(torch.load(tmp_path / "checkpoint.pt")["weights"])
+    with SamplerClient(address) as client:
+        (score,) = client.score([ids])
+    assert score.logprobs == pytest.approx(reference(model, ids).logprobs, abs=1e-4)
+    assert score.logprobs != pytest.approx(before, abs=1e-2)
+
+
+def test_two_processes_with_their_own_sampler_equal_one(folder, straight, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu"]
+    options = ["--num_processes", "2", "--main_process_port", port, "-m", "examples.grpo"]
+    command = [*launch, *options, *flags(folder, tmp_path, "--prompts", 2)]
+    subprocess.run(command, cwd=ROOT, env=environment(ACCELERATE_USE_CPU="1"), check=True)
+    assert_same_run(tmp_path, straight)
+
+
+def test_asynchronous_lora_training_lags_by_at_most_the_given_steps(folder, address, tmp_path):
+    async_grpo.main(flags(folder, tmp_path, "--sampler", address, "--ahead", 2, "--lora-rank", 2))
+    staleness = column(tmp_path, "staleness")
+    assert staleness[0] == 0 and 0 < max(staleness) <= 2
+    assert max(column(tmp_path, "kl")) > 1e-9
+    with SamplerClient(address) as client:
+        assert client.status().weight_version == 4
+
+
+def test_version_1_checkpoints_stay_readable_and_newer_ones_are_refused(tmp_path):
+    model = torch.nn.Linear(2, 1, bias=False)
+    learner = Learner(model, Accelerator(), learning_rate=0.5, micro_batch=1)
+    learner.load(Path(__file__).parent / "fixtures" / "checkpoint-v1.pt")
+    assert (learner.steps, model.weight.tolist()) == (7, [[1, 2]])
+    torch.save({"version": 2}, tmp_path / "new.pt")
+    with pytest.raises(ValueError, match="checkpoint version 2"):
+        learner.load(tmp_path / "new.pt")

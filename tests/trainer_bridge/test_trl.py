@@ -1,0 +1,143 @@
+import statistics
+
+import pytest
+
+pytest.importorskip("trl")
+
+from datasets import Dataset
+from peft import LoraConfig
+from trl import GRPOConfig
+
+from tests.servers import serve
+from tests.tiny import reference
+from tests.trainer_bridge.digits import save_digit_model
+from trainer_bridge import SamplerClient
+from trainer_bridge.trl import SamplerGRPOTrainer
+
+PROMPTS = [
+    " ".join(str((last + i) % 5) for i in range(-n, 1)) for n in range(3) for last in range(5)
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trl")
+    save_digit_model(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def address(folder):
+    with serve(folder, "--kv-tokens", 8192) as server:
+        yield server.address
+
+
+def repeats_the_last_digit(prompts, completions, **_):
+    return [float(c[:1] == p[-1]) for p, c in zip(prompts, completions, strict=True)]
+
+
+@pytest.fixture
+def make_trainer(folder, address, tmp_path, monkeypatch):
+    monkeypatch.setenv("CI", "1")  # Turns off TRL's telemetry.
+
+    def make(options=None, **config):
+        defaults = {
+            "use_cpu": True,
+            "bf16": False,
+            "max_steps": 2,
+            "learning_rate": 2e-3,
+            "lr_scheduler_type": "constant",
+            "per_device_train_batch_size": 40,
+            "num_generations": 8,
+            "max_completion_length": 3,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
+        return SamplerGRPOTrainer(
+            model=str(folder),
+            reward_funcs=repeats_the_last_digit,
+            args=GRPOConfig(str(tmp_path), **defaults | config),
+            train_dataset=Dataset.from_dict({"prompt": PROMPTS}),
+            **{"sampler": address} | (options or {}),
+        )
+
+    return make
+
+
+def logged(trainer, name):
+    values = [row[name] for row in trainer.state.log_history if name in row]
+    assert values
+    return values
+
+
+def test_reward_rises_and_the_sampler_ends_with_the_final_weights(make_trainer):
+    trainer = make_trainer(max_steps=30, per_device_train_batch_size=120)
+    trainer.train()
+    rewards = logged(trainer, "reward")
+    assert rewards[0] < 0.35 and statistics.mean(rewards[-3:]) > 0.6
+    assert max(logged(trainer, "mismatch/max_gap")) < 1e-3
+    (score,) = trainer.client.score([[0, 1, 2, 3]])
+    assert score.logprobs == pytest.approx(
+        reference(trainer.model, [0, 1, 2, 3]).logprobs, abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "config"),
+    [
+        ({"sleep": True}, {"temperature": 0.7, "top_p": 0.8, "router_aux_loss_coef": 0.01}),
+        ({}, {"num_iterations": 2, "max_steps": 4, "beta": 0.1, "top_k": 3}),
+        ({}, {"gradient_accumulation_steps": 4, "per_device_train_batch_size": 6, "beta": 0.1}),
+        ({"peft_config": LoraConfig(target_modules=["q_proj"])}, {"beta": 0.1, "temperature": 2}),
+        ({}, {"mask_truncated_completions": True, "steps_per_generation": 2, "max_steps": 4}),
+    ],
+    ids=["truncation", "iterations", "accumulation", "lora", "masked"],
+)
+def test_the_importance_ratio_is_one_under_trls_options(make_trainer, options, config):
+    trainer = make_trainer(options, **config)
+    trainer.train()
+    assert max(logged(trainer, "sampling/sampling_logp_difference/max")) < 1e-3
+    assert logged(trainer, "sampling/importance_sampling_ratio/mean")[-1] == pytest.approx(1, 1e-3)
+    assert max(logged(trainer, "mismatch/kl")) < 1e-8
+    assert 0 < logged(trainer, "entropy")[0] < 2
+    if "beta" in config:
+        assert logged(trainer, "kl")[0] < 1e-8 < logged(trainer, "kl")[-1]
+
+
+def test_evaluation_uses_the_sampler_too(make_trainer):
+    trainer = make_trainer(per_device_eval_batch_size=16)
+    metrics = trainer.evaluate(Dataset.from_dict({"prompt": PROMPTS[:4]}))
+    assert logged(trainer, "eval_mismatch/max_gap")[0] < 1e-3 and "eval_loss" in metrics
+
+
+class RotatedRouters(SamplerClient):
+    """Gives the sampler routers that choose other experts than the trainer's."""
+
+    def sync_weights(self, source, **options):
+        weights = source.state_dict().items()
+        rotated = {n: w.roll(1, 0) if n.endswith("gate.weight") else w for n, w in weights}
+        return super().sync_weights(rotated, **options)
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_replay_trains_the_samplers_experts_and_gaps_are_corrected(make_trainer, address, replay):
+    with RotatedRouters(address) as client:
+        trainer = make_trainer({"sampler": client, "replay": replay}, max_steps=1)
+        used = []
+        experts = trainer.model.model.layers[0].mlp.experts
+        experts.register_forward_pre_hook(lambda _, inputs: used.append(inputs[1].sort().values))
+        trainer.train()
+    # The forward pass and its recomputation, at the first row's first token.
+    assert len(used) == 2 and used[0].equal(used[1])
+    assert (used[0][0].tolist() == sorted(trainer._rollouts[0].routes[0, 0])) == replay
+    assert logged(trainer, "mismatch/routes_differing")[0] > 0.9
+    assert logged(trainer, "sampling/importance_sampling_ratio/min")[0] < 0.9
+
+
+def test_settings_that_the_sampler_would_ignore_are_refused_by_name(make_trainer):
+    with pytest.raises(ValueError, match="does not support min_p, repetition_penalty"):
+        make_trainer(min_p=0.1, repetition_penalty=1.2)
+    with pytest.raises(ValueError, match="set use_vllm=False"):
+        make_trainer(use_vllm=True)

@@ -1,0 +1,226 @@
+"""TRL's GRPO trainer, with its rollouts from a sampler. Needs the `trl` extra.
+
+This overrides private methods, because TRL's `rollout_func` cannot carry routes to the loss and
+has no place for a weight sync. The extra therefore pins TRL's minor version.
+"""
+
+import math
+from contextlib import ExitStack
+from itertools import groupby
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+from torch.nn.functional import pad
+from trl.trainer.grpo_trainer import GRPOTrainer
+from trl.trainer.utils import entropy_from_logits
+
+from sampler_protos.types import Rollout
+from trainer_bridge.batching import Batch, collate
+from trainer_bridge.client import SamplerClient
+from trainer_bridge.logprobs import token_logprobs
+from trainer_bridge.mismatch import Mismatch, measure_mismatch
+from trainer_bridge.replay import replay_routes
+from trainer_bridge.sync import SyncOptions
+
+__all__ = ["SamplerGRPOTrainer"]
+
+
+class SamplerGRPOTrainer(GRPOTrainer):
+    def __init__(
+        self,
+        *args: Any,
+        sampler: str | SamplerClient,
+        replay: bool = True,
+        sleep: bool = False,
+        sync_options: SyncOptions | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Takes `GRPOTrainer`'s arguments, and the sampler's address or a client.
+
+        `replay` forces the sampler's experts in the loss. `sleep` has a sampler on the same GPU
+        give up its memory between generations. `sync_options` go to `sync_weights`.
+        """
+        # Checked first, or TRL would start vLLM.
+        config = kwargs.get("args", args[2] if len(args) > 2 else None)
+        if config is not None and config.use_vllm:
+            raise ValueError("SamplerGRPOTrainer takes the place of vLLM: set use_vllm=False")
+        super().__init__(*args, **kwargs)
+        self._refuse_unsupported()
+        self.client = SamplerClient(sampler) if isinstance(sampler, str) else sampler
+        self._replay, self._sleep, self._sync_options = replay, sleep, sync_options or {}
+        self._synced_step: int | None = None
+        self._rollouts: list[Rollout] = []
+        """The rows of the batch that TRL is working on."""
+        self._passes: list[str] = []
+        """What TRL's next calls for log-probabilities are for; after these, the reference."""
+        self._until_backward = ExitStack()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Leaves the sampler awake, with the final weights."""
+        # Loading a checkpoint, at either end, changes the weights without taking a step.
+        self._synced_step = None
+        result = super().train(*args, **kwargs)
+        self._synced_step = None
+        self._prepare_sampler()
+        return result
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._until_backward:
+            return super().training_step(*args, **kwargs)
+
+    def _refuse_unsupported(self) -> None:
+        config, state = self.args, self.accelerator.state
+        unsupported = {
+            "rollout_func": self.rollout_func,
+            "tools": self.tools,
+            "environment_factory": self.environment_factories,
+            "vision models": self._is_vlm,
+            "min_p": config.min_p,
+            "repetition_penalty": config.repetition_penalty != 1,
+            "generation_kwargs": config.generation_kwargs,
+            "use_transformers_continuous_batching": self.use_transformers_continuous_batching,
+            "temperature=0": config.temperature == 0,
+            "DeepSpeed": self.is_deepspeed_enabled,
+            "FSDP version 1": self.is_fsdp_enabled and not state.is_fsdp2,
+            "vespo with a sequence-level vllm_importance_sampling_mode": (
+                config.loss_type == "vespo"
+                and config.vllm_importance_sampling_correction
+                and config.vllm_importance_sampling_mode.startswith("sequence")
+            ),
+        }
+        if names := [name for name, used in unsupported.items() if used]:
+            raise ValueError(f"SamplerGRPOTrainer does not support {', '.join(names)}")
+
+    def _prepare_sampler(self) -> None:
+        accelerator = self.accelerator
+        if self._sleep:
+            torch.cuda.empty_cache()
+            accelerator.wait_for_everyone()
+            if accelerator.is_main_process:
+                self.client.wake()
+        # Under FSDP2 every rank holds a part of the weights.
+        sends = accelerator.is_main_process or self.is_fsdp_enabled
+        if sends and self._synced_step != self.state.global_step:
+            self.client.sync_weights(self.model, **self._sync_options)
+        self._synced_step = self.state.global_step
+        accelerator.wait_for_everyone()
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any, **__: Any) -> Any:
+        self._prepare_sampler()
+        # TRL repeats each prompt, and may split the repeats between processes.
+        n = math.gcd(*(len(list(repeats)) for _, repeats in groupby(prompt_ids)))
+        groups = self.client.generate(
+            prompt_ids[::n],
+            n=n,
+            max_new_tokens=self.max_completion_length or self.client.status().max_model_len,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k or 0,
+            # From torch's generator, which TRL seeds and its checkpoints restore.
+            seed=int(torch.randint(2**62, ())) + self.accelerator.process_index,
+            stop_token_ids=self.eos_token_ids,
+            ignore_eos=True,
+            routes=hasattr(self.accelerator.unwrap_model(self.model).config, "num_experts_per_tok"),
+        )
+        self._rollouts = rollouts = [rollout for group in groups for rollout in group]
+        for rollout in rollouts:
+            if rollout.finish_reason in ("abort", "error"):
+                raise RuntimeError(f"a rollout ended with {rollout.finish_reason} {rollout.error}")
+        if self._sleep:
+            self.accelerator.wait_for_everyone()
+            if self.accelerator.is_main_process:
+                self.client.sleep()
+            self.accelerator.wait_for_everyone()
+        return [r.token_ids for r in rollouts], [r.logprobs.tolist() for r in rollouts], None
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        # TRL's own condition for taking the log-probabilities once before any update.
+        steps = self.args.steps_per_generation * self.num_iterations
+        self._passes = ["fresh"] if self.args.gradient_accumulation_steps % steps else []
+        output = super()._generate_and_score_completions(inputs)
+        # TRL shuffles and splits a list along with the tensors.
+        return output | {"rollouts": self._rollouts}
+
+    def _compute_loss(self, model: Any, inputs: Any) -> Any:
+        self._until_backward.close()
+        self._rollouts = inputs["rollouts"]
+        self._passes = ["updated" if "old_per_token_logps" in inputs else "fresh"]
+        # In the loss, this flag does nothing but switch on the importance correction.
+        self.use_vllm = True
+        try:
+            return super()._compute_loss(model, inputs)
+        finally:
+            self.use_vllm = False
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        compute_entropy: bool = False,
+        compute_aux_loss: bool = False,
+        *_: Any,
+        **__: Any,
+    ) -> Any:
+        """Works from the rollouts, and returns TRL's layout: [rows, completion length]."""
+        purpose = self._passes.pop() if self._passes else "reference"
+        size = batch_size or len(self._rollouts)
+        logprobs, entropies, aux_losses, reports = [], [], [], []
+        for start in range(0, len(self._rollouts), size):
+            batch = collate(self._rollouts[start : start + size]).to(input_ids.device)
+            with ExitStack() as stack:
+                choices = None
+                if batch.routes is not None and purpose != "reference":
+                    scope = self._until_backward if torch.is_grad_enabled() else stack
+                    replay = replay_routes(model, batch.routes, force=self._replay)
+                    choices = scope.enter_context(replay)
+                stack.enter_context(self.accelerator.autocast())
+                values, entropy, aux_loss = self._forward(model, batch, compute_aux_loss)
+            logprobs.append(_completions(values, batch, logits_to_keep))
+            entropies.append(_completions(entropy, batch, logits_to_keep))
+            aux_losses.append(aux_loss)
+            if purpose == "fresh":
+                reports.append(measure_mismatch(values, batch, router_choices=choices))
+        if reports:
+            mismatch = Mismatch.combine(gather_object(reports))
+            metrics = self._metrics["train" if self.model.training else "eval"]
+            for name in ("kl", "max_gap", "routes_differing"):
+                metrics[f"mismatch/{name}"].append(getattr(mismatch, name))
+        return (
+            torch.cat(logprobs),
+            torch.cat(entropies) if compute_entropy else None,
+            torch.stack(aux_losses).mean() if compute_aux_loss else None,
+        )
+
+    def _forward(self, model: Any, batch: Batch, aux_loss: bool) -> tuple[Tensor, Tensor, Any]:
+        """Log-probabilities and entropies in the batch's layout, and the load-balancing loss."""
+        inputs = batch.model_inputs() | ({"output_router_logits": True} if aux_loss else {})
+        if batch.support_sizes is None:
+            del inputs["logits_to_keep"]
+            labels = batch.input_ids.masked_fill(~batch.completion_mask, -100)
+            output = model(**inputs, labels=labels, fused_lm_head=True)
+            logprobs, entropy = pad(output.log_probs, (1, 0)), output.entropy
+        else:
+            # TRL's fused head cannot find the likeliest tokens.
+            output = model(**inputs)
+            logprobs = token_logprobs(output.logits, batch)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self._entropy_bonus_enabled):
+                entropy = entropy_from_logits(output.logits[:, :-1] / self.temperature)
+        if entropy is None:  # The reference model's head computes none.
+            entropy = torch.zeros_like(logprobs)
+        entropy = pad(entropy, (logprobs.shape[1] - entropy.shape[1], 0))
+        return logprobs, entropy, getattr(output, "aux_loss", None)
+
+
+def _completions(values: Tensor, batch: Batch, width: int) -> Tensor:
+    """Moves each row's completion to the first of `width` columns."""
+    lengths = batch.completion_mask.sum(dim=1, keepdim=True)
+    # TRL narrows a batch to its unmasked completions, so one that it masked may be cut.
+    columns = torch.arange(width, device=values.device)
+    starts = batch.completion_mask.int().argmax(dim=1, keepdim=True)
+    moved = values.gather(1, (starts + columns).clamp(max=values.shape[1] - 1))
+    return moved.masked_fill(columns >= lengths, 0)
