@@ -1,7 +1,7 @@
 """Builds every channel and server, so that both ends agree on their options."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -120,7 +120,8 @@ class _AddToken(
     def __init__(self, endpoint: Endpoint) -> None:
         self._metadata = endpoint.metadata
 
-    def _intercept(self, proceed: Callable[[Any, Any], Any], details: Any, request: Any) -> Any:
+    def _intercept(self, *arguments: Any, **_: Any) -> Any:
+        proceed, details, request = arguments
         metadata = (*(details.metadata or ()), *self._metadata)
         return proceed(details._replace(metadata=metadata), request)
 

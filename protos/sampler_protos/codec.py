@@ -15,6 +15,9 @@ from sampler_protos.v1 import sampler_pb2 as pb
 RESPONSE_BYTES = 1_000_000
 # More than the scalars, tags and error text of a part can take.
 _PART_BYTES = 2500
+# Page faults are most of the cost of receiving routes. They are carved from blocks of this many
+# ids, because numpy asks for huge pages only for large arrays.
+_BLOCK_IDS = 2**24
 
 FINISH_REASONS: dict[FinishReason, pb.FinishReason.ValueType] = {
     "stop": pb.FINISH_REASON_STOP,
@@ -113,12 +116,13 @@ def _join(pending: list[Part], parts: Iterable[Part]) -> Iterator[_Joined[Part]]
 
 
 class RolloutReader:
-    """Turns the responses of one Generate call into rollouts that share no memory."""
+    """Turns the responses of one Generate call into rollouts, whose arrays never overlap."""
 
     def __init__(self, request: pb.GenerateRequest) -> None:
         self._request = request
         self._pending: list[pb.Rollout] = []
-        self._prompts: dict[int, tuple[list[int], NDArray[Any] | None]] = {}
+        self._prompts: dict[int, tuple[list[int], list[NDArray[Any]]]] = {}
+        self._block = np.empty(0, np.int16)
         self._unread = [request.n if request.HasField("n") else 1] * len(request.prompts)
 
     def read(self, response: pb.GenerateResponse) -> list[Rollout]:
@@ -127,15 +131,14 @@ class RolloutReader:
     def _rollout(self, joined: _Joined[pb.Rollout]) -> Rollout:
         head = joined.parts[0]
         index = head.prompt_index
-        routes = joined.routes() if head.HasField("route_shape") else None
+        rows = [joined.routes()] if head.HasField("route_shape") else []
         if head.reuses_prompt:
-            prompt_ids, prompt_routes = self._prompts[index]
-            pieces = [prompt_routes, routes]
+            prompt_ids, prompt_rows = self._prompts[index]
+            rows = prompt_rows + rows
         else:
             prompt_ids = unpack_ids(joined.data("prompt_ids"))
-            prompt_routes = None if routes is None else routes[: len(prompt_ids) - 1]
-            self._prompts[index] = prompt_ids, prompt_routes
-            pieces = [routes]
+            self._prompts[index] = prompt_ids, [piece[: len(prompt_ids) - 1] for piece in rows]
+        routes = self._widen(rows) if rows else None
         self._unread[index] -= 1
         if not self._unread[index]:
             del self._prompts[index]
@@ -147,7 +150,7 @@ class RolloutReader:
             token_ids=unpack_ids(joined.data("token_ids")),
             logprobs=joined.array("logprobs", "<f4"),
             versions=joined.array("versions", "<i8"),
-            routes=None if routes is None else np.concatenate(pieces, dtype=np.int16),
+            routes=routes,
             text="".join(part.text for part in joined.parts) if joined.has("text") else None,
             finish_reason=_FINISH_NAMES[head.finish_reason],
             support_sizes=joined.array("support_sizes", "<i4") if truncated else None,
@@ -160,6 +163,14 @@ class RolloutReader:
             cached_tokens=head.cached_tokens,
             error=head.error,
         )
+
+    def _widen(self, rows: list[NDArray[Any]]) -> NDArray[np.int16]:
+        size = sum(piece.size for piece in rows)
+        if size > self._block.size:
+            count = min(sum(self._unread), max(1, _BLOCK_IDS // size))
+            self._block = np.empty(count * size, np.int16)
+        routes, self._block = self._block[:size], self._block[size:]
+        return np.concatenate(rows, out=routes.reshape(sum(map(len, rows)), *rows[0].shape[1:]))
 
 
 class ScoreReader:

@@ -95,8 +95,9 @@ class RolloutWriter:
         if not self._reuse_prompts:
             return False
         # A group's rows can differ, after an abort or when new weights prefilled a late sample.
+        sent = self._sent_prompts.get(index)
         reuses = index in self._sent_prompts and (
-            (sent := self._sent_prompts[index]) is routes or np.array_equal(sent, routes)
+            sent is None or routes is None or sent is routes or np.array_equal(sent, routes)
         )
         self._sent_prompts[index] = routes
         self._unsent[index] -= 1
@@ -112,7 +113,11 @@ def write_scores(completions: Sequence[Completion]) -> list[pb.ScoreResponse]:
 def size_in_memory(completion: Completion) -> int:
     """An upper bound: rows that a group shares count for each of its samples."""
     arrays = completion.prompt_routes, completion.routes
-    return sum(array.nbytes for array in arrays if array is not None) + 20 * len(completion.token_ids) + 1000
+    return (
+        sum(array.nbytes for array in arrays if array is not None)
+        + 20 * len(completion.token_ids)
+        + 1000
+    )
 
 
 def _score_record(completion: Completion) -> codec.Record:
