@@ -39,11 +39,12 @@ class Bench:
     model: torch.nn.Module
     repeats: int
     free_before_sampler: int
+    bucket_bytes: int | None
 
     def sync(self, **options: Any) -> SyncReport:
-        self.client.sync_weights(self.model, **options)
-        report: SyncReport = self.client.last_sync
-        return report
+        self.client.sync_weights(self.model, bucket_bytes=self.bucket_bytes, **options)
+        assert self.client.last_sync
+        return self.client.last_sync
 
     def ipc(self) -> Iterator[Figure]:
         for staging in "auto", "in_place":
@@ -116,8 +117,9 @@ def free_gpu_bytes() -> int:
 def bare_speed(channel: grpc.Channel, size: int, message_bytes: int) -> float:
     """Bytes per second of one message sent over and over, with no protobuf, and thrown away."""
     message, count = bytes(range(256)) * (message_bytes // 256), max(size // message_bytes, 1)
+    take: Any = channel.stream_unary("/bare.Sink/Take")
     started = time.perf_counter()
-    channel.stream_unary("/bare.Sink/Take")(itertools.repeat(message, count), timeout=600)
+    take(itertools.repeat(message, count), timeout=600)
     return count * message_bytes / (time.perf_counter() - started)
 
 
@@ -128,7 +130,8 @@ def run_sink(pipe: Connection) -> None:
         return b""
 
     async def serve() -> None:
-        server, handler = create_server(), grpc.stream_unary_rpc_method_handler(take)
+        server = create_server()
+        handler: Any = grpc.stream_unary_rpc_method_handler(take)
         service = grpc.method_handlers_generic_handler("bare.Sink", {"Take": handler})
         server.add_generic_rpc_handlers([service])
         port = server.add_insecure_port("127.0.0.1:0")
@@ -176,6 +179,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="fewer layers than the model has")
     parser.add_argument("--figures", nargs="+", choices=["ipc", "grpc", "delta", "sleep"])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--bucket-mib", type=int, nargs="*", default=[], help="also try these")
     args, flags = parser.parse_known_args()
     on_gpu = torch.cuda.is_available()
     figures = args.figures or (["ipc", "grpc", "delta", "sleep"] if on_gpu else ["grpc", "delta"])
@@ -197,10 +201,12 @@ def main() -> None:
     setting = {"model": args.model, "layers": config.num_hidden_layers, "hardware": hardware}
     free = free_gpu_bytes()
     with sampler(config, flags) as client:
-        bench = Bench(client, model, args.repeats, free)
         for name in figures:
-            for figure in getattr(bench, name)():
-                print(json.dumps({"figure": name} | figure | setting), flush=True)
+            for mib in [None, *(args.bucket_mib if name in ("ipc", "grpc") else ())]:
+                bench = Bench(client, model, args.repeats, free, mib and mib * 2**20)
+                for figure in getattr(bench, name)():
+                    line = {"figure": name, **figure, "bucket_mib": mib, **setting}
+                    print(json.dumps(line), flush=True)
 
 
 if __name__ == "__main__":

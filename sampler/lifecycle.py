@@ -12,15 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
 from sampler.engine import Engine
 from sampler.errors import NotServingError
-from sampler.runtime.updates import memory
 from sampler.runtime.updates.assembly import Assembly
-from sampler.runtime.updates.memory import Staging, WeightStorage
+from sampler.runtime.updates.memory import Stages, Staging, WeightStorage
 
 T = TypeVar("T")
 Mode = Literal["wait", "in_flight", "abort"]
@@ -53,6 +52,7 @@ class Lifecycle:
         self.last_sync_seconds: float | None = None
         self.last_pause_seconds = 0.0
         self._storage = WeightStorage(engine.runner.weights.tensors())
+        self._stages = Stages(self.weight_bytes, self.device)
         self._asleep = self._updating = self._closed = False
         self._unusable: str | None = None  # Why the weights may not serve.
         self._paused_at: float | None = None
@@ -165,22 +165,10 @@ class Lifecycle:
     def _stage(self, update: Update, stagings: Sequence[Staging]) -> None:
         if self._unusable and "in_place" in stagings:  # There is no old version to protect.
             stagings = ["in_place"]
-        size = self.weight_bytes
-        kv_bytes = 0 if self._asleep else self.engine.runner.kv_memory.numel()
-        for staging in stagings:
-            if size <= (room := memory.room(staging, self.device, kv_bytes)):
-                break
-        else:
-            raise MemoryError(f"staging {staging!r} has room for {room:,} of {size:,} bytes")
-        update.staging = staging
-        if staging in ("kv_pool", "in_place"):
+        kv_pool = self.engine.runner.kv_memory
+        update.staging, update.assembly.stage = self._stages.take(stagings, kv_pool)
+        if update.staging in ("kv_pool", "in_place"):
             self._pause(update.mode)
-        if staging == "kv_pool":
-            update.assembly.stage = self.engine.runner.kv_memory
-        elif staging == "gpu":
-            update.assembly.stage = torch.empty(size, dtype=torch.uint8, device=self.device)
-        elif staging == "host":
-            update.assembly.stage = memory.host_bytes(size)
 
     def _pause(self, mode: Mode) -> None:
         if self._paused_at is not None:
@@ -210,6 +198,7 @@ class Lifecycle:
         self._storage.drop_backup()
 
     def _put_weights_away(self) -> None:
+        self._stages.release()
         if not self._unusable:
             if self.device.type == "cpu":
                 return
@@ -222,7 +211,8 @@ class Lifecycle:
 
     def _finish(self, command: Future[T]) -> T:
         """Waits for a command that the engine will get to, unless it has crashed."""
-        wait([command, self.engine.crashed], return_when=FIRST_COMPLETED)
+        either: list[Future[Any]] = [command, self.engine.crashed]
+        wait(either, return_when=FIRST_COMPLETED)
         if not command.done():
             raise NotServingError("the engine has crashed")
         return command.result()

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import grpc
 import torch.distributed as dist
@@ -16,7 +17,7 @@ _meetings = 0
 def sync_together(entries: Iterator[Entry], send: Callable[[], int], patience: float) -> int:
     """Runs `send`, which consumes `entries`, on rank 0. All ranks return or raise as it does."""
     # The store can wait with a deadline and carry on; a collective that times out cannot.
-    store = _meet(dist.distributed_c10d._get_default_store(), patience)
+    store = _meet(patience)
     if dist.get_rank() != 0:
         _gather_the_rest(entries)
         code, outcome = json.loads(store.get("outcome"))
@@ -40,10 +41,11 @@ def _gather_the_rest(entries: Iterator[Entry]) -> None:
         entry.load()
 
 
-def _meet(default_store: dist.Store, patience: float) -> dist.Store:
+def _meet(patience: float) -> Any:
     """Waits for every rank, and returns a store for this meeting alone."""
     global _meetings
-    store = dist.PrefixStore(f"moe-sampler/sync/{_meetings}", default_store)
+    c10d: Any = dist.distributed_c10d
+    store = c10d.PrefixStore(f"moe-sampler/sync/{_meetings}", c10d._get_default_store())
     deadline, ranks = time.monotonic() + patience, dist.get_world_size()
     present = store.add("present", 1)
     while present < ranks:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sampler_protos.channels import MAX_MESSAGE_BYTES
-from sampler_protos.errors import invalid
+from sampler_protos.errors import SamplerError, invalid
 from sampler_protos.transfer import chunks, ipc, nccl
 from sampler_protos.v1 import weights_pb2 as pb
 from trainer_bridge.sync.call import UpdateCall
@@ -116,7 +116,11 @@ class Nccl(Transport):
         assert self.kept.communicator
         call.wait()  # An unread response would hide the end of the call from `check`.
         call.send(request)
-        self.kept.communicator.broadcast(chunk.data, self.settings.lease, call.check)
+        try:
+            self.kept.communicator.broadcast(chunk.data, self.settings.lease, call.check)
+        except SamplerError:
+            call.wait()  # If the sampler hung up, its reason says more than NCCL's.
+            raise
         self.bypassed_bytes += len(chunk.data)
 
 

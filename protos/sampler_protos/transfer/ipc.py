@@ -40,7 +40,7 @@ def export_bucket(size: int, device: torch.device) -> Iterator[tuple[Tensor, byt
     _call(device, "cuMemAlloc_v2", byref(pointer), c_size_t(size + -size % _BLOCK_BYTES))
     try:
         _call(device, "cuIpcGetMemHandle", byref(handle), pointer)
-        yield _wrap(pointer, size), bytes(handle)
+        yield _wrap(pointer, size, device), bytes(handle)
     finally:
         _call(device, "cuMemFree_v2", pointer)
 
@@ -54,14 +54,17 @@ def import_bucket(handle: bytes, device: torch.device) -> Iterator[Tensor]:
     _call(device, "cuIpcOpenMemHandle_v2", byref(pointer), opaque, _LAZY_ENABLE_PEER_ACCESS)
     try:
         _call(device, "cuMemGetAddressRange_v2", byref(c_uint64()), byref(size), pointer)
-        yield _wrap(pointer, size.value)
+        yield _wrap(pointer, size.value, device)
     finally:
         _call(device, "cuIpcCloseMemHandle", pointer)
 
 
-def _wrap(pointer: c_uint64, size: int) -> Tensor:
+def _wrap(pointer: c_uint64, size: int, device: torch.device) -> Tensor:
     array = {"shape": (size,), "typestr": "|u1", "data": (pointer.value, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array))
+    tensor = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=device)
+    if tensor.data_ptr() != pointer.value:  # Torch has made a copy.
+        raise SamplerError(grpc.StatusCode.ABORTED, "the CUDA IPC bucket is on another GPU")
+    return tensor
 
 
 @cache

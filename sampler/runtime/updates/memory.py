@@ -1,5 +1,6 @@
 """Where weights are kept while they are not serving: a stage, or the host during sleep."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -15,22 +16,40 @@ def _free_host_bytes() -> int:
     return int(0.8 * psutil.virtual_memory().available)
 
 
-def host_bytes(size: int) -> Tensor:
+def _host_bytes(size: int) -> Tensor:
     # NumPy asks for huge pages, which makes the first write several times faster.
     return torch.from_numpy(np.empty(size, np.uint8))
 
 
-def room(staging: Staging, device: torch.device, kv_bytes: int) -> float:
-    """The size of the largest update that can be staged there."""
-    match staging:
-        case "host":
-            return _free_host_bytes()
-        case "kv_pool":
-            return kv_bytes
-        case "gpu":  # The other half is for a trainer on the same card.
-            return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 0
-        case "in_place":
-            return float("inf")
+class Stages:
+    """The places where an update of `size` bytes can wait for its commit."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._size, self._device = size, device
+        self._host: Tensor | None = None  # Kept: fresh pages cost as much as the transfer.
+
+    def take(self, choices: Sequence[Staging], kv_pool: Tensor) -> tuple[Staging, Tensor | None]:
+        """The first of `choices` that has room, and its uint8 memory."""
+        for staging in choices:
+            match staging:
+                case "host" if self._host is not None or self._size <= _free_host_bytes():
+                    if self._host is None:
+                        self._host = _host_bytes(self._size)
+                    return staging, self._host
+                case "kv_pool" if self._size <= len(kv_pool):
+                    return staging, kv_pool
+                # The other half is for a trainer on the same card.
+                case "gpu" if self._size <= self._free_gpu_bytes() // 2:
+                    return staging, torch.empty(self._size, dtype=torch.uint8, device=self._device)
+                case "in_place":
+                    return staging, None
+        raise MemoryError(f"staging {choices[0]!r} has no room for {self._size:,} bytes")
+
+    def release(self) -> None:
+        self._host = None
+
+    def _free_gpu_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else 0
 
 
 class WeightStorage:
@@ -53,7 +72,7 @@ class WeightStorage:
                 "the host has no room for the weights, so they stay on the GPU; "
                 "sleep(deep=True) discards them"
             )
-        self._copies = [host_bytes(block.numel()).copy_(block) for block in self._blocks]
+        self._copies = [_host_bytes(block.numel()).copy_(block) for block in self._blocks]
 
     def drop_backup(self) -> None:
         self._copies = []

@@ -92,7 +92,7 @@ def gpu_mib(pid):
 
 
 def test_synced_weights_equal_a_fresh_servers_with_graphs_on_and_off(graphs, eager):
-    assert graphs.on_a.token_ids != graphs.on_b.token_ids
+    assert (graphs.on_a.logprobs != graphs.on_b.logprobs).all()
     for synced in graphs, eager:
         assert_identical(synced.on_a, graphs.start_up)
         assert_identical(synced.on_b, eager.start_up)

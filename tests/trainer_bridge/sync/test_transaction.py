@@ -199,7 +199,7 @@ def test_tied_weights_may_come_under_either_name_but_must_agree(tied):
 def test_a_stage_without_room_is_refused(tied):
     client, weights = tied
     for staging in "kv_pool", "gpu":
-        with refused("RESOURCE_EXHAUSTED", f"'{staging}' has room for"):
+        with refused("RESOURCE_EXHAUSTED", f"'{staging}' has no room for"):
             client.sync_weights(weights.model, staging=staging)
     assert client.status().state == "serving"
 
