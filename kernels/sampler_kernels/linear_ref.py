@@ -14,7 +14,10 @@ def linear(
     scale: float = 1.0,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    out = functional.linear(x, weight).to(dtype or x.dtype)
+    dtype = dtype or x.dtype
+    if x.is_cpu and x.itemsize == 2 and len(x) > 4:  # Most CPUs only emulate 16-bit products.
+        x, weight = x.float(), weight.float()
+    out = functional.linear(x, weight).to(dtype)
     if gated:
         gate, up = out.chunk(2, dim=-1)
         out = functional.silu(gate) * up

@@ -86,26 +86,15 @@ def _narrow(
     cutoff, coldness = tl.load(cutoffs + row), 1 / temperature
     first_digit = (prefix << 4).to(tl.uint32, bitcast=True)
     shift = (28 - 4 * step).to(tl.uint32)
-    sums = (tl.zeros((512,), tl.float32),) * 16
+    sums = tl.zeros((16, 512), tl.float32)
     for start in range(split * 512, VOCABULARY, SPLITS * 512):
         cols = start + tl.arange(0, 512)
         x = tl.load(logits + row * WIDTH + cols, cols < WIDTH, 0.0)
         # Unsigned integers that sort as the logits do, with both zeros as one.
         raw = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
         keys = (raw ^ (raw >> 31 | -(2**31))).to(tl.uint32, bitcast=True)
-        next_digit = (keys >> shift) - first_digit
+        next_digit = ((keys >> shift) - first_digit).to(tl.int32, bitcast=True)
         weight = tl.where(by_mass == 1, tl.exp((x - peak) * coldness), 1.0)
         weight = tl.where((cols < VOCABULARY) & (x >= cutoff), weight, 0.0)
-        sums = _tally(sums, next_digit, weight)
-    for bucket in tl.static_range(16):
-        tl.store(histograms + (here * SPLITS + split) * 16 + bucket, tl.sum(sums[bucket]))
-
-
-@jit
-def _tally(
-    sums: tuple[tl.tensor, ...], digit: tl.tensor, weight: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    added: tuple[tl.tensor, ...] = ()
-    for bucket in tl.static_range(16):
-        added += (sums[bucket] + tl.where(digit == bucket, weight, 0.0),)
-    return added
+        sums += tl.where(next_digit[None, :] == digits[:, None], weight[None, :], 0.0)
+    tl.store(histograms + (here * SPLITS + split) * 16 + digits, tl.sum(sums, 1))

@@ -14,6 +14,8 @@ COMMANDS = [
     "serve",
     "generate",
     "status",
+    "env",
+    "tune",
     "place",
     "report",
 ]

@@ -1,0 +1,44 @@
+"""Search this GPU's fastest tiles for a model, and store them for `serve`."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a hub name or a folder; only its config is read")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    parser.add_argument(
+        "--breadth", type=int, default=24, help="tiles tried per product and batch size"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from sampler.errors import StartupError
+    from sampler.model.checkpoint import Checkpoint
+    from sampler.model.products import head_product, layer_products
+    from sampler_kernels import tiles
+
+    if args.breadth < 1:
+        raise StartupError(f"--breadth must be at least 1, not {args.breadth}")
+    spec, dtype = Checkpoint(args.model).spec, getattr(torch, args.dtype)
+    if not torch.cuda.is_available():
+        raise StartupError("tuning times kernels on a GPU, and torch finds none")
+    from sampler_kernels.tuning import Problem, tune
+
+    path = tiles.table_paths(tiles.current_gpu())[1]
+    try:
+        table = tiles.read_table(path)
+    except tiles.TableError as error:
+        raise StartupError(str(error)) from error
+    problems = [Problem(p, rows, dtype) for p in layer_products(spec) for rows in tiles.ROW_BUCKETS]
+    head_rows = [rows for rows in tiles.ROW_BUCKETS if rows <= 512]
+    problems += [Problem(head_product(spec), rows, dtype, torch.float32) for rows in head_rows]
+    for problem, timings in tune(problems, args.breadth):
+        if timings:
+            microseconds, tile = timings[0]
+            table.setdefault(str(problem.product), {})[problem.tokens] = tile
+            print(f"{problem.product}, {problem.tokens} tokens: {microseconds:.1f} us with {tile}")
+    tiles.write_table(path, table)
+    print(f"Wrote {path}")
+    return 0

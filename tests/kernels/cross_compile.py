@@ -1,0 +1,77 @@
+"""Compiles a step's kernels for a GPU that is not there: `python -m ... cuda 90`.
+
+It runs in a process of its own, because the tests' process interprets kernels instead.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sampler_kernels import (
+    attention,
+    combine,
+    experts,
+    launch,
+    linear,
+    norm,
+    rope,
+    router,
+    sampling,
+)
+from sampler_kernels.operands import PAGE, AttentionBatch, Draws, HeadNorms
+from sampler_kernels.tiles import Tile
+
+
+def launch_everything(tokens):
+    def new(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype)
+
+    x, ids, floats = (
+        new(tokens, 256),
+        new(tokens, dtype=torch.int32),
+        new(tokens, dtype=torch.float32),
+    )
+    cache, norms = new(2, 1, 2, PAGE, 64), HeadNorms(new(64), new(64), 1e-6)
+    queries = rope.rope_and_store(
+        linear.linear(x, new(768, 256)), ids, ids, new(8, 64), norms, *cache
+    )
+    attention.attention(queries, *cache, AttentionBatch(None, ids, ids), 0.1)
+    weight, routes = new(60, 256, dtype=torch.float32), new(tokens, 6, dtype=torch.int16)
+    routing = router.route(x, weight, routes, ids, renormalize=True)
+    mix = experts.experts(x, routing, new(60, 256, 256), new(60, 256, 128))
+    combine.combine(mix)
+    norm.add_norm(x, mix, new(256), 1e-6)
+    linear.linear(x, new(512, 256), gated=True, tile=Tile(16, 64, 64, 4, 3, swap=True, tma=True))
+    sampling.sample(
+        new(tokens, 2048, dtype=torch.float32), Draws(ids.long(), floats, floats, ids, ids), True
+    )
+
+
+def pretend(backend, arch):
+    target = (
+        GPUTarget(backend, int(arch), 32) if backend == "cuda" else GPUTarget(backend, arch, 64)
+    )
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+
+
+if __name__ == "__main__":
+    pretend(*sys.argv[1:])
+    binaries = {}
+
+    def note(*, src, metadata, **_):
+        binaries[metadata["name"]] = metadata["shared"]
+
+    triton.knobs.compilation.listener = note
+    with launch.compile_only(), launch.overlapped():
+        launch_everything(8)
+    print(json.dumps(binaries))

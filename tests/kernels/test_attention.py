@@ -1,0 +1,108 @@
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+
+from sampler_kernels import attention_plan, attention_ref
+from sampler_kernels.attention_plan import SEGMENT, ItemShape, plan_work
+from sampler_kernels.operands import PAGE
+from tests.kernels.operands import (
+    DTYPES,
+    HALF,
+    assert_close,
+    attend,
+    normal,
+    paged_cache,
+    spans_for,
+)
+
+attention = pytest.importorskip("sampler_kernels.attention")
+
+
+def group(pages, prompt, lengths):
+    """Decode rows for samples of one prompt, which share its whole pages."""
+    shared = [next(pages) for _ in range(prompt // PAGE)]
+    own = ([next(pages) for _ in range(-(-length // PAGE) - len(shared))] for length in lengths)
+    return [
+        (length - 1, 1, shared + rest, prompt) for length, rest in zip(lengths, own, strict=True)
+    ]
+
+
+def prefill(pages, start, rows):
+    return [(start, rows, [next(pages) for _ in range(-(-(start + rows) // PAGE))], start + rows)]
+
+
+def check(sequences, heads, kv_heads, dim, dtype):
+    cache = paged_cache([(table, at + n) for at, n, table, _ in sequences], kv_heads, dim, dtype)
+    queries = normal(sum(rows for _, rows, *_ in sequences), heads, dim, dtype=dtype)
+    expected = attend(attention_ref, queries.double(), *cache.double(), sequences)
+    assert_close(attend(attention, queries, *cache, sequences), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 32), (7, 1, 80)])
+def test_a_mixed_step_over_a_pool_of_nan_matches_float64(dtype, heads, kv_heads, dim):
+    pages = count(2)
+    edges = [row for length in (1, 63, 64, 65, 256, 257) for row in group(pages, 1, [length])]
+    shared = group(pages, 530, [531, 800, 600])
+    check(
+        edges + prefill(pages, 240, 30) + shared + prefill(pages, 0, 2), heads, kv_heads, dim, dtype
+    )
+
+
+def test_a_step_with_wide_items_matches_float64():
+    pages = count()
+    check(group(pages, 256, [257, 300]) + prefill(pages, 10, 520), 2, 1, 16, HALF)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_plan_gives_each_row_each_of_its_keys_once_and_in_order(seed, monkeypatch):
+    rng, pages, sequences = np.random.default_rng(seed), count(), []
+    monkeypatch.setattr(attention_plan, "MAX_PARTS", int(rng.choice([8, 100, 8192])))
+    for prompt in rng.integers(1, 2000, size=rng.integers(1, 6)):
+        sequences += group(pages, prompt, prompt + rng.integers(1, 900, size=rng.integers(1, 20)))
+        sequences += prefill(pages, prompt, int(rng.integers(2, 40))) * int(rng.integers(2))
+    rows = [(at + i + 1, table) for at, n, table, _ in sequences for i in range(n)]
+    work = plan_work(spans_for(sequences), len(rows), ItemShape(8, 16, int(rng.integers(1, 70))))
+
+    items, folds = work[work[0] : work[4]].reshape(-1, 6), work[work[4] :][: 4 * work[5]]
+    parts, ranges = {}, {}
+    for first_row, size, table, start, end, part in items:
+        assert start % SEGMENT == 0 and (start == 0 or end - start <= SEGMENT)
+        for offset, row in enumerate(range(first_row, first_row + size)):
+            length, own = rows[row]
+            reached = -(-min(end, length) // PAGE)
+            assert work[table : table + reached].tolist() == own[:reached]
+            target, key = (ranges, row) if part < 0 else (parts, part + offset)
+            assert key not in target and part + offset < attention_plan.MAX_PARTS + (part < 0) * 99
+            target[key] = [(row, start, min(end, length))]
+    for row, first, stride, size in folds.reshape(-1, 4):
+        assert row not in ranges
+        ranges[row] = [parts.pop(first + index * stride)[0] for index in range(size)]
+    assert not parts
+    for row, (length, _) in enumerate(rows):
+        owners, starts, ends = zip(*ranges[row], strict=True)
+        assert set(owners) == {row} and [*starts, length] == [0, *ends]
+
+
+def test_a_shared_prompt_is_read_once_for_its_samples():
+    work = plan_work(spans_for(group(count(), 1024, [1030] * 8)), 8, ItemShape(8, 16, 66))
+    items = work[work[0] : work[2]].reshape(-1, 6)
+    assert (items[:, 4] - items[:, 3]).sum() == 1024 + 8 * 6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 4, 128), (16, 8, 64), (7, 1, 80)])
+def test_prefill_decode_and_shared_decode_have_the_same_bits(heads, kv_heads, dim):
+    length, table = 2300, list(range(36))
+    cache = paged_cache([(table, length)], kv_heads, dim, HALF)
+    queries = normal(length, heads, dim, std=2.0)
+    whole = attend(attention, queries, *cache, [(0, length, table, length)])
+    for start in range(0, length, 230):
+        rows, expected = queries[start : start + 230], whole[start : start + 230]
+        assert torch.equal(attend(attention, rows, *cache, [(start, 230, table, length)]), expected)
+        for prompt in (1, start + 1):
+            decodes = [(position, 1, table, prompt) for position in range(start, start + 230)]
+            assert torch.equal(attend(attention, rows, *cache, decodes), expected)
+            assert torch.equal(attend(attention, rows[:3], *cache, decodes[:3]), expected[:3])

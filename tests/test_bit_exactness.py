@@ -1,0 +1,140 @@
+"""The promise: on a GPU, a rollout has the same bits however it was computed."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from queue import SimpleQueue
+
+import numpy as np
+import pytest
+
+from sampler.scheduling.requests import GroupRequest, Sampling, ScoreRequest
+from tests.engines import all_routes, random_tokens, run, start_engine
+
+pytestmark = pytest.mark.gpu
+
+MODELS = Path(__file__).parent.parent / "benchmarks" / "models"
+GPU = {"device": "cuda", "dtype": "bfloat16", "random_weights": True, "kv_tokens": 250_000}
+
+
+def request(length, seed, **fields):
+    defaults = {"n": 4, "max_new_tokens": 300, "routes": True}
+    return GroupRequest(prompt=random_tokens(length, seed, 49_000), seed=seed, **defaults | fields)
+
+
+# 4,800 new tokens, which cross page and segment edges, after prompts of every kind.
+PROBES = [
+    request(1, 0),
+    request(250, 1, sampling=Sampling(temperature=0.7, top_p=0.9, top_k=500)),
+    request(512, 2),
+    request(1100, 3),
+]
+
+
+def assert_same_bits(actual, expected):
+    assert len(actual) == len(expected)
+    for one, other in zip(actual, expected, strict=True):
+        assert one.finish_reason == other.finish_reason == "length"
+        np.testing.assert_array_equal(one.token_ids, other.token_ids)
+        np.testing.assert_array_equal(one.logprobs.view(np.int32), other.logprobs.view(np.int32))
+        np.testing.assert_array_equal(all_routes(one), all_routes(other))
+
+
+@pytest.fixture(scope="module", params=["qwen3-30b-a3b", "granite-1b-a400m"])
+def folder(request, tmp_path_factory):
+    """The real shape with three layers."""
+    folder = tmp_path_factory.mktemp("model")
+    config = json.loads((MODELS / request.param / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def engine(folder):
+    with start_engine(folder, **GPU) as engine:
+        assert engine.status().bit_exact
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def alone(engine):
+    """Each sample by itself, from an empty cache."""
+    completions = []
+    for probe in PROBES:
+        for sample in range(probe.n):
+            engine.resume(weight_version=0).result()
+            completions += run(engine, replace(probe, n=1, first_sample=sample))
+    assert not any(completion.cached_tokens for completion in completions)
+    assert len({completion.token_ids.tobytes() for completion in completions}) == 16
+    return completions
+
+
+def test_alone_against_in_a_batch_of_256(engine, alone):
+    engine.resume(weight_version=0).result()
+    crowd = [request(37 * i + 5, 100 + i, n=8, max_new_tokens=100 + 9 * i) for i in range(30)]
+    assert_same_bits(run(engine, *crowd[:15], *PROBES, *crowd[15:])[120:136], alone)
+
+
+def test_cold_against_cached(engine, alone):
+    run(engine, *(replace(probe, max_new_tokens=1) for probe in PROBES))
+    cached = run(engine, *PROBES)
+    assert cached[-1].cached_tokens == 1088
+    assert_same_bits(cached, alone)
+
+
+def test_chunked_against_whole(folder, alone):
+    with start_engine(folder, **GPU, max_step_tokens=75) as engine:
+        assert_same_bits(run(engine, *PROBES), alone)
+
+
+def test_preempted_against_not(folder, alone):
+    with start_engine(folder, **GPU | {"kv_tokens": 2500}, max_running=16) as engine:
+        engine.scheduler.forecast.share = 0
+        completions = run(engine, *PROBES)
+        assert engine.status().preemptions > 2 and engine.status().recomputed_tokens > 0
+        assert_same_bits(completions, alone)
+
+
+def test_graphs_on_against_off(folder, alone):
+    with start_engine(folder, **GPU, cuda_graphs=False) as engine:
+        assert_same_bits(run(engine, *PROBES), alone)
+
+
+@pytest.mark.parametrize("forced", [False, True])
+def test_decode_against_score(engine, alone, forced):
+    untruncated = [(PROBES[index // 4], one) for index, one in enumerate(alone) if index // 4 != 1]
+    requests = [
+        ScoreRequest(
+            tokens=probe.prompt + one.token_ids.tolist(),
+            forced_routes=all_routes(one) if forced else None,
+        )
+        for probe, one in untruncated
+    ]
+    for score, (_, one) in zip(run(engine, *requests), untruncated, strict=True):
+        np.testing.assert_array_equal(score.logprobs[-300:].view("i4"), one.logprobs.view("i4"))
+        np.testing.assert_array_equal(score.routes, all_routes(one))
+
+
+@pytest.mark.parametrize("size", [1, 3, 5, 17])
+def test_padded_graphs_give_each_sample_its_own_result(engine, alone, size):
+    assert_same_bits(run(engine, replace(PROBES[2], n=size))[:4], alone[8 : 8 + min(size, 4)])
+
+
+def test_a_pool_full_of_nan_changes_nothing(engine, alone):
+    engine.suspend().result()
+    engine.call(lambda: engine.runner.kv_memory.fill_(255)).result()
+    engine.resume().result()
+    assert_same_bits(run(engine, *PROBES), alone)
+
+
+def test_nothing_is_compiled_once_the_engine_is_ready(engine, monkeypatch):
+    import triton
+
+    compiled = SimpleQueue()
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.put(call["repr"])
+    )
+    for length, n in ((3, 1), (33, 7), (513, 2), (700, 130), (2049, 300), (9001, 512)):
+        run(engine, request(length, 7, n=n, max_new_tokens=3, sampling=Sampling(top_k=n % 2)))
+        run(engine, ScoreRequest(tokens=random_tokens(length)))
+    assert compiled.empty(), compiled.get()
