@@ -10,6 +10,7 @@ from trainer_bridge.client import SamplerClient
 
 if TYPE_CHECKING:
     from trainer_bridge.batching import Batch, collate
+    from trainer_bridge.exact import ExactOutput, exact_logprobs, make_exact
     from trainer_bridge.logprobs import token_logprobs
     from trainer_bridge.mismatch import Mismatch, measure_mismatch
     from trainer_bridge.records import load_rollout_dataset, load_rollouts, save_rollouts
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncSamplerClient",
     "Batch",
+    "ExactOutput",
     "Mismatch",
     "Rollout",
     "SamplerClient",
@@ -27,8 +29,10 @@ __all__ = [
     "Status",
     "SyncReport",
     "collate",
+    "exact_logprobs",
     "load_rollout_dataset",
     "load_rollouts",
+    "make_exact",
     "measure_mismatch",
     "replay_routes",
     "save_rollouts",
@@ -39,11 +43,14 @@ __all__ = [
 # Imported on first use: they need torch or pyarrow, and a process that only generates does not.
 _MODULE_OF = {
     "Batch": "batching",
+    "ExactOutput": "exact",
     "Mismatch": "mismatch",
     "SyncReport": "sync",
     "collate": "batching",
+    "exact_logprobs": "exact",
     "load_rollout_dataset": "records",
     "load_rollouts": "records",
+    "make_exact": "exact",
     "measure_mismatch": "mismatch",
     "replay_routes": "replay",
     "save_rollouts": "records",

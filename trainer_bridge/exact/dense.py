@@ -1,0 +1,95 @@
+"""Products and norms: values from the sampler's kernels, gradients from torch.
+
+Weights may be float32 masters. They are narrowed to the activations' dtype where they are used,
+and autograd widens their gradients.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
+from torch.nn import functional
+
+from sampler_kernels import linear_ref
+from sampler_kernels.backends import Kernels
+
+
+def recomputed(
+    kernel: Callable[..., Tensor], twin: Callable[..., Tensor], *inputs: Tensor
+) -> Tensor:
+    """`kernel(*inputs)`, with the gradients of `twin(*inputs)`. Only the inputs are kept."""
+    result: Tensor = _Recomputed.apply(kernel, twin, *inputs)
+    return result
+
+
+def linear(
+    kernels: Kernels,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    flat: Tensor = _Linear.apply(kernels, x.flatten(0, -2), weight, bias, dtype)
+    return flat.unflatten(0, x.shape[:-1])
+
+
+def gated_linear(kernels: Kernels, x: Tensor, gate_up: Tensor) -> Tensor:
+    kernel, twin = (partial(f, gated=True) for f in (kernels.linear, linear_ref.linear))
+    flat = recomputed(kernel, twin, x.flatten(0, -2), gate_up.to(x.dtype))
+    return flat.unflatten(0, x.shape[:-1])
+
+
+def norm(kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return recomputed(
+        lambda x, gain: kernels.add_norm(x.flatten(0, -2), None, gain, eps)[1].view(x.shape),
+        lambda x, gain: functional.rms_norm(x, gain.shape, gain, eps),
+        x,
+        weight.to(x.dtype),
+    )
+
+
+class _Recomputed(Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: Callable[..., Tensor], twin: Any, *inputs: Tensor) -> Tensor:
+        ctx.twin = twin
+        ctx.save_for_backward(*inputs)
+        return kernel(*inputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[2:]
+        inputs = [
+            x.detach().requires_grad_(n) for x, n in zip(ctx.saved_tensors, needs, strict=True)
+        ]
+        with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
+            output = ctx.twin(*inputs)
+        grads = iter(torch.autograd.grad(output, [x for x in inputs if x.requires_grad], grad))
+        return None, None, *(next(grads) if needed else None for needed in needs)
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: Any
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        bias = None if bias is None else bias.to(x.dtype)
+        return kernels.linear(x, weight.to(x.dtype), bias, dtype=dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        _, needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        grad = grad.to(x.dtype)
+        return (
+            None,
+            grad @ weight.to(x.dtype) if needs_x else None,
+            grad.T @ x if needs_weight else None,
+            grad.sum(0) if needs_bias else None,
+            None,
+        )

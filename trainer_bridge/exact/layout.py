@@ -1,0 +1,69 @@
+"""A padded or packed batch as the sampler would see it: sequences, one after another."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sampler_kernels.backends import AttentionBackend
+from sampler_kernels.operands import PAGE, AttentionBatch, Spans
+from trainer_bridge.exact.support import refusal
+
+
+class Layout:
+    """A run of padding is a sequence too, so every row has finite values and none is moved.
+
+    Not a dataclass, since FSDP2 would look inside one and cast its tensors.
+    """
+
+    def __init__(
+        self,
+        lengths: np.ndarray,
+        backend: AttentionBackend,
+        heads: tuple[int, int],
+        cos_sin: Tensor,
+    ) -> None:
+        """`heads` is (query heads, KV heads); `cos_sin` has the model's device and dtype."""
+
+        def send(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values.astype(np.int32)).to(cos_sin.device)
+
+        bounds = np.cumsum([0, *lengths])
+        pages = np.cumsum([0, *(-(-lengths // PAGE))])
+        positions = np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths)
+        zeros = np.zeros_like(lengths)
+        columns = zeros, lengths, pages[:-1], np.arange(pages[-1]), zeros
+        spans = Spans(*(column.astype(np.int32) for column in columns))
+        work = backend.plan(spans, len(positions), *heads, cos_sin.dtype)
+
+        self.batch = AttentionBatch(spans, send(positions), send(work))
+        self.slots = send(np.repeat(pages[:-1] * PAGE, lengths) + positions)
+        self.pages = int(pages[-1])
+        self.bounds = send(bounds)
+        self.lengths: list[int] = lengths.tolist()
+        self.cos_sin = cos_sin
+
+
+def sequence_lengths(
+    shape: torch.Size, attention_mask: Tensor | None, position_ids: Tensor | None
+) -> np.ndarray:
+    """A sequence ends where the row does, where the mask flips, or where positions restart."""
+    if attention_mask is None:
+        real = np.ones(shape, bool)
+    elif getattr(attention_mask, "shape", None) == shape:
+        real = attention_mask.bool().cpu().numpy()
+    else:
+        raise refusal(f"an attention_mask that is not a tensor of shape {list(shape)}")
+    if position_ids is None:
+        positions = real.cumsum(axis=1) - 1
+    else:
+        positions = position_ids.expand(shape).cpu().numpy()
+
+    first = np.ones(shape, bool)
+    first[:, 1:] = (real[:, 1:] != real[:, :-1]) | (real[:, 1:] & (np.diff(positions) != 1))
+    if len(late := np.argwhere(first & real & (positions != 0))):
+        row, column = late[0]
+        raise refusal(
+            f"a sequence that starts at position {positions[row, column]} (row {row}, column "
+            f"{column}): position_ids must count from 0, and attention_mask can have no holes"
+        )
+    return np.diff(np.flatnonzero(first), append=first.size)

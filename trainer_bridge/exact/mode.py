@@ -1,0 +1,82 @@
+"""Turns exact mode on for one model, and off again."""
+
+from contextlib import ExitStack
+from copy import copy
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from sampler_kernels.backends import Kernels, UnsupportedError, select_kernels
+from trainer_bridge.exact import modules
+from trainer_bridge.exact.support import check_model, language_model, refusal
+
+
+def make_exact(
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    backend: Literal["triton", "torch"] = "triton",
+) -> ExitStack:
+    """Make `model` compute with the sampler's kernels until the result is closed or exited.
+
+    `dtype` is the sampler's; by default that of the weights, unless they are float32. The torch
+    `backend` runs anywhere, and is close to the sampler but not equal. Call this once the model
+    is on its device and sharded.
+    """
+    inner = language_model(model)
+    if isinstance(inner.lm_head.forward, modules.Head):
+        raise RuntimeError("this model is already in exact mode")
+    for module in model.modules():
+        if hasattr(module, "reshard"):  # FSDP2 then shows its full-precision parameters.
+            module.reshard()  # type: ignore[operator]
+    check_model(inner)
+    weight = inner.lm_head.weight
+    if dtype is None and weight.dtype == torch.float32:
+        raise ValueError("the weights are float32, so pass the sampler's dtype to make_exact")
+    dtype = dtype or weight.dtype
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise refusal(f"dtype {dtype!r}")
+    if backend not in ("triton", "torch"):
+        raise ValueError(f"backend must be 'triton' or 'torch', not {backend!r}")
+    try:
+        kernels = select_kernels(weight.device, dtype, backend, backend)
+    except UnsupportedError as error:
+        raise refusal(f"a model on {weight.device}: {error.__cause__ or error}") from error
+
+    with ExitStack() as undo:
+        _install(inner, kernels, dtype, undo)
+        return undo.pop_all()
+
+
+def _install(model: Any, kernels: Kernels, dtype: torch.dtype, undo: ExitStack) -> None:
+    """Only instances change: other models of the same class or config stay as they are."""
+
+    def replace(module: nn.Module, name: str, value: object) -> None:
+        if name in vars(module):
+            undo.callback(setattr, module, name, getattr(module, name))
+        else:
+            undo.callback(delattr, module, name)
+        setattr(module, name, value)
+
+    implementation = f"moe_sampler_{kernels.moe_name}"
+    ALL_EXPERTS_FUNCTIONS.register(implementation, partial(modules.stacked_experts, kernels))
+    experts_config = copy(model.config)
+    experts_config._experts_implementation = implementation
+
+    for name, module in model.model.named_modules():
+        kind = type(module).__name__
+        if kind.endswith("Experts"):
+            replace(module, "config", experts_config)
+        elif kind.endswith("TopKRouter"):
+            if "forward" in vars(module):
+                raise refusal(f"a replaced forward on {name}: enter replay_routes after make_exact")
+            replace(module, "forward", modules.Router(kernels, module))
+        for ending, forward in modules.FORWARDS.items():
+            if kind.endswith(ending):
+                replace(module, "forward", partial(forward, kernels, module))
+    replace(model.model, "forward", modules.Decoder(kernels, dtype, model.model))
+    scale = 1 / getattr(model.config, "logits_scaling", 1)
+    replace(model.lm_head, "forward", modules.Head(kernels, model.lm_head, scale))
