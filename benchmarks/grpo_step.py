@@ -132,6 +132,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=256)
     parser.add_argument("--micro-batch", type=int, default=64)
     parser.add_argument("--steps", type=int, default=2, help="per trainer, the first included")
+    parser.add_argument("--exact", action="store_true", help="train on the sampler's kernels")
     args = parser.parse_args()
     if args.steps < 2 or args.prompts * args.samples % args.micro_batch:
         parser.error("--steps must be at least 2, and --micro-batch must divide the rollouts")
@@ -143,7 +144,8 @@ def main() -> None:
         local_sampler(args.model, "--random-weights", *map(str, sizes)) as address,
         SamplerClient(address) as client,
     ):
-        ours = run("sampler", partial(SamplerGRPOTrainer, sampler=client), args.steps, args)
+        trainer = partial(SamplerGRPOTrainer, sampler=client, exact=args.exact)
+        ours = run("sampler", trainer, args.steps, args)
     gc.collect()
     torch.cuda.empty_cache()
     theirs = run("transformers", GRPOTrainer, args.steps, args)

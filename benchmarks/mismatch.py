@@ -33,7 +33,8 @@ class WidenedProducts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is linear:
-            return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
+            wide: list[Any] = [x if x is None else x.float() for x in args]
+            return linear(*wide).to(args[0].dtype)
         return func(*args, **kwargs or {})
 
 

@@ -56,6 +56,7 @@ def train(
     learner = Learner(
         model, accelerator, learning_rate=3e-3, micro_batch=PROMPTS * SAMPLES, entropy_bonus=0.1
     )
+    learner.match(client.status())
     rng = np.random.default_rng(args.seed)
     recent = 0.0
     while learner.steps < args.steps and recent < GOAL:
@@ -87,10 +88,11 @@ def main(argv: list[str] | None = None) -> int:
         parser.error("--steps must be at least 1, and --seed at least 0")
 
     model, metrics = new_model(args.seed), Metrics(args.out)
+    dtype = "bfloat16" if torch.cuda.is_available() else "float32"
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         with (
-            local_sampler(folder, "--kv-tokens", "16384") as address,
+            local_sampler(folder, "--kv-tokens", "32768", "--dtype", dtype) as address,
             SamplerClient(address) as client,
         ):
             final = train(model, client, metrics, args)

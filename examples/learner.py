@@ -1,4 +1,4 @@
-"""The GRPO update, with expert replay, and its checkpoint."""
+"""The GRPO update, with expert replay and exact mode, and its checkpoint."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from trainer_bridge import (
     Mismatch,
     Rollout,
+    Status,
     collate,
+    exact_logprobs,
+    make_exact,
     measure_mismatch,
     replay_routes,
     token_logprobs,
@@ -40,6 +43,13 @@ class Learner:
         self.micro_batch = micro_batch
         self.entropy_bonus = entropy_bonus
         self.steps = 0
+        self.exact = False
+
+    def match(self, sampler: Status) -> None:
+        """On a GPU, compute with the sampler's own kernels, which leaves no mismatch at all."""
+        if sampler.bit_exact and self.accelerator.device.type == "cuda":
+            make_exact(self.model, dtype=getattr(torch, sampler.dtype))
+            self.exact = True
 
     def step(self, groups: list[list[Rollout]], rewards: list[list[float]]) -> dict[str, float]:
         """One optimizer step on this process's groups. Returns metrics over all processes."""
@@ -80,7 +90,10 @@ class Learner:
     def backward(self, rollouts: list[Rollout], advantages: Tensor, weight: float) -> Mismatch:
         batch = collate(rollouts).to(self.accelerator.device)
         with replay_routes(self.model, batch.routes) as router_choices:
-            logprobs = token_logprobs(self.model(**batch.model_inputs()).logits, batch)
+            if self.exact:
+                logprobs = exact_logprobs(self.model, batch).logprobs
+            else:
+                logprobs = token_logprobs(self.model(**batch.model_inputs()).logits, batch)
             # Taking the ratio against the sampler's own figures also corrects for stale weights.
             ratio = (logprobs - batch.logprobs).exp()
             advantage = advantages[:, None] - self.entropy_bonus * batch.logprobs

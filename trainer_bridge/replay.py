@@ -20,7 +20,7 @@ _NORMALIZES: dict[str, Callable[[Any], bool]] = {
     "Qwen3MoeTopKRouter": lambda router: router.norm_topk_prob,
 }
 
-_Router = Callable[[Tensor], tuple[Tensor, ...]]
+_Router = Callable[..., tuple[Tensor, ...]]
 _replaying: WeakSet[nn.Module] = WeakSet()
 
 
@@ -78,6 +78,8 @@ def _rerouted(
         choices.copy_(own.view(choices.shape))
         if recorded is None:
             return output
+        if getattr(route, "takes_experts", False):  # Exact mode weighs them as the sampler does.
+            return route(hidden_states, recorded)
 
         forced = recorded.to(own)
         # Where the router agrees its own result stands, so replay adds no rounding of its own.

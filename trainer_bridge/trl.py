@@ -19,6 +19,7 @@ from trl.trainer.utils import entropy_from_logits
 from sampler_protos.types import Rollout
 from trainer_bridge.batching import Batch, collate
 from trainer_bridge.client import SamplerClient
+from trainer_bridge.exact import exact_logprobs, make_exact
 from trainer_bridge.logprobs import token_logprobs
 from trainer_bridge.mismatch import Mismatch, measure_mismatch
 from trainer_bridge.replay import replay_routes
@@ -28,25 +29,31 @@ __all__ = ["SamplerGRPOTrainer"]
 
 
 class SamplerGRPOTrainer(GRPOTrainer):
+    args: Any
+    model: Any
+
     def __init__(
         self,
         *args: Any,
         sampler: str | SamplerClient,
         replay: bool = True,
+        exact: bool = False,
         sleep: bool = False,
         sync_options: SyncOptions | None = None,
         **kwargs: Any,
     ) -> None:
         """Takes `GRPOTrainer`'s arguments, and the sampler's address or a client.
 
-        `replay` forces the sampler's experts in the loss. `sleep` has a sampler on the same GPU
-        give up its memory between generations. `sync_options` go to `sync_weights`.
+        `replay` forces the sampler's experts in the loss, and `exact` computes the loss with the
+        sampler's kernels. `sleep` has a sampler on the same GPU give up its memory between
+        generations. `sync_options` go to `sync_weights`.
         """
         # Checked first, or TRL would start vLLM.
         config = kwargs.get("args", args[2] if len(args) > 2 else None)
         if config is not None and config.use_vllm:
             raise ValueError("SamplerGRPOTrainer takes the place of vLLM: set use_vllm=False")
         super().__init__(*args, **kwargs)
+        self._exact = exact
         self._refuse_unsupported()
         self.client = SamplerClient(sampler) if isinstance(sampler, str) else sampler
         self._replay, self._sleep, self._sync_options = replay, sleep, sync_options or {}
@@ -56,19 +63,24 @@ class SamplerGRPOTrainer(GRPOTrainer):
         self._passes: list[str] = []
         """What TRL's next calls for log-probabilities are for; after these, the reference."""
         self._until_backward = ExitStack()
+        self._exact_modes: list[ExitStack] = []
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        """Leaves the sampler awake, with the final weights."""
+        """Leaves the sampler awake, with the final weights, and the model out of exact mode."""
         # Loading a checkpoint, at either end, changes the weights without taking a step.
         self._synced_step = None
-        result = super().train(*args, **kwargs)
+        self._leave_exact_mode()
+        try:
+            result = super().train(*args, **kwargs)
+        finally:
+            self._leave_exact_mode()
         self._synced_step = None
         self._prepare_sampler()
         return result
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._until_backward:
-            return super().training_step(*args, **kwargs)
+            return super().training_step(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _refuse_unsupported(self) -> None:
         config, state = self.args, self.accelerator.state
@@ -82,6 +94,7 @@ class SamplerGRPOTrainer(GRPOTrainer):
             "generation_kwargs": config.generation_kwargs,
             "use_transformers_continuous_batching": self.use_transformers_continuous_batching,
             "temperature=0": config.temperature == 0,
+            "an entropy bonus in exact mode": self._exact and self._entropy_bonus_enabled,
             "DeepSpeed": self.is_deepspeed_enabled,
             "FSDP version 1": self.is_fsdp_enabled and not state.is_fsdp2,
             "vespo with a sequence-level vllm_importance_sampling_mode": (
@@ -92,6 +105,19 @@ class SamplerGRPOTrainer(GRPOTrainer):
         }
         if names := [name for name, used in unsupported.items() if used]:
             raise ValueError(f"SamplerGRPOTrainer does not support {', '.join(names)}")
+
+    def _enter_exact_mode(self) -> None:
+        """As late as possible: the models must be on their device, and sharded."""
+        status = self.client.status()
+        if not status.bit_exact:
+            raise ValueError("exact=True needs a bit-exact sampler: its Triton kernels, on a GPU")
+        for model in (self.model, self.ref_model):
+            if model is not None:
+                self._exact_modes.append(make_exact(model, dtype=getattr(torch, status.dtype)))
+
+    def _leave_exact_mode(self) -> None:
+        while self._exact_modes:
+            self._exact_modes.pop().close()
 
     def _prepare_sampler(self) -> None:
         accelerator = self.accelerator
@@ -108,6 +134,8 @@ class SamplerGRPOTrainer(GRPOTrainer):
         accelerator.wait_for_everyone()
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any, **__: Any) -> Any:
+        if self._exact and not self._exact_modes:
+            self._enter_exact_mode()
         self._prepare_sampler()
         # TRL repeats each prompt, and may split the repeats between processes.
         n = math.gcd(*(len(list(repeats)) for _, repeats in groupby(prompt_ids)))
@@ -150,7 +178,7 @@ class SamplerGRPOTrainer(GRPOTrainer):
         # In the loss, this flag does nothing but switch on the importance correction.
         self.use_vllm = True
         try:
-            return super()._compute_loss(model, inputs)
+            return super()._compute_loss(model, inputs)  # type: ignore[no-untyped-call]
         finally:
             self.use_vllm = False
 
@@ -198,8 +226,12 @@ class SamplerGRPOTrainer(GRPOTrainer):
 
     def _forward(self, model: Any, batch: Batch, aux_loss: bool) -> tuple[Tensor, Tensor, Any]:
         """Log-probabilities and entropies in the batch's layout, and the load-balancing loss."""
-        inputs = batch.model_inputs() | ({"output_router_logits": True} if aux_loss else {})
-        if batch.support_sizes is None:
+        options = {"output_router_logits": True} if aux_loss else {}
+        inputs = batch.model_inputs() | options
+        if self._exact:
+            output: Any = exact_logprobs(model, batch, entropy=True, **options)
+            logprobs, entropy = output.logprobs, output.entropy
+        elif batch.support_sizes is None:
             del inputs["logits_to_keep"]
             labels = batch.input_ids.masked_fill(~batch.completion_mask, -100)
             output = model(**inputs, labels=labels, fused_lm_head=True)

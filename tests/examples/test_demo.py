@@ -22,7 +22,7 @@ def test_reward_climbs_from_chance(learned):
     assert rows[0]["reward"] < 0.2
     assert min(row["reward"] for row in rows[-2:]) > 0.8
     assert max(row["staleness"] for row in rows) == 0
-    assert max(row["kl"] for row in rows) < (1e-2 if torch.cuda.is_available() else 1e-9)
+    assert max(row["kl"] for row in rows) <= (0 if torch.cuda.is_available() else 1e-9)
 
 
 def test_nothing_is_learned_without_weight_sync(learned, tmp_path):

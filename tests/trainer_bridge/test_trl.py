@@ -1,6 +1,8 @@
 import statistics
+from dataclasses import replace
 
 import pytest
+import torch
 
 pytest.importorskip("trl")
 
@@ -134,6 +136,41 @@ def test_replay_trains_the_samplers_experts_and_gaps_are_corrected(make_trainer,
     assert (used[0][0].tolist() == sorted(trainer._rollouts[0].routes[0, 0])) == replay
     assert logged(trainer, "mismatch/routes_differing")[0] > 0.9
     assert logged(trainer, "sampling/importance_sampling_ratio/min")[0] < 0.9
+
+
+class ClaimsExactness(SamplerClient):
+    """Lets exact mode run in Triton's interpreter, against a sampler that is only close."""
+
+    def status(self, **options):
+        return replace(super().status(**options), bit_exact=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+def test_exact_mode_takes_the_same_step_and_is_undone(make_trainer, address):
+    config = {"max_steps": 1, "per_device_train_batch_size": 4, "num_generations": 4}
+    config |= {"max_completion_length": 2, "gradient_checkpointing": False}
+    with ClaimsExactness(address) as client:
+        plain, exact = (make_trainer({"sampler": client, "exact": e}, **config) for e in (0, 1))
+        for trainer in (plain, exact):
+            trainer.reward_funcs = [lambda **_: [0.0, 1.0, 0.0, 0.5]]
+            torch.manual_seed(0)
+            trainer.train()
+    for name in ("grad_norm", "entropy"):
+        assert logged(exact, name) == pytest.approx(logged(plain, name), rel=1e-3)
+    assert logged(exact, "grad_norm")[0] > 0 and logged(exact, "mismatch/max_gap")[0] < 1e-3
+    assert exact.model.generate(torch.tensor([[1, 2]]), max_new_tokens=1).shape == (1, 3)
+    with pytest.raises(ValueError, match="needs a bit-exact sampler"):
+        make_trainer({"exact": True}).train()
+
+
+@pytest.mark.gpu
+def test_exact_mode_leaves_no_gap_on_a_gpu(make_trainer, folder):
+    with serve(folder, "--device", "cuda", "--dtype", "bfloat16", "--kv-tokens", 8192) as server:
+        options = {"sampler": server.address, "exact": True, "sleep": True}
+        trainer = make_trainer(options, use_cpu=False, bf16=True, max_steps=3, beta=0.1)
+        trainer.train()
+    assert logged(trainer, "mismatch/max_gap") == [0, 0, 0]
+    assert logged(trainer, "kl")[0] == 0 < logged(trainer, "kl")[-1]
 
 
 def test_settings_that_the_sampler_would_ignore_are_refused_by_name(make_trainer):
