@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -119,6 +120,9 @@ class Generation:
     request: pb.GenerateRequest
     timeout: float | None
 
+    def __post_init__(self) -> None:
+        _check_size("the prompts", self.request)
+
     def groups(self, rollouts: Iterable[Rollout]) -> list[list[Rollout]]:
         groups: list[list[Rollout]] = [[] for _ in self.request.prompts]
         for rollout in sorted(rollouts, key=lambda rollout: rollout.sample_index):
@@ -215,6 +219,7 @@ def resumption(
             first_sample=rollout.sample_index,
             resumed_tokens=done,
         )
+    _check_size("the rollouts", call.request)
     return Resumption(call, given)
 
 
@@ -248,17 +253,24 @@ def scoring(
                 continue
             array = arguments.integers(f"routes of sequence {index}", forced, "<i2", ndim=3)
             shape, data = codec.pack_routes(array)
-            if len(data) > MAX_MESSAGE_BYTES:
-                raise invalid(f"routes of sequence {index} take over {MAX_MESSAGE_BYTES} bytes")
             requests[index].route_shape.CopyFrom(shape)
             requests[index].routes = data
+            _check_size(f"the routes of sequence {index}", requests[index])
     return Scoring(requests, _seconds(timeout))
 
 
+def _check_size(what: str, message: pb.GenerateRequest | pb.ScoreRequest) -> None:
+    # gRPC's own refusal has the code of a full queue, which invites a retry.
+    if (size := message.ByteSize()) > MAX_MESSAGE_BYTES:
+        raise invalid(f"{what} take {size} bytes in one message; the limit is {MAX_MESSAGE_BYTES}")
+
+
 def _seconds(timeout: float | None) -> float | None:
-    if timeout is None or arguments.real("timeout", timeout) > 1e8:  # gRPC's clock would overflow.
+    if timeout is None:
         return None
-    return float(timeout)
+    if math.isnan(seconds := arguments.real("timeout", timeout)):
+        raise invalid("timeout must be a number of seconds or None, not NaN")
+    return min(seconds, 1e8)  # Far beyond that, gRPC's clock overflows.
 
 
 def _sampling(temperature: float, top_p: float, top_k: int) -> pb.Sampling:

@@ -38,8 +38,8 @@ class EngineBackend:
         self._queue: CallQueue[Completion] = CallQueue(queue_limits)
         self._stops = StopWatcher(engine)
 
-    def attach(self, server: grpc.aio.Server) -> list[str]:
-        return [add_weights_service(server, self._lifecycle)]
+    def attach(self, server: grpc.aio.Server) -> None:
+        add_weights_service(server, self._lifecycle)
 
     async def run(self) -> BaseException:
         while not self._engine.crashed.done():

@@ -20,6 +20,7 @@ from sampler.serving.access import Access, RequireToken, listen
 from sampler.serving.metrics import Metrics, log_status
 from sampler.serving.service import Backend, SamplerService
 from sampler_protos.channels import create_server
+from sampler_protos.v1 import weights_pb2
 
 _log = logging.getLogger(__name__)
 
@@ -63,14 +64,16 @@ async def _serve(model: str, load: Callable[[], Backend], options: ServerOptions
     checks = health.Health(lambda: sampler.status().state)
     checks.add_to(server)
     sampler.add_to(server)
+    weights = weights_pb2.DESCRIPTOR.services_by_name["Weights"].full_name
+    names = [service.NAME, weights, health.NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
     await server.start()
     upkeep = [asyncio.create_task(checks.run())]
     try:
         _log.info("Loading %s at %s", model, address)
         signalled = asyncio.create_task(signals.acquire())
         backend = await _load(load, signalled)
-        names = [service.NAME, health.NAME, reflection.SERVICE_NAME, *backend.attach(server)]
-        reflection.enable_server_reflection(names, server)
+        backend.attach(server)
         sampler.backend = backend
         if options.log_interval:
             upkeep.append(asyncio.create_task(log_status(sampler.status, options.log_interval)))

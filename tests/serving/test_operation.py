@@ -175,7 +175,7 @@ def test_sigterm_lets_calls_finish_and_a_second_returns_the_rest_partial(chatty)
         [partial] = stream
         assert partial.finish_reason == "abort" and len(partial.token_ids) >= 299
         assert server.process.wait(60) == 0
-        assert "Traceback" not in server.log
+        assert "Traceback" not in server.log and "Cannot" not in server.log
 
 
 CRASHING = """

@@ -1,6 +1,7 @@
 """The service as any gRPC client sees it."""
 
 import pickle
+import signal
 import socket
 import time
 
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 from sampler_protos.channels import MAX_MESSAGE_BYTES, Endpoint, open_channel
 from sampler_protos.v1 import sampler_pb2 as pb
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
-from tests.serving.conftest import wait_until_idle
+from tests.serving.conftest import refused, wait_until_idle
 from tests.serving.test_sampling import PROMPT
 from trainer_bridge import SamplerClient
 
@@ -75,14 +76,14 @@ def test_reflection_describes_every_service(chatty):
     assert [method.name for method in service.method] == ["Generate", "Score", "Status", "Abort"]
 
 
-def test_a_call_survives_many_keepalive_periods_of_silence(chatty):
-    endpoint = Endpoint(address=chatty.server.address, keepalive_seconds=0.1)
+def test_a_call_survives_ten_keepalive_periods_of_silence(chatty):
+    endpoint = Endpoint(address=chatty.server.address, keepalive_seconds=0.5)
     request = pb.GenerateRequest(
         prompts=[pb.Prompt(token_ids=PROMPT_BYTES)], max_new_tokens=1, ignore_eos=True
     )
 
     def slowly():
-        time.sleep(2)
+        time.sleep(5)
         yield request
 
     with open_channel(endpoint) as channel:
@@ -107,13 +108,21 @@ def test_proxy_variables_are_ignored(chatty, monkeypatch):
 def test_a_burst_of_calls_is_answered_in_full(chatty):
     with open_channel(Endpoint(address=chatty.server.address)) as channel:
         status = SamplerStub(channel).Status
-        calls = [status.future(pb.StatusRequest()) for _ in range(2000)]
+        status(pb.StatusRequest())
+        # Stopped, so that they all arrive at once.
+        chatty.server.process.send_signal(signal.SIGSTOP)
+        try:
+            calls = [status.future(pb.StatusRequest()) for _ in range(3000)]
+        finally:
+            chatty.server.process.send_signal(signal.SIGCONT)
         assert {call.result().state for call in calls} == {"serving"}
 
 
 def test_an_oversized_message_is_refused(chatty):
     call = chatty.channel.unary_stream("/moe_sampler.v1.Sampler/Generate")
     assert call(bytes(MAX_MESSAGE_BYTES + 1)).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    with refused("INVALID_ARGUMENT", "bytes in one message"):
+        chatty.client.generate([np.zeros(MAX_MESSAGE_BYTES // 4, np.int32)])
     assert chatty.client.status().state == "serving"
 
 
