@@ -20,7 +20,6 @@ from sampler.serving.access import Access, RequireToken, listen
 from sampler.serving.metrics import Metrics, log_status
 from sampler.serving.service import Backend, SamplerService
 from sampler_protos.channels import create_server
-from sampler_protos.v1 import weights_pb2
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +34,8 @@ class ServerOptions:
     metrics_port: int | None = None
     log_interval: float = 30.0
     drain_seconds: float = 20.0
+    backend_services: tuple[str, ...] = ("moe_sampler.v1.Weights",)
+    """What `Backend.attach` will add. Reflection needs the names before the server starts."""
 
 
 def serve(model: str, load: Callable[[], Backend], options: ServerOptions) -> int:
@@ -64,8 +65,7 @@ async def _serve(model: str, load: Callable[[], Backend], options: ServerOptions
     checks = health.Health(lambda: sampler.status().state)
     checks.add_to(server)
     sampler.add_to(server)
-    weights = weights_pb2.DESCRIPTOR.services_by_name["Weights"].full_name
-    names = [service.NAME, weights, health.NAME, reflection.SERVICE_NAME]
+    names = [service.NAME, health.NAME, reflection.SERVICE_NAME, *options.backend_services]
     reflection.enable_server_reflection(names, server)
     await server.start()
     upkeep = [asyncio.create_task(checks.run())]

@@ -25,7 +25,7 @@ class Backend(Protocol):
     """One engine, or several servers. Its methods run on the event loop, except for `close`."""
 
     def attach(self, server: grpc.aio.Server) -> None:
-        """Adds the Weights service, as generic handlers: the server has started already."""
+        """Adds its further services, as generic handlers: the server has started already."""
 
     async def run(self) -> BaseException:
         """Does its upkeep for as long as it can serve; then fails open calls and returns why."""

@@ -72,7 +72,7 @@ def test_every_method_of_every_service_needs_the_token(secured, token, monkeypat
         database = ProtoReflectionDescriptorDatabase(trusted)
         pool = descriptor_pool.DescriptorPool(database)
         services = [pool.FindServiceByName(name) for name in database.get_services()]
-    assert len(services) == 4
+    assert len(services) >= 4
     with channel(secured, token) as untrusted:
         for service in services:
             for method in service.methods:
