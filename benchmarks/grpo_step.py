@@ -66,7 +66,8 @@ class Stopwatch(TrainerCallback):
 def random_model(config: Any) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda" if GPU else "cpu"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        # With float32 master weights transformers would run its experts in float32, unfairly slow.
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for name, weight in model.named_parameters():
         if std := weight_std(name, config.num_hidden_layers, config.tie_word_embeddings):
             weight.detach().normal_(0, std)
@@ -75,8 +76,8 @@ def random_model(config: Any) -> Any:
 
 def run(name: str, make_trainer: Any, steps: int, args: argparse.Namespace) -> float:
     config, rng = AutoConfig.from_pretrained(args.model), random.Random(0)
-    words = [str(token) for token in range(config.vocab_size)]
-    tokenizer = Tokenizer(models.WordLevel({word: int(word) for word in words}, "0"))
+    words = [f"<{token}>" for token in range(config.vocab_size)]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<0>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     prompts = [
         " ".join(rng.choices(words, k=args.prompt_tokens)) for _ in range(args.prompts * steps)
@@ -85,7 +86,7 @@ def run(name: str, make_trainer: Any, steps: int, args: argparse.Namespace) -> f
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(
             model=random_model(config),
-            processing_class=PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="0"),
+            processing_class=PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<0>"),
             reward_funcs=lambda completions, **_: [rng.random() for _ in completions],
             train_dataset=Dataset.from_dict({"prompt": prompts}),
             callbacks=[stopwatch],
