@@ -1,0 +1,45 @@
+"""Batches, and the gradients that a loss on them gives."""
+
+from contextlib import nullcontext
+
+import torch
+
+from tests.trainer_bridge.rollouts import make_rollout
+from trainer_bridge import collate, exact_logprobs, replay_routes, token_logprobs
+
+
+def random_batch(model, layout="right", lengths=((5, 9), (3, 1), (60, 11)), **fields):
+    """Random tokens and routes. The last expert is never used."""
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    if routers:
+        router = routers[0]
+        fields |= {"layers": len(routers), "top_k": router.top_k, "experts": router.num_experts - 1}
+    else:
+        fields["routes"] = None
+    rollouts = [
+        make_rollout(*pair, seed=i, temperature=0.6 + 0.4 * (i % 3), **fields)
+        for i, pair in enumerate(lengths)
+    ]
+    return collate(rollouts, layout=layout).to(next(model.parameters()).device)
+
+
+def stock(model, batch):
+    return token_logprobs(model(**batch.model_inputs()).logits, batch)
+
+
+def exact(model, batch):
+    return exact_logprobs(model, batch).logprobs
+
+
+def differentiate(model, batch, forward):
+    """Log-probabilities, and each parameter's gradient of a sum of them with mixed signs."""
+    model.zero_grad()
+    with nullcontext() if batch.routes is None else replay_routes(model, batch.routes):
+        logprobs = forward(model, batch)
+        (logprobs * (batch.logprobs * 9).sin()).sum().backward()
+    named = model.named_parameters()
+    return logprobs.detach(), {name: p.grad for name, p in named if p.requires_grad}
+
+
+def assert_close(result, expected):
+    torch.testing.assert_close(result, expected, rtol=1e-3, atol=2e-4)

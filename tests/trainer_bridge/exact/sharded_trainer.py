@@ -1,0 +1,50 @@
+"""One FSDP2 rank: DEVICE RANK RANKS STORE_FILE. Exits with 0 if sharding changes nothing."""
+
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from tests.tiny import tiny_model
+from tests.trainer_bridge.exact.cases import differentiate, exact, random_batch
+from trainer_bridge import make_exact
+
+
+def shard(model, *more):
+    mesh = init_device_mesh(model.device.type, (dist.get_world_size(),))
+    for module in (*more, *model.model.layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+
+
+def compare(device, family):
+    options = {"dtype": torch.bfloat16, "backend": "torch" if device == "cpu" else "triton"}
+    plain, sharded, late = (tiny_model(family).to(device).train() for _ in range(3))
+    batch = random_batch(plain, "packed", [(1, 1), (40, 260), (20, 50), (100, 200)])
+    with make_exact(plain, **options):
+        expected, gradients = differentiate(plain, batch, exact)
+
+    sharded.gradient_checkpointing_enable()
+    shard(sharded, *([] if sharded.config.tie_word_embeddings else [sharded.lm_head]))
+    with make_exact(sharded, **options):
+        for _ in range(2):
+            logprobs, shards = differentiate(sharded, batch, exact)
+            assert torch.equal(logprobs, expected)
+            for name, gradient in gradients.items():
+                assert (shards[name].full_tensor() - gradient).norm() < 0.02 * gradient.norm(), name
+
+    with make_exact(late, **options), pytest.raises(ValueError, match="after fully_shard"):
+        shard(late)
+        exact(late, batch)
+
+
+if __name__ == "__main__":
+    device, rank, ranks = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    store = dist.FileStore(sys.argv[4], ranks)
+    dist.init_process_group({"cpu": "gloo", "cuda": "nccl"}[device], None, None, ranks, rank, store)
+    for family in ("granitemoe", "qwen2_moe") if device == "cpu" else ("qwen2_moe",):
+        compare(device, family)
+    dist.barrier()
+    dist.destroy_process_group()

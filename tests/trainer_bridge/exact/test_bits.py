@@ -1,0 +1,63 @@
+"""The trainer's log-probabilities are those of a real sampler, bit for bit."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.engines import random_tokens
+from tests.servers import serve
+from tests.tiny import save_tiny
+from tests.trainer_bridge.exact.cases import differentiate, exact
+from trainer_bridge import SamplerClient, collate, make_exact, replay_routes
+
+TRITON = ("--moe-backend", "triton", "--attention-backend", "triton")
+
+
+def assert_same_bits(logprobs, expected):
+    differing = logprobs != expected
+    assert not differing.any(), (differing.sum(), (logprobs - expected).abs().max())
+
+
+def train_and_compare(client, model, prompts, layouts, **settings):
+    """A step and a sync for each layout; then the last routes, forced on the newest weights."""
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for seed, layout in enumerate(layouts):
+        cut = {"top_p": 0.8, "top_k": 50} if seed % 2 else {}
+        groups = client.generate(
+            prompts, seed=seed, routes=True, ignore_eos=True, **settings, **cut
+        )
+        rollouts = [rollout for group in groups for rollout in group]
+        batch = collate(rollouts, layout=layout).to(model.device)
+        assert_same_bits(differentiate(model, batch, exact)[0], batch.logprobs)
+        optimizer.step()
+        client.sync_weights(model)
+
+    sequences = [[*r.prompt_ids, *r.token_ids] for r in rollouts]
+    routes = [r.routes for r in rollouts]
+    scores = client.score(sequences, temperature=settings["temperature"], routes=routes)
+    scored = [s.logprobs[-len(r.token_ids) :] for s, r in zip(scores, rollouts, strict=True)]
+    with torch.no_grad(), replay_routes(model, batch.routes) as choices:
+        logprobs = exact(model, batch)[batch.completion_mask].cpu()
+    assert (choices.sort().values != batch.routes.sort().values)[batch.routes >= 0].any()
+    assert_same_bits(logprobs, torch.from_numpy(np.concatenate(scored)))
+
+
+def test_interpreted_kernels_agree_with_float32_masters(interpreter, tmp_path):
+    model = save_tiny(tmp_path, "granitemoe", num_hidden_layers=1)
+    flags = ("--dtype", "float16", "--kv-tokens", 512, *TRITON)
+    with serve(tmp_path, *flags) as server, SamplerClient(server.address) as client:
+        make_exact(model, dtype=torch.float16)
+        prompts = [random_tokens(2), random_tokens(6)]
+        train_and_compare(client, model, prompts, ["left"], max_new_tokens=3, temperature=0.7)
+
+
+@pytest.mark.gpu
+def test_every_layout_agrees_across_steps_and_syncs(tmp_path):
+    model = save_tiny(tmp_path, "qwen2_moe").cuda().train()
+    model.gradient_checkpointing_enable()
+    flags = ("--device", "cuda", "--dtype", "bfloat16", "--kv-tokens", 16384)
+    with serve(tmp_path, *flags) as server, SamplerClient(server.address) as client:
+        make_exact(model, dtype=torch.bfloat16)
+        prompts = [random_tokens(length) for length in (1, 2, 63, 300)]
+        settings = {"n": 2, "max_new_tokens": [1, 299, 70, 250], "temperature": 0.7}
+        train_and_compare(client, model, prompts, ["right", "left", "packed"], **settings)

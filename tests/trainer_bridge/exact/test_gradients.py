@@ -1,0 +1,109 @@
+"""Exact mode computes what transformers computes, and so does its backward pass."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.tiny import FAMILIES, tiny_model
+from tests.trainer_bridge.exact.cases import assert_close, differentiate, exact, random_batch, stock
+from trainer_bridge import exact_logprobs, make_exact
+from trainer_bridge.exact import head
+
+ON_TORCH = {"dtype": torch.float32, "backend": "torch"}
+
+
+def assert_matches_stock(model, batch):
+    expected = differentiate(model, batch, stock)
+    with make_exact(model, **ON_TORCH):
+        assert_close(differentiate(model, batch, exact), expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("layout", ["right", "left", "packed"])
+def test_float32_values_and_gradients_match_transformers(family, layout):
+    model = tiny_model(family)
+    assert_matches_stock(model, random_batch(model, layout))
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "olmoe"])
+def test_routers_choose_and_learn_without_replay(family):
+    model = tiny_model(family)
+    assert_matches_stock(model, replace(random_batch(model), routes=None))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_changes_nothing(reentrant):
+    model = tiny_model("qwen2_moe").train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_matches_stock(model, random_batch(model, "packed"))
+
+
+@pytest.mark.parametrize("trained", ["gate.weight", "down_proj", "q_norm", "lm_head"])
+def test_frozen_parameters_are_skipped(trained):
+    model = tiny_model("qwen3_moe")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trained in name)
+    assert_matches_stock(model, random_batch(model))
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_the_head_gives_the_same_in_pieces(monkeypatch, truncated):
+    monkeypatch.setattr(head, "FORWARD_LOGITS", 1)
+    monkeypatch.setattr(head, "BACKWARD_COLUMNS", 50)
+    model = tiny_model("granitemoe")
+    batch = random_batch(model, lengths=[(2, 100), (4, 50)])
+    if truncated:  # Random tokens fall both inside and outside these supports.
+        sizes = torch.tensor([0, 1, 2, 100, 210, 211])[torch.arange(102) % 6]
+        batch = replace(batch, support_sizes=sizes.expand(2, -1))
+    assert_matches_stock(model, batch)
+
+
+def test_a_batch_without_completions_has_zero_gradients():
+    model = tiny_model("qwen3_moe")
+    with make_exact(model, **ON_TORCH):
+        logprobs, gradients = differentiate(model, random_batch(model, lengths=[(4, 0)]), exact)
+    assert not logprobs.any()
+    assert not any(gradient.any() for gradient in gradients.values())
+
+
+def test_entropy_and_the_balancing_loss_match_transformers():
+    model = tiny_model("qwen3_moe")
+    batch, router = random_batch(model), model.model.layers[0].mlp.gate.weight
+    expected = model(batch.input_ids, batch.attention_mask, output_router_logits=True)
+    logits = expected.logits.roll(1, dims=1) / batch.temperatures[..., None]
+    entropy = torch.distributions.Categorical(logits=logits).entropy() * batch.completion_mask
+    with make_exact(model, **ON_TORCH):
+        output = exact_logprobs(model, batch, entropy=True, output_router_logits=True)
+    assert_close((output.entropy, output.aux_loss), (entropy, expected.aux_loss))
+    assert_close(*(torch.autograd.grad(o.aux_loss, router) for o in (output, expected)))
+
+
+@pytest.mark.parametrize(
+    ("device", "family", "masters"),
+    [
+        ("cpu", "qwen3_moe", torch.bfloat16),
+        ("cpu", "granitemoe", torch.float32),
+        pytest.param("cuda", "qwen3_moe", torch.bfloat16, marks=pytest.mark.gpu),
+        pytest.param("cuda", "qwen2_moe", torch.float32, marks=pytest.mark.gpu),
+    ],
+)
+def test_bfloat16_gradients_are_as_close_to_float32_as_stock_ones(device, family, masters):
+    def build(dtype):
+        model = tiny_model(family).to(device)
+        for weight in model.parameters():  # `model.to` would round RoPE's frequencies too.
+            weight.data = weight.data.bfloat16().to(dtype)
+        return model
+
+    wide, narrow, model = map(build, (torch.float32, torch.bfloat16, masters))
+    batch = random_batch(wide, "packed", [(1, 1), (40, 260), (20, 50), (100, 200)])
+    truth, baseline = (differentiate(m, batch, stock)[1] for m in (wide, narrow))
+    make_exact(model, dtype=torch.bfloat16, backend="torch" if device == "cpu" else "triton")
+    with torch.autocast(device, torch.bfloat16, enabled=masters == torch.float32):
+        gradients = differentiate(model, batch, exact)[1]
+    ratios = {
+        n: float((gradients[n] - t).norm() / (baseline[n] - t).norm()) for n, t in truth.items()
+    }
+    # Both errors are rounding noise, so a small tensor's ratio scatters.
+    assert all(ratio < 1.6 for ratio in ratios.values()), ratios
+    assert sum(ratios.values()) / len(ratios) < 1.05, ratios
