@@ -58,7 +58,9 @@ def _causal_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: fl
         return out
     sequences = (x.transpose(0, 1)[None].split(layout.lengths, dim=2) for x in (q, k, v))
     results = [
-        functional.scaled_dot_product_attention(*one, is_causal=True, scale=scale, enable_gqa=True)
-        for one in zip(*sequences, strict=True)
+        functional.scaled_dot_product_attention(
+            a, b, c, is_causal=True, scale=scale, enable_gqa=True
+        )
+        for a, b, c in zip(*sequences, strict=True)
     ]
     return torch.cat(results, dim=2)[0].transpose(0, 1)

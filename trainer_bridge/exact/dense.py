@@ -21,7 +21,7 @@ def recomputed(
     kernel: Callable[..., Tensor], twin: Callable[..., Tensor], *inputs: Tensor
 ) -> Tensor:
     """`kernel(*inputs)`, with the gradients of `twin(*inputs)`. Only the inputs are kept."""
-    result: Tensor = _Recomputed.apply(kernel, twin, *inputs)
+    result: Tensor = _Recomputed.apply(kernel, twin, *inputs)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -32,14 +32,14 @@ def linear(
     bias: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    flat: Tensor = _Linear.apply(kernels, x.flatten(0, -2), weight, bias, dtype)
-    return flat.unflatten(0, x.shape[:-1])
+    flat: Tensor = _Linear.apply(kernels, x.flatten(0, -2), weight, bias, dtype)  # type: ignore[no-untyped-call]
+    return flat.view(*x.shape[:-1], -1)
 
 
 def gated_linear(kernels: Kernels, x: Tensor, gate_up: Tensor) -> Tensor:
     kernel, twin = (partial(f, gated=True) for f in (kernels.linear, linear_ref.linear))
     flat = recomputed(kernel, twin, x.flatten(0, -2), gate_up.to(x.dtype))
-    return flat.unflatten(0, x.shape[:-1])
+    return flat.view(*x.shape[:-1], -1)
 
 
 def norm(kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -34,7 +34,7 @@ def route(
 def experts(
     kernels: Kernels, x: Tensor, chosen: Tensor, gates: Tensor, gate_up: Tensor, down: Tensor
 ) -> Tensor:
-    mixed: Tensor = _Experts.apply(kernels, x, chosen, gates.float(), gate_up, down)
+    mixed: Tensor = _Experts.apply(kernels, x, chosen, gates, gate_up, down)  # type: ignore[no-untyped-call]
     return mixed
 
 

@@ -23,7 +23,7 @@ def score(
     """Log-probabilities and entropies (zeros unless asked for) in the batch's layout."""
     drawn = rows, columns = batch.completion_mask.nonzero(as_tuple=True)
     sizes = None if batch.support_sizes is None else batch.support_sizes[drawn]
-    logprobs, entropies = _Score.apply(
+    logprobs, entropies = _Score.apply(  # type: ignore[no-untyped-call]
         hidden[rows, columns - 1], weight, kernels, scale,
         batch.input_ids[drawn], batch.temperatures[drawn], sizes, entropy,
     )  # fmt: skip

@@ -1,14 +1,13 @@
 """A batch's log-probabilities from a model in exact mode."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainer_bridge.batching import Batch
-from trainer_bridge.exact.modules import Head
-from trainer_bridge.exact.support import language_model
+from trainer_bridge.exact.modules import Head, Request
+from trainer_bridge.exact.support import language_model, refusal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,19 +28,11 @@ def exact_logprobs(
     head = inner.lm_head.forward
     if not isinstance(head, Head):
         raise RuntimeError("the model is not in exact mode: call make_exact first")
-    scores: list[Tensor] = []
-
-    def restore(module: nn.Module, inputs: object, output: Any) -> None:
-        # Granite scales what it takes for logits. DDP and FSDP2 must find the result in the output.
-        output.logits = scores.pop()
-
-    with ExitStack() as undo:
-        undo.enter_context(
-            inner.lm_head.register_forward_hook(lambda *call: scores.append(call[2]))
-        )
-        undo.enter_context(inner.register_forward_hook(restore, prepend=True))
-        undo.callback(setattr, head, "request", None)
-        head.request = batch, entropy
+    for name, module in inner.named_modules():
+        if hasattr(module, "base_layer") and "forward" not in vars(module):
+            raise refusal(f"the adapter on {name}, which was added after make_exact")
+    head.request = request = Request(batch, entropy)
+    try:
         output = model(
             input_ids=batch.input_ids,
             attention_mask=batch.attention_mask,
@@ -49,8 +40,13 @@ def exact_logprobs(
             return_dict=True,
             **options,
         )
+    finally:
+        head.request = None
+    # Gradients must pass through the output, where DDP and FSDP2 wait for them. Values must not,
+    # since those may cast it.
+    logprobs, entropies = request.results
     return ExactOutput(
-        logprobs=output.logits[0],
-        entropy=output.logits[1].detach() if entropy else None,
+        logprobs=logprobs + (output.logits - output.logits.detach()),
+        entropy=entropies if entropy else None,
         aux_loss=getattr(output, "aux_loss", None),
     )

@@ -4,6 +4,7 @@ Decoder layers keep their forward: their sums and multipliers round as the sampl
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from trainer_bridge.batching import Batch
 from trainer_bridge.exact import dense, experts, head
 from trainer_bridge.exact.attention import attend
 from trainer_bridge.exact.layout import Layout, sequence_lengths
-from trainer_bridge.exact.support import head_dim, refusal, whole
+from trainer_bridge.exact.support import head_dim, refusal
+from trainer_bridge.exact.weights import merged, whole
 
 
 class Decoder:
@@ -65,7 +67,9 @@ def attention(
     kernels: Kernels, module: Any, hidden_states: Tensor, *_: Any, layout: Layout, **__: Any
 ) -> tuple[Tensor, None]:
     x, parts = hidden_states.flatten(0, 1), (module.q_proj, module.k_proj, module.v_proj)
-    weight = torch.cat([whole(part.weight).to(x.dtype) for part in parts])
+    if x.dtype != layout.cos_sin.dtype:
+        raise refusal(f"a wrapper, such as FSDP2's policy, that casts activations to {x.dtype}")
+    weight = torch.cat([merged(part).to(x.dtype) for part in parts])
     bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
     norms = None
     if hasattr(module, "q_norm"):
@@ -77,7 +81,7 @@ def attention(
 
 
 def linear(kernels: Kernels, module: Any, x: Tensor) -> Tensor:
-    return dense.linear(kernels, x, whole(module.weight), module.bias)
+    return dense.linear(kernels, x, merged(module), module.bias)
 
 
 def norm(kernels: Kernels, module: Any, hidden_states: Tensor) -> Tensor:
@@ -85,13 +89,15 @@ def norm(kernels: Kernels, module: Any, hidden_states: Tensor) -> Tensor:
 
 
 def mlp(kernels: Kernels, module: Any, x: Tensor) -> Any:
-    gate_up = torch.cat([whole(p.weight).to(x.dtype) for p in (module.gate_proj, module.up_proj)])
+    gate_up = torch.cat([merged(p).to(x.dtype) for p in (module.gate_proj, module.up_proj)])
     return module.down_proj(dense.gated_linear(kernels, x, gate_up))
 
 
 def stacked_experts(
     kernels: Kernels, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
+    if top_k_weights.dtype != torch.float32:
+        raise refusal("FSDP2 narrowing the gates: shard experts with cast_forward_inputs=False")
     weights = whole(module.gate_up_proj), whole(module.down_proj)
     return experts.experts(kernels, hidden_states, top_k_index, top_k_weights, *weights)
 
@@ -125,19 +131,30 @@ class Router:
         return experts.route(self.kernels, x, weight, master, routes, renormalize)
 
 
+@dataclass
+class Request:
+    batch: Batch
+    entropy: bool
+    results: list[Tensor] = field(default_factory=list)
+
+
 class Head:
-    """Float32 logits or, while `request` is set, that batch's log-probabilities and entropies."""
+    """Gives float32 logits or, while `request` is set, that batch's log-probabilities."""
 
     def __init__(self, kernels: Kernels, module: Any, scale: float) -> None:
         self.kernels, self.module, self.scale = kernels, module, scale
-        self.request: tuple[Batch, bool] | None = None
+        self.request: Request | None = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        weight = whole(self.module.weight)
         with torch.autocast(hidden.device.type, enabled=False):
-            if self.request is None:
+            weight, request = merged(self.module), self.request
+            if request is None:
                 return dense.linear(self.kernels, hidden, weight, dtype=torch.float32)
-            return torch.stack(head.score(self.kernels, hidden, weight, self.scale, *self.request))
+            logprobs, entropy = head.score(
+                self.kernels, hidden, weight, self.scale, request.batch, request.entropy
+            )
+        request.results += logprobs.detach(), entropy
+        return logprobs / self.scale  # The model goes on to scale what it takes for logits.
 
 
 FORWARDS: dict[str, Callable[..., Any]] = {

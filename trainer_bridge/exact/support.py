@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from sampler_kernels.attention_plan import MAX_GROUP
@@ -31,8 +31,10 @@ def language_model(model: nn.Module) -> Any:
 def check_model(model: Any) -> None:
     _check_config(model.config)
     for name, module in model.named_modules():
-        if hasattr(module, "base_layer") or hasattr(module, "modules_to_save"):
-            raise refusal(f"the PEFT adapter on {name}")
+        if hasattr(module, "modules_to_save"):
+            raise refusal(f"PEFT's modules_to_save, on {name}")
+        if hasattr(module, "base_layer"):
+            _check_adapter(name, module)
         # FSDP2 swaps a module's class for a subclass.
         kind = next(c for c in type(module).__mro__ if not c.__name__.startswith("FSDP"))
         own = kind.__module__.startswith(f"transformers.models.{model.config.model_type}.")
@@ -42,17 +44,22 @@ def check_model(model: Any) -> None:
         raise refusal(f"a model that is spread over {', '.join(sorted(devices))}")
 
 
-def whole(weight: Tensor) -> Tensor:
-    if hasattr(weight, "full_tensor"):
-        raise refusal(
-            "weights that stay sharded while in use: tensor or expert parallelism, or "
-            "fully_shard on a single projection or head norm"
-        )
-    return weight
-
-
 def head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
+def _check_adapter(name: str, layer: Any) -> None:
+    if not (hasattr(layer, "lora_A") and type(layer).__name__ == "Linear"):
+        raise refusal(f"the adapter on {name}, only LoRA on linear layers")
+    unsupported = {
+        "a variant such as DoRA": layer.lora_variant,
+        "lora_bias": any(layer.lora_bias.values()),
+        "lora_dropout": any(isinstance(d, nn.Dropout) for d in layer.lora_dropout.values()),
+        "FSDP2": any(hasattr(weight, "full_tensor") for weight in layer.parameters()),
+    }
+    for feature, used in unsupported.items():
+        if used:
+            raise refusal(f"LoRA with {feature}, on {name}")
 
 
 def _check_config(config: Any) -> None:

@@ -23,6 +23,14 @@ def random_batch(model, layout="right", lengths=((5, 9), (3, 1), (60, 11)), **fi
     return collate(rollouts, layout=layout).to(next(model.parameters()).device)
 
 
+def with_lora(model, **options):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    defaults = {"target_modules": ["q_proj", "v_proj", "o_proj"], "init_lora_weights": False}
+    return get_peft_model(model, LoraConfig(r=4, **defaults | options))
+
+
 def stock(model, batch):
     return token_logprobs(model(**batch.model_inputs()).logits, batch)
 

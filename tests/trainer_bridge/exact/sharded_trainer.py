@@ -15,8 +15,10 @@ from trainer_bridge import make_exact
 
 def shard(model, *more):
     mesh = init_device_mesh(model.device.type, (dist.get_world_size(),))
+    # As accelerate sets it: outputs are narrowed too.
+    policy = MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.bfloat16)
     for module in (*more, *model.model.layers, model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        fully_shard(module, mesh=mesh, mp_policy=policy)
 
 
 def compare(device, family):
@@ -34,6 +36,11 @@ def compare(device, family):
             assert torch.equal(logprobs, expected)
             for name, gradient in gradients.items():
                 assert (shards[name].full_tensor() - gradient).norm() < 0.02 * gradient.norm(), name
+
+    apart = tiny_model("qwen2_moe").to(device)
+    shard(apart, apart.model.layers[0].mlp.experts)
+    with make_exact(apart, **options), pytest.raises(ValueError, match="narrowing the gates"):
+        exact(apart, batch)
 
     with make_exact(late, **options), pytest.raises(ValueError, match="after fully_shard"):
         shard(late)

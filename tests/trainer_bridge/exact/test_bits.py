@@ -7,7 +7,7 @@ import torch
 from tests.engines import random_tokens
 from tests.servers import serve
 from tests.tiny import save_tiny
-from tests.trainer_bridge.exact.cases import differentiate, exact
+from tests.trainer_bridge.exact.cases import differentiate, exact, with_lora
 from trainer_bridge import SamplerClient, collate, make_exact, replay_routes
 
 TRITON = ("--moe-backend", "triton", "--attention-backend", "triton")
@@ -57,7 +57,13 @@ def test_every_layout_agrees_across_steps_and_syncs(tmp_path):
     model.gradient_checkpointing_enable()
     flags = ("--device", "cuda", "--dtype", "bfloat16", "--kv-tokens", 16384)
     with serve(tmp_path, *flags) as server, SamplerClient(server.address) as client:
-        make_exact(model, dtype=torch.bfloat16)
+        undo = make_exact(model, dtype=torch.bfloat16)
         prompts = [random_tokens(length) for length in (1, 2, 63, 300)]
         settings = {"n": 2, "max_new_tokens": [1, 299, 70, 250], "temperature": 0.7}
         train_and_compare(client, model, prompts, ["right", "left", "packed"], **settings)
+
+        undo.close()
+        adapted = with_lora(model.bfloat16())
+        client.sync_weights(adapted)
+        make_exact(adapted)
+        train_and_compare(client, adapted, prompts, ["packed"], **settings)

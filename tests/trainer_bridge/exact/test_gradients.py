@@ -6,7 +6,14 @@ import pytest
 import torch
 
 from tests.tiny import FAMILIES, tiny_model
-from tests.trainer_bridge.exact.cases import assert_close, differentiate, exact, random_batch, stock
+from tests.trainer_bridge.exact.cases import (
+    assert_close,
+    differentiate,
+    exact,
+    random_batch,
+    stock,
+    with_lora,
+)
 from trainer_bridge import exact_logprobs, make_exact
 from trainer_bridge.exact import head
 
@@ -45,6 +52,15 @@ def test_frozen_parameters_are_skipped(trained):
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(trained in name)
     assert_matches_stock(model, random_batch(model))
+
+
+def test_lora_adapters_learn_and_can_be_disabled():
+    targets = ["k_proj", "o_proj", "up_proj", "down_proj", "lm_head"]
+    model = with_lora(tiny_model("llama"), target_modules=targets)
+    batch = random_batch(model)
+    assert_matches_stock(model, batch)
+    with model.disable_adapter(), make_exact(model, **ON_TORCH):
+        assert_close(exact(model, batch), stock(tiny_model("llama"), batch))
 
 
 @pytest.mark.parametrize("truncated", [False, True])

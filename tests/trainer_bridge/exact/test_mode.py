@@ -9,7 +9,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from sampler.model.spec import supported_families
 from tests.tiny import tiny_model
-from tests.trainer_bridge.exact.cases import assert_close, differentiate, exact, random_batch, stock
+from tests.trainer_bridge.exact.cases import (
+    assert_close,
+    differentiate,
+    exact,
+    random_batch,
+    stock,
+    with_lora,
+)
 from trainer_bridge import exact_logprobs, make_exact, replay_routes
 from trainer_bridge.exact.support import FAMILIES
 
@@ -126,6 +133,25 @@ def test_models_that_it_cannot_make_exact_are_refused(model):
 def test_inputs_that_it_cannot_make_exact_are_refused(model, inputs, cause):
     with make_exact(model, **ON_TORCH), pytest.raises(ValueError, match=cause):
         model(IDS, **inputs)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"lora_dropout": 0.1}, "lora_dropout"),
+        ({"use_dora": True}, "DoRA"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"target_parameters": ["mlp.experts.down_proj"]}, r"mlp\.experts, only LoRA on linear"),
+    ],
+)
+def test_adapters_that_are_no_plain_sum_are_refused(model, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        make_exact(with_lora(model, **options), **ON_TORCH)
+
+
+def test_an_adapter_added_later_is_refused(model):
+    with make_exact(model, **ON_TORCH), pytest.raises(ValueError, match="added after make_exact"):
+        exact_logprobs(with_lora(model), random_batch(model))
 
 
 def test_generate_is_refused(model):

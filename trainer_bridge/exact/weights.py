@@ -1,0 +1,26 @@
+"""A module's weight as the sampler receives it from a sync."""
+
+from typing import Any
+
+from torch import Tensor
+
+from trainer_bridge.exact.support import refusal
+
+
+def whole(weight: Tensor) -> Tensor:
+    if hasattr(weight, "full_tensor"):
+        raise refusal(
+            "weights that stay sharded while in use: tensor or expert parallelism, or "
+            "fully_shard on a single projection or head norm"
+        )
+    return weight
+
+
+def merged(linear: Any) -> Tensor:
+    """LoRA terms are added to the weight in float32, not to the product as PEFT does."""
+    weight = whole(linear.weight)
+    if hasattr(linear, "base_layer") and not (linear.merged or linear.disable_adapters):
+        for adapter in linear.active_adapters:
+            if adapter in linear.lora_A:
+                weight = weight.float() + linear.get_delta_weight(adapter)
+    return weight
