@@ -15,8 +15,6 @@ from tests.tiny import reference
 from tests.trainer_bridge.digits import save_digit_model
 from trainer_bridge import SamplerClient
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="compares float32 CPU runs")
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -29,6 +27,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def address(folder):
+    if torch.cuda.is_available():
+        pytest.skip("compares float32 runs on a CPU")
     with serve(folder, "--kv-tokens", 8192) as server:
         yield server.address
 
@@ -100,6 +100,14 @@ def test_asynchronous_lora_training_lags_by_at_most_the_given_steps(folder, addr
     assert max(column(tmp_path, "kl")) > 1e-9
     with SamplerClient(address) as client:
         assert client.status().weight_version == 4
+
+
+@pytest.mark.gpu
+def test_taking_turns_on_one_gpu_leaves_no_mismatch(folder, tmp_path):
+    sampler = "--dtype bfloat16 --kv-tokens 8192"
+    grpo.main(flags(folder, tmp_path, "--sleep", "--sampler-flags", sampler))
+    assert column(tmp_path, "max_gap") == [0, 0, 0, 0]
+    assert max(column(tmp_path, "gradient_norm")) > 0
 
 
 def test_version_1_checkpoints_stay_readable_and_newer_ones_are_refused(tmp_path):

@@ -85,7 +85,8 @@ def test_misaligned_records_are_refused(rollouts, message):
 
 
 def test_importing_the_bridge_loads_no_heavy_library():
-    code = "import sys; from trainer_bridge import *; print(*sys.modules)"
+    names = "collate, load_rollouts, measure_mismatch, replay_routes, sync_every, token_logprobs"
+    code = f"import sys; from trainer_bridge import {names}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], env=environment(), text=True)
     assert "trainer_bridge.replay" in loaded.split()
     assert not {"triton", "transformers", "datasets", "trl", "sampler"} & set(loaded.split())

@@ -6,8 +6,19 @@ import pytest
 import torch
 
 import trainer_bridge.logprobs
+from tests.servers import serve
+from tests.tiny import save_tiny
 from tests.trainer_bridge.rollouts import make_rollout
-from trainer_bridge import Mismatch, collate, measure_mismatch, token_logprobs
+from trainer_bridge import (
+    Mismatch,
+    SamplerClient,
+    collate,
+    load_rollouts,
+    measure_mismatch,
+    replay_routes,
+    save_rollouts,
+    token_logprobs,
+)
 
 
 @pytest.mark.parametrize("chunk", [2**26, 400])
@@ -39,6 +50,23 @@ def test_values_and_gradients_follow_each_rollouts_own_sampling(monkeypatch, chu
         torch.testing.assert_close(*gradients)
     with pytest.raises(ValueError, match="miss completion tokens"):
         token_logprobs(logits[:, 2:], batch)
+
+
+def test_a_real_samplers_rollouts_have_ratio_one_under_any_sampling(tmp_path):
+    model = save_tiny(tmp_path, "qwen2_moe")
+    settings = [{"top_p": 0.5}, {"top_k": 4, "temperature": 2}, {"temperature": 0, "top_k": 2}, {}]
+    with serve(tmp_path, "--kv-tokens", 2048) as server, SamplerClient(server.address) as client:
+        calls = [
+            client.generate([[5], [6, 7, 8]], n=2, max_new_tokens=9, seed=0, routes=True, **setting)
+            for setting in settings
+        ]
+    save_rollouts(tmp_path / "r.parquet", (r for call in calls for group in call for r in group))
+    for layout in ("right", "left", "packed"):
+        batch = collate(load_rollouts(tmp_path / "r.parquet"), layout=layout)
+        with replay_routes(model, batch.routes) as choices:
+            logprobs = token_logprobs(model(**batch.model_inputs()).logits, batch)
+        report = measure_mismatch(logprobs, batch, router_choices=choices)
+        assert report.tokens > 100 and report.max_gap < 1e-4 and report.routes_differing < 0.01
 
 
 def test_a_token_that_left_the_support_takes_its_last_place():
