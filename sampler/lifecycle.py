@@ -99,7 +99,7 @@ class Lifecycle:
         `declare` runs before generation is disturbed, so that it can refuse the update.
         """
         started, self._updating = time.monotonic(), True
-        assembly = Assembly(self.engine.runner.weight_map, self.weight_bytes)
+        assembly = self._new_assembly()
         update = Update(assembly=assembly, mode=mode)
         try:
             if self._asleep:
@@ -161,6 +161,9 @@ class Lifecycle:
         self._storage.drop_backup()
         self._asleep = False
         self._settle()
+
+    def _new_assembly(self) -> Assembly:
+        return Assembly(self.engine.runner.weight_map, self.weight_bytes)
 
     def _stage(self, update: Update, stagings: Sequence[Staging]) -> None:
         if self._unusable and "in_place" in stagings:  # There is no old version to protect.

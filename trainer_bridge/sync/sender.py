@@ -98,7 +98,7 @@ class WeightSender:
     ) -> SyncReport:
         with ExitStack() as stack:
             try:
-                size = transports.bucket_size(name, settings, sampler)
+                size = transports.bucket_size(name, settings, contents.device, sampler)
                 kind = transports.TRANSPORTS[name]
                 transport = kind(size, contents.device, settings, self._kept, stack)
                 left = started + settings.seconds - time.monotonic()

@@ -14,7 +14,8 @@ from trainer_bridge.sync.call import UpdateCall
 from trainer_bridge.sync.options import Settings
 from trainer_bridge.sync.packing import Packed
 
-_BUCKET_BYTES = {"grpc": 4 * 2**20, "nccl": 256 * 2**20, "ipc": 2**30}
+# Two processes take turns on a GPU, which costs about a millisecond for each IPC chunk.
+_BUCKET_BYTES = {"grpc": 4 * 2**20, "nccl": 256 * 2**20, "ipc": 2 * 2**30}
 _GRPC_CHUNKS_IN_FLIGHT = 6
 
 
@@ -60,6 +61,12 @@ class Transport:
 
 
 class Grpc(Transport):
+    def allocate(self, size: int, stack: ExitStack) -> None:
+        super().allocate(size, stack)
+        self._pinned = None
+        if self.bucket.is_cuda:
+            self._pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
     def connect(self, call: UpdateCall, begun: pb.Begun) -> None:
         # Each chunk moves to the new base as it is sent, so there is one copy in all.
         self._old_base = self.kept.base if begun.has_base else {}
@@ -74,8 +81,10 @@ class Grpc(Transport):
             self.kept.base[tuple(chunk.layout)] = data
             if changes is not None:
                 request.chunk.sparse, data = True, changes
+        if self._pinned is not None:
+            data = self._pinned[: len(data)].copy_(data)
         call.wait(_GRPC_CHUNKS_IN_FLIGHT - 1)
-        call.send(request, data.cpu().numpy().data)
+        call.send(request, data.numpy().data)
 
 
 class Ipc(Transport):
@@ -144,8 +153,13 @@ def choose(settings: Settings, device: torch.device, sampler: pb.DescribeRespons
     return asked
 
 
-def bucket_size(transport: str, settings: Settings, sampler: pb.DescribeResponse) -> int:
+def bucket_size(
+    transport: str, settings: Settings, device: torch.device, sampler: pb.DescribeResponse
+) -> int:
     size = min(settings.bucket_bytes or _BUCKET_BYTES[transport], sampler.weight_bytes)
     if transport == "grpc":
         size = min(size, MAX_MESSAGE_BYTES // 2)
+    elif not settings.bucket_bytes:
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        size = min(size, (torch.cuda.mem_get_info(device)[0] + cached) // 2)
     return chunks.padded(size)

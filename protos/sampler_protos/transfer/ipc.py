@@ -37,12 +37,12 @@ def export_bucket(size: int, device: torch.device) -> Iterator[tuple[Tensor, byt
     pointer, handle = c_uint64(), _Handle()
     if torch.cuda.mem_get_info(device)[0] < 2 * size:
         torch.cuda.empty_cache()
-    _call(device, "cuMemAlloc_v2", byref(pointer), c_size_t(size + -size % _BLOCK_BYTES))
+    call_driver(device, "cuMemAlloc_v2", byref(pointer), c_size_t(size + -size % _BLOCK_BYTES))
     try:
-        _call(device, "cuIpcGetMemHandle", byref(handle), pointer)
+        call_driver(device, "cuIpcGetMemHandle", byref(handle), pointer)
         yield _wrap(pointer, size, device), bytes(handle)
     finally:
-        _call(device, "cuMemFree_v2", pointer)
+        call_driver(device, "cuMemFree_v2", pointer)
 
 
 @contextmanager
@@ -51,12 +51,12 @@ def import_bucket(handle: bytes, device: torch.device) -> Iterator[Tensor]:
     if len(handle) != ctypes.sizeof(_Handle):
         raise invalid(f"a CUDA IPC handle has 64 bytes, not {len(handle)}")
     pointer, size, opaque = c_uint64(), c_size_t(), _Handle.from_buffer_copy(handle)
-    _call(device, "cuIpcOpenMemHandle_v2", byref(pointer), opaque, _LAZY_ENABLE_PEER_ACCESS)
+    call_driver(device, "cuIpcOpenMemHandle_v2", byref(pointer), opaque, _LAZY_ENABLE_PEER_ACCESS)
     try:
-        _call(device, "cuMemGetAddressRange_v2", byref(c_uint64()), byref(size), pointer)
+        call_driver(device, "cuMemGetAddressRange_v2", byref(c_uint64()), byref(size), pointer)
         yield _wrap(pointer, size.value, device)
     finally:
-        _call(device, "cuIpcCloseMemHandle", pointer)
+        call_driver(device, "cuIpcCloseMemHandle", pointer)
 
 
 def _wrap(pointer: c_uint64, size: int, device: torch.device) -> Tensor:
@@ -72,10 +72,11 @@ def _driver() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError as error:
-        raise SamplerError(grpc.StatusCode.ABORTED, f"CUDA IPC is missing: {error}") from None
+        raise SamplerError(grpc.StatusCode.ABORTED, f"no CUDA driver: {error}") from None
 
 
-def _call(device: torch.device, function: str, *arguments: object) -> None:
+def call_driver(device: torch.device, function: str, *arguments: object) -> None:
+    """Unlike a failure in CUDA's runtime, one here leaves nothing for torch to trip over."""
     with torch.cuda.device(device):
         # Ends this stream's use of the memory, and makes the device's context this thread's.
         torch.cuda.current_stream().synchronize()
@@ -84,4 +85,4 @@ def _call(device: torch.device, function: str, *arguments: object) -> None:
         name = c_char_p()
         _driver().cuGetErrorName(code, byref(name))
         cause = name.value.decode() if name.value else code
-        raise SamplerError(grpc.StatusCode.ABORTED, f"CUDA IPC failed in {function}: {cause}")
+        raise SamplerError(grpc.StatusCode.ABORTED, f"{function} failed: {cause}")

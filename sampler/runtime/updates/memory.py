@@ -1,6 +1,10 @@
 """Where weights are kept while they are not serving: a stage, or the host during sleep."""
 
+import logging
+import mmap
 from collections.abc import Sequence
+from contextlib import ExitStack
+from ctypes import c_size_t, c_void_p
 from typing import Literal
 
 import numpy as np
@@ -8,7 +12,12 @@ import psutil
 import torch
 from torch import Tensor
 
+from sampler_protos.errors import SamplerError
+from sampler_protos.transfer.ipc import call_driver
+
 Staging = Literal["host", "kv_pool", "gpu", "in_place"]
+
+log = logging.getLogger(__name__)
 
 
 def _free_host_bytes() -> int:
@@ -18,7 +27,10 @@ def _free_host_bytes() -> int:
 
 def _host_bytes(size: int) -> Tensor:
     # NumPy asks for huge pages, which makes the first write several times faster.
-    return torch.from_numpy(np.empty(size, np.uint8))
+    memory = np.empty(size + 2 * mmap.PAGESIZE, np.uint8)
+    # Whole pages of its own, since pinning works by the page.
+    start = -memory.ctypes.data % mmap.PAGESIZE
+    return torch.from_numpy(memory[start : start + size])
 
 
 class Stages:
@@ -27,6 +39,7 @@ class Stages:
     def __init__(self, size: int, device: torch.device) -> None:
         self._size, self._device = size, device
         self._host: Tensor | None = None  # Kept: fresh pages cost as much as the transfer.
+        self._pinning = ExitStack()
 
     def take(self, choices: Sequence[Staging], kv_pool: Tensor) -> tuple[Staging, Tensor | None]:
         """The first of `choices` that has room, and its uint8 memory."""
@@ -35,6 +48,7 @@ class Stages:
                 case "host" if self._host is not None or self._size <= _free_host_bytes():
                     if self._host is None:
                         self._host = _host_bytes(self._size)
+                        self._pin(self._host)
                     return staging, self._host
                 case "kv_pool" if self._size <= len(kv_pool):
                     return staging, kv_pool
@@ -46,7 +60,18 @@ class Stages:
         raise MemoryError(f"staging {choices[0]!r} has no room for {self._size:,} bytes")
 
     def release(self) -> None:
+        self._pinning.close()
         self._host = None
+
+    def _pin(self, host: Tensor) -> None:
+        """Shortens the commit. Torch would round the size up to a power of two, and keep it."""
+        if self._device.type == "cuda":
+            device, start = self._device, c_void_p(host.data_ptr())
+            try:
+                call_driver(device, "cuMemHostRegister_v2", start, c_size_t(len(host)), 0)
+                self._pinning.callback(call_driver, device, "cuMemHostUnregister", start)
+            except SamplerError as error:
+                log.warning("Commits will be slower, from a stage that is not pinned: %s", error)
 
     def _free_gpu_bytes(self) -> int:
         return torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else 0

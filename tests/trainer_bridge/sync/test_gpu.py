@@ -171,7 +171,7 @@ def test_a_handle_that_cannot_be_opened_falls_back_with_a_warning(gpu, monkeypat
 
     monkeypatch.setattr(ipc, "export_bucket", unusable)
     with SamplerClient(gpu.server.address) as client:
-        with refused("ABORTED", "CUDA IPC failed"):
+        with refused("ABORTED", "cuIpcOpenMemHandle_v2 failed"):
             client.sync_weights(gpu.b, transport="ipc")
         with pytest.warns(UserWarning, match="syncing over gRPC"):
             client.sync_weights(gpu.b.named_parameters())
