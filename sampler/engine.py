@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from queue import SimpleQueue
@@ -13,15 +14,16 @@ import torch
 from sampler.errors import NotServingError
 from sampler.model.checkpoint import Checkpoint
 from sampler.options import EngineOptions
+from sampler.runtime.ranks.runner import LeadRunner
+from sampler.runtime.ranks.startup import start_ranks
 from sampler.runtime.runner import Launched
-from sampler.runtime.startup import start_runner
 from sampler.scheduling.admission import Capacity
 from sampler.scheduling.pages import PagePool
 from sampler.scheduling.plan import Step
-from sampler.scheduling.requests import Completion, Request
+from sampler.scheduling.requests import Completion, FinishReason, Request
 from sampler.scheduling.route_log import RouteLog
 from sampler.scheduling.scheduler import Scheduler
-from sampler.scheduling.sequence import Job
+from sampler.scheduling.sequence import Job, Routes
 from sampler.status import EngineStatus
 from sampler_kernels.operands import PAGE
 
@@ -44,7 +46,7 @@ class Engine:
         self.options = options
         self.spec = spec = checkpoint.spec
         self.folder = checkpoint.folder
-        self.runner = start_runner(options, checkpoint)
+        self.runner = start_ranks(options, checkpoint)
         limits, pages = self.runner.limits, self.runner.pages
         self.scheduler = Scheduler(
             PagePool(pages, PAGE),
@@ -63,6 +65,8 @@ class Engine:
         )
         self.weight_version = 0
         self.crashed: Future[BaseException] = Future()
+        self.observers: list[Callable[[Routes], None]] = []
+        """Each is shown every step's routes, on the step loop. Change the list only there."""
         self._in_flight: tuple[Step, Launched] | None = None
         self._refusal: str | None = None
         self._suspended = False
@@ -74,6 +78,8 @@ class Engine:
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="step loop", daemon=True)
         self._thread.start()
+        if isinstance(self.runner, LeadRunner):
+            self.runner.group.watch.arm(options.rank_timeout, self._crash)
 
     def submit(
         self, requests: Sequence[Request], deliver: Callable[[list[Completion]], None]
@@ -86,8 +92,10 @@ class Engine:
         job = Job(deliver)
         for index, request in enumerate(requests):
             job.add(index, request, self._capacity.max_model_len)
-        if not self._post(partial(self._accept, job)):
-            raise NotServingError("the engine has stopped")
+        with self._door:  # A job must not slip in after `refuse` and the `abort` that follows it.
+            if self._closed or self._refusal is not None:
+                raise NotServingError(self._refusal or "the engine has stopped")
+            self._commands.put(_Command(partial(self._accept, job), None))
         return job
 
     def cancel(self, job: Job) -> None:
@@ -103,13 +111,15 @@ class Engine:
 
         self._post(drop)
 
-    def stop(self, job: Job, request_index: int, sample_index: int) -> None:
-        """End one sample with "stop", if it has not ended yet."""
+    def stop(
+        self, job: Job, request_index: int, sample_index: int, reason: FinishReason = "stop"
+    ) -> None:
+        """End one sample, if it has not ended yet."""
 
         def finish() -> None:
             if sequence := job.unfinished.get((request_index, sample_index)):
                 was_waiting = not sequence.pages
-                self.scheduler.finish(sequence, "stop")
+                self.scheduler.finish(sequence, reason)
                 if was_waiting:
                     self.scheduler.purge_waiting()
 
@@ -174,7 +184,8 @@ class Engine:
 
     def refuse(self, reason: str | None) -> None:
         """While there is a reason, `submit` raises it."""
-        self._refusal = reason
+        with self._door:
+            self._refusal = reason
 
     def status(self) -> EngineStatus:
         scheduler, kernels = self.scheduler, self.runner.decoder.kernels
@@ -197,7 +208,11 @@ class Engine:
 
     def close(self) -> None:
         self._post(self._shut_door)
-        self._thread.join()
+        # The step loop may be stuck in a collective with a rank that has failed.
+        while self._thread.is_alive() and not self.crashed.done():
+            self._thread.join(0.1)
+        if isinstance(self.runner, LeadRunner):
+            self.runner.close(orderly=not self.crashed.done())
 
     def _post(self, action: Callable[[], Any], outcome: "Future[Any] | None" = None) -> bool:
         with self._door:
@@ -208,6 +223,11 @@ class Engine:
     def _shut_door(self) -> None:
         with self._door:
             self._closed = True
+
+    def _crash(self, error: BaseException) -> None:
+        self._shut_door()
+        with suppress(InvalidStateError):  # The first cause stands.
+            self.crashed.set_result(error)
 
     def _accept(self, job: Job) -> None:
         if self._parked is None:
@@ -223,7 +243,7 @@ class Engine:
                 self._step()
                 self._obey()
         except BaseException as error:
-            self.crashed.set_result(error)
+            self._crash(error)
         finally:
             self._shut_door()
             left = [self._commands.get().outcome for _ in range(self._commands.qsize())]
@@ -236,14 +256,17 @@ class Engine:
         if self.scheduler.short_of_pages():
             self._settle()
         step = None if self._suspended else self.scheduler.schedule()
-        launched = step and (step, self.runner.launch(step.plan()))
+        launched = (step, self.runner.launch(step.plan())) if step else None
         self._settle()
         self._in_flight = launched
 
     def _settle(self) -> None:
         if self._in_flight:
             (step, launched), self._in_flight = self._in_flight, None
-            self.scheduler.record(step, launched.plan, launched.result(), self.weight_version)
+            result = launched.result()
+            self.scheduler.record(step, launched.plan, result, self.weight_version)
+            for observe in self.observers:
+                observe(result.routes)
         self._deliver()
 
     def _deliver(self) -> None:

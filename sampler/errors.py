@@ -15,3 +15,7 @@ class NotServingError(Exception):
 
 class WeightError(Exception):
     """Tensors from a checkpoint or a trainer do not fit the model."""
+
+
+class RankError(Exception):
+    """An expert-parallel rank has died or hangs, and the server cannot go on."""

@@ -1,6 +1,7 @@
 """What the operator chooses when the engine starts."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,3 +25,13 @@ class EngineOptions:
     """Tokens in one step, which sets the prefill chunk; by default 8192 on a GPU, 1024 on a CPU."""
     prefix_cache: bool = True
     cuda_graphs: bool = True
+    expert_parallel: int = 1
+    """Ranks that share the experts."""
+    placement: Path | None = None
+    """A plan; by default each rank holds an equal run of experts."""
+    max_experts: int | None = None
+    """Room on each rank, per layer; by default only what the placement needs."""
+    rebalance_seconds: float = 0.0
+    """Between checks for a better placement; 0 for none."""
+    rank_timeout: float = 30.0
+    """Seconds of silence after which a rank counts as hung."""

@@ -16,7 +16,10 @@ COMMANDS = [
     "status",
     "env",
     "tune",
+    "trace",
+    "profile",
     "place",
+    "move",
     "report",
 ]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sampler.options import EngineOptions
+from sampler.parallel.launch import torchrun_seat
 from sampler.serving.access import Access, read_token
 from sampler.serving.limits import QueueLimits
 from sampler.serving.server import ServerOptions, serve
@@ -33,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("--prefix-cache", "reuse the KV of earlier prompts", action=argparse.BooleanOptionalAction)
     flag("--cuda-graphs", "replay captured steps", action=argparse.BooleanOptionalAction)
 
+    flag = _group(parser, "expert parallelism", EngineOptions)
+    flag("--expert-parallel", "ranks that share the experts, each on its own GPU", type=_count)
+    flag("--placement", "a plan from `place` (default: equal runs of experts)", type=Path)
+    flag("--max-experts", "room on each rank, per layer, for live moves", type=_count)
+    flag("--rebalance-seconds", "look for a better placement this often", type=_seconds)
+    flag("--rank-timeout", "seconds after which a silent rank counts as hung", type=_seconds)
+
     flag = _group(parser, "access", Access)
     flag("--host", "address to listen at")
     flag("--port", "0 picks a free one", type=int)
@@ -55,6 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if (seat := torchrun_seat(args.expert_parallel)) and seat.rank:
+        from sampler.runtime.ranks.follower import follow
+
+        return follow(seat)
+
     def load() -> Backend:
         # torch takes seconds to import, by which time the port is bound and answers "loading".
         from sampler.serving.backend import EngineBackend

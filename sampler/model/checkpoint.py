@@ -34,17 +34,17 @@ class Checkpoint:
         more_eos = _read_json(generation).get("eos_token_id") if generation.exists() else None
         self.spec: ModelSpec = read_spec(self.config, more_eos)
 
-    def load(self, weight_map: WeightMap) -> None:
+    def load(self, weight_map: WeightMap, quiet: bool = False) -> None:
         with ExitStack() as stack:
             try:
-                readers = {}
+                readers: dict[str, Any] = {}
                 for path in self._weight_files():
                     reader = stack.enter_context(safe_open(path, "pt"))
                     readers |= dict.fromkeys(reader.keys(), reader)
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from error
             try:
-                _copy_tensors(readers, weight_map)
+                _copy_tensors(readers, weight_map, quiet)
             except WeightError as error:
                 raise StartupError(f"{self.folder} does not fit its config: {error}") from error
 
@@ -63,9 +63,11 @@ class Checkpoint:
         return [self.folder / name for name in names]
 
 
-def _copy_tensors(readers: dict[str, Any], weight_map: WeightMap) -> None:
+def _copy_tensors(readers: dict[str, Any], weight_map: WeightMap, quiet: bool) -> None:
     weight_map.check({name: reader.get_slice(name).get_shape() for name, reader in readers.items()})
-    for name in track(readers, "Loading weights", console=Console(stderr=True)):
+    for name in track(readers, "Loading weights", console=Console(stderr=True), disable=quiet):
+        if not weight_map.pieces(name):
+            continue
         tensor = readers[name].get_tensor(name)
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise WeightError(f"{name} is {tensor.dtype}, and quantized weights are not supported")

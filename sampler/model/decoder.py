@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from sampler.model.spec import ModelSpec
 from sampler.model.weights import Layer, Mlp, Weights
+from sampler.parallel.shard import Shard
 from sampler_kernels.backends import Kernels
 from sampler_kernels.operands import AttentionBatch, HeadNorms, Mix
 
@@ -30,6 +31,8 @@ class Decoder:
     weights: Weights
     kernels: Kernels
     cos_sin: Tensor
+    shard: Shard | None = None
+    """Present if other ranks hold some of the experts."""
 
     def hidden_states(self, rows: Rows, kv: Tensor) -> Tensor:
         """[T, H], after the final norm. `kv` is [layers, 2, pages, KV heads, PAGE, D]."""
@@ -38,7 +41,7 @@ class Decoder:
         residual = functional.embedding(rows.tokens, self.weights.embedding)
         if spec.embedding_scale != 1:
             residual *= spec.embedding_scale
-        routes = iter(rows.routes.unbind(1))
+        routes = enumerate(rows.routes.unbind(1))
         delta: Tensor | Mix | None = None
         for layer, cache in zip(self.weights.layers, kv, strict=False):
             residual, x = add_norm(residual, delta, layer.attention_norm, eps, scale)
@@ -47,7 +50,7 @@ class Decoder:
             if layer.router is None:
                 delta = self._mlp(x, layer.mlp)
             else:
-                delta = self._experts(x, layer, next(routes), rows.slots)
+                delta = self._experts(x, layer, *next(routes), rows.slots)
         return add_norm(residual, delta, self.weights.norm, eps, scale)[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -71,11 +74,22 @@ class Decoder:
     def _mlp(self, x: Tensor, mlp: Mlp) -> Tensor:
         return self.kernels.linear(self.kernels.linear(x, mlp.gate_up, gated=True), mlp.down)
 
-    def _experts(self, x: Tensor, layer: Layer, routes: Tensor, slots: Tensor) -> Tensor | Mix:
-        kernels = self.kernels
-        routing = kernels.route(x, layer.router, routes, slots, renormalize=self.spec.renormalize)
+    def _experts(
+        self, x: Tensor, layer: Layer, index: int, routes: Tensor, slots: Tensor
+    ) -> Tensor | Mix:
+        kernels, shard = self.kernels, self.shard
+        routing = kernels.route(
+            x, layer.router, routes, slots,
+            renormalize=self.spec.renormalize, local_ids=shard and shard.local_ids[index],
+        )  # fmt: skip
         mix = kernels.moe.experts(x, routing, layer.mlp.gate_up, layer.mlp.down)
-        if layer.shared is None:
+        if shard:
+            routed = shard.total(kernels.combine(mix, torch.float64), x.dtype)
+        elif layer.shared:
+            routed = kernels.combine(mix)
+        else:
             return mix  # The next norm sums it.
+        if layer.shared is None:
+            return routed
         gate = kernels.linear(x, layer.shared_gate).sigmoid()
-        return kernels.combine(mix) + gate * self._mlp(x, layer.shared)
+        return routed + gate * self._mlp(x, layer.shared)

@@ -1,6 +1,7 @@
 """Everything that the decoder needs to know about a model, read from its transformers config."""
 
 import pkgutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Literal
@@ -54,6 +55,14 @@ class ModelSpec:
     """Inner size of an expert that every token uses, behind a sigmoid gate."""
     names: ExpertNames = field(default_factory=ExpertNames)
 
+    @property
+    def moe_signature(self) -> str:
+        """Names the model in traces, profiles and plans, which outlive any one set of weights."""
+        return (
+            f"{len(self.moe_layers)} layers, top {self.top_k} of {self.num_experts} experts "
+            f"of {self.hidden_size} x {self.expert_size}"
+        )
+
 
 def supported_families() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(families.__path__)]
@@ -106,7 +115,7 @@ def _check_settings(config: Any) -> None:
     rope = config.rope_parameters
     window = getattr(config, "sliding_window", None)
     layer_types = set(getattr(config, "layer_types", None) or ())
-    settings = {
+    settings: dict[str, tuple[object, Sequence[object]]] = {
         "quantization_config": (getattr(config, "quantization_config", None), [None]),
         "hidden_act": (config.hidden_act, ["silu", "swish"]),
         "rope_type": (rope.get("rope_type", "default"), ROPE_TYPES),

@@ -1,10 +1,12 @@
 """Where each of transformers' tensors goes, on disk or in memory, per expert or stacked.
 
 Loading and weight updates both go through this map. Every name stands for one run of elements
-of one weight, so coverage is a matter of intervals.
+of one weight, so coverage is a matter of intervals. Where a rank holds only some experts, the
+runs are those of the whole stack, and `pieces` cuts them by the live placement.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from torch import Tensor
 from sampler.errors import WeightError
 from sampler.model.spec import ModelSpec
 from sampler.model.weights import Layer, Mlp, Weights
+from sampler.parallel.shard import Shard
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 DERIVED = ("rotary_emb.inv_freq", "rotary_emb.original_inv_freq")
@@ -33,15 +36,19 @@ class _Run(NamedTuple):
 
 
 class WeightMap:
-    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, shard: Shard | None = None) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Every name that is accepted."""
         self.ties: Mapping[str, str] = {HEAD: EMBEDDING} if spec.tied else {}
         """Names that share storage. Either may be sent; if both are, they must be equal."""
-        self._spec = spec
+        self._spec, self._shard = spec, shard
+        self._stacks: dict[int, tuple[int, Tensor]] = {}
+        """For each whole stack, which has no memory: its MoE layer, and this rank's stack."""
         self._runs: dict[str, _Run] = {}
         self._add(weights.embedding, EMBEDDING)
         for index, layer in enumerate(weights.layers):
+            if shard and layer.router is not None:
+                layer = replace(layer, mlp=self._whole(layer.mlp, spec.moe_layers.index(index)))
             self._add_layer(f"model.layers.{index}.", layer)
         self._add(weights.norm, "model.norm.weight")
         self._add(weights.head, HEAD)
@@ -88,7 +95,14 @@ class WeightMap:
         if name not in self._runs:
             raise WeightError(f"unknown tensor: {name}")
         weight, start, end = self._runs[name]
-        return [Piece(0, weight.view(-1)[start:end])]
+        if not self._shard or id(weight) not in self._stacks:
+            return [Piece(0, weight.view(-1)[start:end])]
+        layer, stack = self._stacks[id(weight)]
+        size, pieces = prod(stack.shape[1:]), []
+        for expert, slot in self._shard.held(layer, range(start // size, -(-end // size))):
+            low, high = max(start - expert * size, 0), min(end - expert * size, size)
+            pieces.append(Piece(expert * size + low - start, stack[slot].view(-1)[low:high]))
+        return pieces
 
     def write(self, name: str, tensor: Tensor) -> None:
         flat = tensor.reshape(-1)
@@ -106,6 +120,14 @@ class WeightMap:
                     whole.add(id(weight))
         return names
 
+    def _whole(self, mlp: Mlp, layer: int) -> Mlp:
+        def stand_in(stack: Tensor) -> Tensor:
+            whole = stack.new_empty((self._spec.num_experts, *stack.shape[1:]), device="meta")
+            self._stacks[id(whole)] = layer, stack
+            return whole
+
+        return Mlp(stand_in(mlp.gate_up), stand_in(mlp.down))
+
     def _add(self, weight: Tensor | None, *names: str) -> None:
         if weight is not None:
             for name in names:
@@ -121,11 +143,12 @@ class WeightMap:
     def _add_layer(self, prefix: str, layer: Layer) -> None:
         spec, attention = self._spec, prefix + "self_attn."
         self._add(layer.attention_norm, prefix + "input_layernorm.weight")
+        heads = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}
         for kind, weight in (("weight", layer.qkv), ("bias", layer.qkv_bias)):
             if weight is not None:
                 self._add_rows(weight, [
-                    (f"{attention}{part}_proj.{kind}", (heads * spec.head_dim, *weight.shape[1:]))
-                    for part, heads in (("q", spec.heads), ("k", spec.kv_heads), ("v", spec.kv_heads))
+                    (f"{attention}{part}_proj.{kind}", (count * spec.head_dim, *weight.shape[1:]))
+                    for part, count in heads.items()
                 ])  # fmt: skip
         self._add(layer.q_norm, attention + "q_norm.weight")
         self._add(layer.k_norm, attention + "k_norm.weight")

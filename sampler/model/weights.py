@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
+from itertools import repeat
 
 import torch
 from torch import Tensor
 
 from sampler.model.spec import ModelSpec
+from sampler.parallel.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,15 @@ class Weights:
         """Every weight, once."""
         return list({id(tensor): tensor for tensor in _walk(self)}.values())
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
+
+    def expert_stacks(self) -> list[tuple[Tensor, Tensor]]:
+        """(gate_up, down) of each MoE layer."""
+        mlps = [layer.mlp for layer in self.layers if layer.router is not None]
+        return [(mlp.gate_up, mlp.down) for mlp in mlps]
+
 
 def _walk(node: object) -> Iterator[Tensor]:
     if isinstance(node, Tensor):
@@ -55,7 +66,10 @@ def _walk(node: object) -> Iterator[Tensor]:
             yield from _walk(child)
 
 
-def allocate_weights(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Weights:
+def allocate_weights(
+    spec: ModelSpec, device: torch.device, dtype: torch.dtype, shard: Shard | None = None
+) -> Weights:
+    slots = iter(shard.room[:, shard.group.rank].tolist()) if shard else repeat(spec.num_experts)
     hidden, dim = spec.hidden_size, spec.head_dim
     q_size, kv_size = spec.heads * dim, spec.kv_heads * dim
 
@@ -77,7 +91,7 @@ def allocate_weights(spec: ModelSpec, device: torch.device, dtype: torch.dtype) 
             out_bias=new(hidden) if spec.out_bias else None,
             mlp_norm=new(hidden),
             router=new(spec.num_experts, hidden, dtype=torch.float32) if sparse else None,
-            mlp=mlp(spec.expert_size, spec.num_experts) if sparse else mlp(spec.dense_size),
+            mlp=mlp(spec.expert_size, next(slots)) if sparse else mlp(spec.dense_size),
             shared=mlp(spec.shared_size) if shared else None,
             shared_gate=new(1, hidden) if shared else None,
         )
@@ -91,7 +105,7 @@ def allocate_weights(spec: ModelSpec, device: torch.device, dtype: torch.dtype) 
     )
 
 
-def randomize(weights: Weights, spec: ModelSpec) -> None:
+def randomize(weights: Weights, spec: ModelSpec, shard: Shard | None = None) -> None:
     """Seeded random weights whose routing is as even as a trained model's.
 
     Small residual writes keep each token's own embedding in charge of its routing. Without
@@ -104,8 +118,15 @@ def randomize(weights: Weights, spec: ModelSpec) -> None:
         writers = layer.out, layer.mlp.down, layer.shared and layer.shared.down
         stds |= dict.fromkeys(map(id, writers), 0.02 / (2 * spec.layers) ** 0.5)
         norms |= set(map(id, (layer.attention_norm, layer.mlp_norm, layer.q_norm, layer.k_norm)))
+    layers = {id(stack): i for i, stacks in enumerate(weights.expert_stacks()) for stack in stacks}
     for tensor in weights.tensors():
+        std = stds.get(id(tensor), 0.02)
         if id(tensor) in norms:
             tensor.fill_(1)
+        elif shard and id(tensor) in layers:  # The same model as on one rank.
+            whole = tensor.new_empty(spec.num_experts, *tensor.shape[1:])
+            whole.normal_(0, std, generator=generator)
+            for expert, slot in shard.held(layers[id(tensor)], range(spec.num_experts)):
+                tensor[slot] = whole[expert]
         else:
-            tensor.normal_(0, stds.get(id(tensor), 0.02), generator=generator)
+            tensor.normal_(0, std, generator=generator)

@@ -1,5 +1,10 @@
 """From options to a loaded, warmed-up runner with its KV pool."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
 import torch
 
 from sampler.errors import StartupError
@@ -8,6 +13,7 @@ from sampler.model.decoder import Decoder
 from sampler.model.weight_map import WeightMap
 from sampler.model.weights import allocate_weights, randomize
 from sampler.options import EngineOptions
+from sampler.parallel.shard import Shard
 from sampler.runtime.memory import GIB, free_bytes, pool_pages
 from sampler.runtime.runner import Runner, StepLimits
 from sampler_kernels.attention_plan import MAX_GROUP
@@ -19,19 +25,36 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 
 def start_runner(options: EngineOptions, checkpoint: Checkpoint) -> Runner:
-    device = choose_device(options.device)
-    dtype = choose_dtype(options.dtype, device, checkpoint)
-    limits = _step_limits(options, device, checkpoint)
-    try:
-        decoder = _new_decoder(options, checkpoint, device, dtype, limits.length)
-        weight_map = WeightMap(checkpoint.spec, decoder.weights)
-        if options.random_weights:
-            randomize(decoder.weights, checkpoint.spec)
-        else:
-            checkpoint.load(weight_map)
-        runner = Runner(decoder, weight_map, limits, options.cuda_graphs)
+    with explained():
+        loaded = load_model(options, checkpoint, choose_device(options.device))
+        runner = Runner(*loaded, options.cuda_graphs)
         runner.warm_up()
         runner.allocate(pool_pages(options, runner))
+    return runner
+
+
+def load_model(
+    options: EngineOptions, checkpoint: Checkpoint, device: torch.device, shard: Shard | None = None
+) -> tuple[Decoder, WeightMap, StepLimits]:
+    dtype = choose_dtype(options.dtype, device, checkpoint)
+    limits = _step_limits(options, device, checkpoint)
+    decoder = _new_decoder(options, checkpoint, device, dtype, limits.length, shard)
+    weight_map = WeightMap(checkpoint.spec, decoder.weights, shard)
+    if shard:  # Spare slots are timed too, and garbage can be slower than numbers.
+        for stack in chain(*decoder.weights.expert_stacks()):
+            stack.zero_()
+    if options.random_weights:
+        randomize(decoder.weights, checkpoint.spec, shard)
+    else:
+        checkpoint.load(weight_map, quiet=bool(shard and shard.group.rank))
+    return decoder, weight_map, limits
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turns the failures that an operator can mend into StartupError."""
+    try:
+        yield
     except (UnsupportedError, TableError) as error:
         raise StartupError(str(error)) from error
     except torch.OutOfMemoryError as error:
@@ -39,17 +62,22 @@ def start_runner(options: EngineOptions, checkpoint: Checkpoint) -> Runner:
         raise StartupError(
             f"too little memory; lower --kv-tokens or --max-step-tokens: {detail}"
         ) from error
-    return runner
 
 
-def choose_device(name: str) -> torch.device:
-    if name not in ("auto", "cpu", "cuda"):
-        raise StartupError(f"--device must be auto, cpu or cuda, not {name}")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise StartupError("--device cuda was asked for, but torch finds no GPU")
+def choose_device(name: str, select: bool = True) -> torch.device:
+    """With `select`, a GPU also becomes this thread's current one."""
+    if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)):
+        raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, not {name}")
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise StartupError(f"--device {name} was asked for, but torch finds no GPU")
     if name == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())
+    index = int(match[1]) if match[1] else torch.cuda.current_device()
+    if index >= torch.cuda.device_count():
+        raise StartupError(f"{name} is needed, but torch finds {torch.cuda.device_count()} GPUs")
+    if select:
+        torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
 def choose_dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> torch.dtype:
@@ -86,6 +114,7 @@ def _new_decoder(
     device: torch.device,
     dtype: torch.dtype,
     length: int,
+    shard: Shard | None,
 ) -> Decoder:
     spec = checkpoint.spec
     kernels = select_kernels(device, dtype, options.moe_backend, options.attention_backend)
@@ -96,12 +125,12 @@ def _new_decoder(
             f"Triton attention takes at most {MAX_GROUP} query heads per KV head, of size 128 at "
             "most; --attention-backend torch runs this model, but not bit-exactly"
         )
-    sized = allocate_weights(spec, torch.device("meta"), dtype)
-    needed, free = sum(tensor.nbytes for tensor in sized.tensors()), free_bytes(device)
+    needed = allocate_weights(spec, torch.device("meta"), dtype, shard).nbytes
+    free = free_bytes(device)
     if needed > free:
         raise StartupError(
             f"too little memory: the weights take {needed / GIB:.1f} GiB in {dtype}, "
             f"and {device} has {free / GIB:.1f} GiB free"
         )
     cos_sin = rope_table(checkpoint.config, spec.head_dim, length).to(dtype).to(device)
-    return Decoder(spec, allocate_weights(spec, device, dtype), kernels, cos_sin)
+    return Decoder(spec, allocate_weights(spec, device, dtype, shard), kernels, cos_sin, shard)

@@ -8,10 +8,11 @@ from contextlib import nullcontext, suppress
 import grpc
 
 from sampler.engine import Engine, Job
-from sampler.lifecycle import Lifecycle
 from sampler.options import EngineOptions
+from sampler.rank_lifecycle import lifecycle_for
 from sampler.scheduling.requests import Completion, Request
 from sampler.serving import limits
+from sampler.serving.placement import PlacementService
 from sampler.serving.queue import Call, CallQueue
 from sampler.serving.replies import RolloutWriter, size_in_memory, write_scores
 from sampler.serving.requests import group_requests, score_requests
@@ -34,12 +35,14 @@ class EngineBackend:
             [] if eos is None else [eos]
         )
         self._max_model_len = engine.status().max_model_len
-        self._lifecycle = Lifecycle(engine)
+        self._lifecycle = lifecycle_for(engine)
+        self._placement = PlacementService(self._lifecycle)
         self._queue: CallQueue[Completion] = CallQueue(queue_limits)
         self._stops = StopWatcher(engine)
 
     def attach(self, server: grpc.aio.Server) -> None:
         add_weights_service(server, self._lifecycle)
+        self._placement.add_to(server)
 
     async def run(self) -> BaseException:
         while not self._engine.crashed.done():
@@ -66,8 +69,11 @@ class EngineBackend:
             job = await self._submit(groups, call)
             with self._stops.watch(job, writer.stops) if writer.stops else nullcontext():
                 while completions := await call.take():
-                    for response in await asyncio.to_thread(writer.write, completions):
-                        yield response
+                    # In batches, so that the client unpacks one while the next is packed.
+                    for start in range(0, len(completions), 16):
+                        batch = completions[start : start + 16]
+                        for response in await asyncio.to_thread(writer.write, batch):
+                            yield response
 
     async def score(
         self, requests: AsyncIterator[pb.ScoreRequest]
@@ -103,6 +109,7 @@ class EngineBackend:
         return await asyncio.shield(asyncio.wrap_future(aborted))
 
     def close(self) -> None:
+        self._placement.close()
         self._lifecycle.close()
         self._engine.close()
 

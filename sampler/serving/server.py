@@ -34,7 +34,7 @@ class ServerOptions:
     metrics_port: int | None = None
     log_interval: float = 30.0
     drain_seconds: float = 20.0
-    backend_services: tuple[str, ...] = ("moe_sampler.v1.Weights",)
+    backend_services: tuple[str, ...] = ("moe_sampler.v1.Weights", "moe_sampler.v1.Placement")
     """What `Backend.attach` will add. Reflection needs the names before the server starts."""
 
 

@@ -1,0 +1,53 @@
+"""What `trace`, `profile` and `move` share: a server's Placement service."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+
+from sampler.cli.connect import connect
+from sampler.placement.records import PlacementError
+from sampler.serving.access import read_token
+from sampler_protos.channels import open_channel
+from sampler_protos.errors import SamplerError, invalid, sampler_errors
+from sampler_protos.v1.placement_pb2_grpc import PlacementStub
+from trainer_bridge.calls import connection
+
+WAIT_SECONDS = 1800
+"""How long a call may queue behind a weight update."""
+
+
+@contextmanager
+def placement_service(args: argparse.Namespace) -> Iterator[PlacementStub]:
+    """Waits for a server that is loading. Every failure in the block becomes a SamplerError."""
+    connect(args).close()
+    token = read_token(args.token_file)
+    endpoint = connection(args.address, token=token, tls=args.tls, tls_ca=args.tls_ca).endpoint
+    try:
+        with open_channel(endpoint) as channel, sampler_errors():
+            yield PlacementStub(channel)
+    except SamplerError as error:
+        if error.code != grpc.StatusCode.UNIMPLEMENTED:
+            raise
+        raise SamplerError(error.code, "this takes a single server, not a fleet") from None
+
+
+@contextmanager
+def checked_files() -> Iterator[None]:
+    try:
+        yield
+    except PlacementError as error:
+        raise invalid(str(error)) from None
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text}")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) <= 86400:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most a day, not {text}")
+    return float(text)

@@ -1,0 +1,48 @@
+"""Time the MoE kernel on each rank of a running server. Generation pauses meanwhile."""
+
+import argparse
+from pathlib import Path
+
+from sampler.cli import placement_calls as calls
+from sampler.cli.connect import add_connection_arguments
+from sampler.placement import files
+from sampler.placement.records import Device, Profile
+from sampler_protos.v1 import placement_pb2 as pb
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, required=True, metavar="PROFILE.json", help="where to write it")
+    add("--tokens", type=calls.count, default=256, help="in a usual step (default: 256)")
+    add(
+        "--max-experts",
+        type=calls.count,
+        help="that a plan may give one rank, per layer "
+        "(default: the server's --max-experts, or a quarter more than an equal share)",
+    )
+    add("--seconds", type=calls.seconds, default=2, help="to spend on timing (default: 2)")
+    add_connection_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    request = pb.ProfileRequest(
+        tokens=args.tokens, max_experts=args.max_experts, seconds=args.seconds
+    )
+    with calls.checked_files():
+        files.check_output(args.out)
+        with calls.placement_service(args) as service:
+            reply = service.Profile(request, timeout=calls.WAIT_SECONDS)
+        devices = tuple(
+            Device(name=d.name, max_experts=d.max_experts, microseconds=tuple(d.microseconds))
+            for d in reply.devices
+        )
+        profile = Profile(
+            tile=reply.tile, load=tuple(reply.load), devices=devices, model=reply.model
+        )
+        files.write_profile(args.out, profile)
+    print(f"Wrote {args.out}: tile {profile.tile}, loads up to {profile.load[-1]}.")
+    for device in devices:
+        print(f"{device.name}: {device.microseconds[-1]:.0f} microseconds at the largest load")
+    if len(devices) > 1:
+        print(f"Moving one expert takes {reply.move_microseconds:.0f} microseconds.")
+    return 0

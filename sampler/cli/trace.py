@@ -1,0 +1,33 @@
+"""Record how many tokens each expert gets in each step of a running server."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from sampler.cli import placement_calls as calls
+from sampler.cli.connect import add_connection_arguments
+from sampler.placement import files
+from sampler.placement.records import Trace
+from sampler_protos.v1 import placement_pb2 as pb
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, required=True, metavar="TRACE.npz", help="where to write the trace")
+    add("--steps", type=calls.count, default=256, help="to record (default: 256)")
+    add("--seconds", type=calls.seconds, default=60, help="to wait for them (default: 60)")
+    add("--max-tokens", type=calls.count, help="leave out larger steps, such as prefill")
+    add_connection_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    request = pb.TraceRequest(steps=args.steps, seconds=args.seconds, max_tokens=args.max_tokens)
+    with calls.checked_files():
+        files.check_output(args.out)
+        with calls.placement_service(args) as service:
+            reply = service.Trace(request, timeout=args.seconds + calls.WAIT_SECONDS)
+        counts = np.frombuffer(reply.counts, "<i4").reshape(-1, reply.layers, reply.experts)
+        files.write_trace(args.out, Trace(counts=counts.astype(np.int64), model=reply.model))
+    print(f"Wrote {args.out}: {len(counts)} of {args.steps} steps.")
+    return 0

@@ -1,0 +1,35 @@
+"""Decides when a server should change its placement."""
+
+from dataclasses import dataclass
+
+from sampler.placement.cost import cost
+from sampler.placement.records import Plan, Profile, Trace
+from sampler.placement.search import search
+
+LEAST_GAIN = 0.03
+"""Of the MoE time. Less is within the noise of a short timing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """What a server measured at one check."""
+
+    trace: Trace
+    profile: Profile
+    move_microseconds: float
+    """For one expert."""
+    steps: int
+    """Since the check before. A move must repay itself within as many again."""
+
+
+def propose(live: Plan, reading: Reading) -> Plan:
+    fee = reading.move_microseconds * len(reading.trace.counts) / reading.steps
+    return search(reading.trace, reading.profile, start=live, starts=1, move_microseconds=fee)
+
+
+def repays(live: Plan, proposal: Plan, reading: Reading) -> bool:
+    """Judge on a later reading than the proposal's, or noise and passing bursts would count."""
+    before, after = (cost(reading.trace, reading.profile, plan) for plan in (live, proposal))
+    saved = (before - after) / len(reading.trace.counts) * reading.steps
+    moved = int((proposal.device_of_expert != live.device_of_expert).sum())
+    return after < (1 - LEAST_GAIN) * before and saved > moved * reading.move_microseconds

@@ -1,0 +1,13 @@
+"""A rank that rank 0 has started."""
+
+import logging
+import sys
+
+from sampler.parallel.launch import child_seat
+
+if __name__ == "__main__":
+    seat = child_seat()
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    from sampler.runtime.ranks.follower import follow
+
+    sys.exit(follow(seat))

@@ -1,0 +1,71 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import psutil
+
+from sampler.cli.main import main
+from tests.engines import random_tokens
+from tests.servers import wait_until
+from tests.tiny import assert_same_routes, reference
+
+PROMPTS = [random_tokens(length) for length in (1, 9, 70)]
+
+
+def write_plan(path, device_of_expert, **fields):
+    path.write_text(json.dumps({"device_of_expert": device_of_expert, **fields}))
+    return path
+
+
+def cli(server, command, *flags):
+    return main([command, "--address", server.address, *map(str, flags)])
+
+
+def move(server, folder, device_of_expert):
+    return cli(server, "move", "--plan", write_plan(folder / "next.json", device_of_expert))
+
+
+def live_plan(server, folder):
+    assert cli(server, "move", "--save", folder / "live.json") == 0
+    return json.loads((folder / "live.json").read_text())["device_of_expert"]
+
+
+def generate(client, **options):
+    options = {"n": 2, "max_new_tokens": 5, "seed": 3, "ignore_eos": True, **options}
+    groups = client.generate(PROMPTS, routes=True, timeout=300, **options)
+    return [rollout for group in groups for rollout in group]
+
+
+def assert_follow(rollouts, model):
+    for rollout in rollouts:
+        expected = reference(model, rollout.prompt_ids + rollout.token_ids)
+        drawn = expected.logprobs[-len(rollout.token_ids) :]
+        np.testing.assert_allclose(rollout.logprobs, drawn, atol=2e-4)
+        assert_same_routes(rollout.routes, expected)
+
+
+@contextmanager
+def generating(client):
+    """The future of long rollouts that are under way, and are aborted when the block ends."""
+    before = client.status().generated_tokens
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(generate, client, max_new_tokens=1900)
+        wait_until(lambda: client.status().generated_tokens > before + 12)
+        try:
+            yield future
+        finally:
+            if not future.done():
+                client.abort()
+
+
+def descendants(server):
+    return psutil.Process(server.process.pid).children(recursive=True)
+
+
+def wait_until_gone(processes):
+    def runs(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    wait_until(lambda: not any(map(runs, processes)))

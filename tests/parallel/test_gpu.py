@@ -1,0 +1,119 @@
+"""Two NCCL ranks on one card, with CUDA graphs, against one rank."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from sampler.placement.files import read_profile
+from tests.parallel.cases import (
+    PROMPTS,
+    cli,
+    descendants,
+    generate,
+    generating,
+    move,
+    wait_until_gone,
+    write_plan,
+)
+from tests.servers import serve
+from tests.tiny import save_tiny, tiny_model
+from tests.trainer_bridge.sync.cases import refused
+from trainer_bridge import SamplerClient
+
+pytestmark = pytest.mark.gpu
+
+FAMILY = "qwen3_moe"
+SHAPE = {"num_experts_per_tok": 4}  # With more than two terms, the order of a sum can show.
+PLANS = [
+    [[0, 0, 0, 0, 1, 1, 1, 1]] * 2,
+    [[1, 0, 1, 1, 0, 1, 1, 1], [0, 0, 1, 0, 0, 0, 1, 0]],
+    [[1] * 8, [0, 1] * 4],
+]
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    """One rank; two that hold just their share; two with room for every plan."""
+    folder = tmp_path_factory.mktemp("a")
+    save_tiny(folder, FAMILY, **SHAPE)
+    common = "--dtype", "bfloat16", "--kv-tokens", 16384, "--max-running", 8
+    common += "--max-step-tokens", 64
+    two = "--device", "cuda:0,0", "--expert-parallel", 2
+    flags = [
+        ("--device", "cuda"),
+        (*two, "--placement", write_plan(folder / "plan.json", PLANS[1])),
+        (*two, "--max-experts", 8),
+    ]
+    with ExitStack() as stack, ThreadPoolExecutor(3) as pool:
+        yield list(pool.map(lambda own: stack.enter_context(serve(folder, *common, *own)), flags))
+
+
+@pytest.fixture(scope="module")
+def clients(servers):
+    with ExitStack() as stack:
+        yield [stack.enter_context(SamplerClient(server.address)) for server in servers]
+
+
+def assert_same_bits(client, single):
+    options = {"max_new_tokens": 12, "top_p": 0.9}
+    for rollout, expected in zip(*(generate(c, **options) for c in (client, single)), strict=True):
+        assert rollout.token_ids == expected.token_ids
+        assert np.array_equal(rollout.routes, expected.routes)
+        assert rollout.logprobs.tobytes() == expected.logprobs.tobytes()
+    [score], [expected] = (each.score(PROMPTS[2:]) for each in (client, single))
+    assert score.logprobs.tobytes() == expected.logprobs.tobytes()
+
+
+def test_three_placements_give_the_bits_of_one_rank(servers, clients, tmp_path):
+    single, placed, roomy = clients
+    assert placed.status().bit_exact
+    assert_same_bits(placed, single)
+    for plan in PLANS:
+        assert move(servers[2], tmp_path, plan) == 0
+        assert_same_bits(roomy, single)
+
+
+@pytest.mark.parametrize(("seed", "transport"), [(1, "grpc"), (2, "ipc")])
+def test_so_does_a_move_followed_by_a_sync(servers, clients, tmp_path, seed, transport):
+    single, _, roomy = clients
+    with generating(roomy):
+        assert move(servers[2], tmp_path, PLANS[seed - 1]) == 0
+    model = tiny_model(FAMILY, seed, **SHAPE).cuda()
+    single.sync_weights(model)
+    roomy.sync_weights(model, transport=transport)
+    assert_same_bits(roomy, single)
+
+
+def test_so_do_sleep_and_wake(clients):
+    single, _, roomy = clients
+    roomy.sleep()
+    roomy.wake()
+    assert_same_bits(roomy, single)
+
+
+def test_the_kernel_is_timed_on_every_rank_between_steps(servers, clients, tmp_path):
+    out = tmp_path / "profile.json"
+    for server, ranks in zip(servers, (1, 2, 2), strict=True):
+        assert cli(server, "profile", "--out", out, "--tokens", 8, "--seconds", 0.1) == 0
+        profile = read_profile(out)
+        assert len(profile.devices) == ranks
+        assert all(load % profile.tile == 0 for load in profile.load)
+    assert_same_bits(clients[2], clients[0])
+
+
+def test_a_server_ends_in_order(servers):
+    ranks = descendants(servers[1])
+    servers[1].process.terminate()
+    assert servers[1].process.wait(60) == 0, servers[1].log
+    wait_until_gone(ranks)
+
+
+def test_a_dead_rank_fails_calls(servers, clients):
+    [rank] = [each for each in descendants(servers[2]) if "sampler.runtime.ranks" in each.cmdline()]
+    with generating(clients[2]) as future:
+        rank.kill()
+        with refused("INTERNAL", "rank 1 has died"):
+            future.result(timeout=20)
+    assert servers[2].process.wait(60) == 1

@@ -1,0 +1,105 @@
+"""How ranks start and end, and a server that mends its own placement."""
+
+import socket
+import sys
+
+import pytest
+
+from sampler.errors import StartupError
+from tests.engines import start_engine
+from tests.parallel.cases import (
+    assert_follow,
+    descendants,
+    generate,
+    generating,
+    live_plan,
+    wait_until_gone,
+    write_plan,
+)
+from tests.servers import serve, wait_until
+from tests.tiny import save_tiny
+from tests.trainer_bridge.sync.cases import refused
+from trainer_bridge import SamplerClient
+
+FLAGS = "--expert-parallel", 2, "--kv-tokens", 16384
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("model")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def model(folder):
+    return save_tiny(folder, "granitemoe")
+
+
+def test_a_server_mends_a_bad_placement_and_a_dead_rank_then_fails_calls(folder, model, tmp_path):
+    lopsided = write_plan(tmp_path / "plan.json", [[1] * 8] * 2)
+    flags = "--placement", lopsided, "--max-experts", 8, "--rebalance-seconds", 0.01
+    with serve(folder, *FLAGS, *flags) as server, SamplerClient(server.address) as client:
+        with generating(client) as future:
+            server.wait_for_log("Moved [1-9]")
+        assert_follow(future.result()[:2], model)
+        assert 0 in sum(live_plan(server, tmp_path), [])  # noqa: RUF017
+
+        [rank] = descendants(server)
+        with generating(client) as future:
+            rank.kill()
+            with refused("INTERNAL", "rank 1 has died"):
+                future.result(timeout=20)
+        assert server.process.wait(60) == 1
+
+
+def test_ranks_from_torchrun_serve_and_drain_together(folder, model):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "sampler.cli"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"}
+    with (
+        serve(folder, *FLAGS, "--drain-seconds", 0.3, command=torchrun, env=loopback) as server,
+        SamplerClient(server.address) as client,
+    ):
+        assert_follow(generate(client), model)
+        ranks = descendants(server)
+        assert len(ranks) == 2
+        with generating(client) as future:
+            for rank in ranks:
+                rank.terminate()
+            assert {rollout.finish_reason for rollout in future.result()} == {"abort"}
+        assert server.process.wait(60) == 0
+
+
+def test_a_killed_server_leaves_no_rank_behind(folder):
+    with serve(folder, *FLAGS, wait=False) as server:
+        ranks = wait_until(lambda: descendants(server))
+        server.process.kill()
+        wait_until_gone(ranks)
+
+
+@pytest.mark.parametrize(
+    ("plan", "options", "cause"),
+    [
+        (None, {"expert_parallel": 9}, "from 1 to the model's 8 experts"),
+        (None, {"max_experts": 3}, "puts 4 of a layer's experts on one rank, but --max-experts"),
+        (None, {"expert_parallel": 1, "rebalance_seconds": 5}, "need --expert-parallel 2"),
+        (None, {"device": "cuda:0"}, "one GPU for each of the 2 ranks"),
+        (None, {"rank_timeout": 0}, "--rank-timeout must be 1 or more"),
+        ({"device_of_expert": "linear"}, {}, "plan.json: device_of_expert must be a list"),
+        ({"device_of_expert": [[0, 1]] * 2}, {}, "plan.json: made for another model"),
+        ({"device_of_expert": [[0] * 8] * 2, "model": "x"}, {}, "plan.json: made for another"),
+        ({"device_of_expert": [[2] * 8] * 2}, {}, "plan.json: .* there are 2 devices"),
+        ({"device_of_expert": [[0] * 8] * 2, "num_devices": 4}, {}, "made for 4 devices, not 2"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(folder, tmp_path, plan, options, cause):
+    placement = plan and write_plan(tmp_path / "plan.json", **plan)
+    with pytest.raises(StartupError, match=cause):
+        start_engine(folder, **{"expert_parallel": 2, "placement": placement, **options})
+
+
+def test_a_dense_model_is_refused(tmp_path):
+    save_tiny(tmp_path, "llama")
+    with pytest.raises(StartupError, match="no experts"):
+        start_engine(tmp_path, expert_parallel=2)
