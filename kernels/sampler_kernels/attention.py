@@ -1,44 +1,40 @@
 """Causal attention over a paged cache. One kernel serves prefill, decode and shared prompts.
 
-attention_plan.py says why every way of cutting the work gives the same bits. One more rule
-holds here: a warp owns whole rows of scores, 16 of them, so that no row's sum spans warps.
+attention_plan.py says why every way of cutting the work gives the same bits. Every item also
+has the same tile, however few of its rows are real, since a row's sum depends on the tile.
 """
 
 import math
-import os
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from sampler_kernels.attention_plan import (
     MAX_GROUP,
     MAX_PARTS,
     SEGMENT,
-    WIDE_ABOVE,
-    ItemShape,
     plan_work,
 )
-from sampler_kernels.launch import await_inputs, jit, launch
+from sampler_kernels.launch import await_inputs, is_hopper_or_later, jit, launch
 from sampler_kernels.operands import PAGE, AttentionBatch, Ints, Spans
 from sampler_kernels.tiles import current_gpu
 
 NOTHING = tl.constexpr(-1e30)
 """The maximum of no scores. It is finite so that folding an empty state changes nothing."""
-X = {"wide": 128, "wide_stages": 3, "stages": 3, "resident": 2, "grid": 2, "fold_heads": 4}
-X.update(eval(os.environ.get("X_ATTN", "{}")))
+X = {"tma": 1, "stages": 3, "resident": 1.0}
 
 
-def _tile_rows(dtype: torch.dtype) -> tuple[int, int]:
-    """Rows of narrow and wide items. Without the matrix unit a row's sum depends on the tile."""
-    return (MAX_GROUP, MAX_GROUP) if dtype == torch.float32 else (64, X["wide"])
+def _tile_rows(dtype: torch.dtype) -> int:
+    """Query rows in an item: tokens times the heads that share one KV head."""
+    return MAX_GROUP if dtype == torch.float32 else 64
 
 
-def plan(spans: Spans, padded_rows: int, heads: int, kv_heads: int, dtype: torch.dtype) -> Ints:
-    narrow, wide = (rows // (heads // kv_heads) for rows in _tile_rows(dtype))
-    concurrent = max(1, X["resident"] * current_gpu().multiprocessors // kv_heads)
-    return plan_work(spans, padded_rows, ItemShape(narrow, wide, concurrent))
+def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype) -> Ints:
+    concurrent = max(1, int(X["resident"] * current_gpu().multiprocessors) // kv_heads)
+    return plan_work(spans, _tile_rows(dtype) // (heads // kv_heads), concurrent)
 
 
 def attention(
@@ -50,23 +46,24 @@ def attention(
     out = torch.empty_like(queries)
     part_sums = queries.new_empty((MAX_PARTS, heads, dim), dtype=torch.float32)
     part_stats = queries.new_empty((MAX_PARTS, heads, 2), dtype=torch.float32)
-    narrow, wide = _tile_rows(queries.dtype)
-    decodes = min(tokens, WIDE_ABOVE)
+    # Programs take further items in strides, so these grids need only be about right.
+    rows, decodes = _tile_rows(queries.dtype), min(tokens, 512)
+    items = max(2 * decodes, tokens * (heads // kv_heads) // rows) + 64
     roomy = 4 * PAGE * block * queries.itemsize <= current_gpu().shared_bytes // 2
-    passes = [(0, narrow, X["grid"] * decodes + 64, X["stages"])]
-    if tokens > WIDE_ABOVE:
-        passes.append((1, wide, tokens * heads // kv_heads // wide + 32, X["wide_stages"]))
-    for kind, rows, items, stages in passes:
-        launch(
-            _attend, (items * kv_heads,),
-            queries, k_cache, v_cache, out, part_sums, part_stats, batch.positions, batch.work,
-            scale * math.log2(math.e), KIND=kind, HEADS=heads, KV_HEADS=kv_heads, DIM=dim,
-            BLOCK=block, ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT,
-            num_warps=max(4, rows // 16), num_stages=stages if roomy else 1,
-        )  # fmt: skip
+    tma = bool(X["tma"]) and is_hopper_or_later() and queries.itemsize == 2 and dim == block
+    caches = [
+        create_ragged_descriptor(cache.view(-1, dim), [PAGE, dim]) if tma else cache
+        for cache in (k_cache, v_cache)
+    ]
     launch(
-        _fold_parts, (decodes, triton.cdiv(heads, X["fold_heads"])), out, part_sums, part_stats, batch.work,
-        HEADS=heads, DIM=dim, BLOCK=block, HEAD_BLOCK=X["fold_heads"], num_warps=4,
+        _attend, (items * kv_heads,),
+        queries, *caches, out, part_sums, part_stats, batch.positions, batch.work,
+        scale * math.log2(math.e), HEADS=heads, KV_HEADS=kv_heads, DIM=dim, BLOCK=block,
+        ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT, TMA=tma, num_warps=4, num_stages=X["stages"] if roomy else 1,
+    )  # fmt: skip
+    launch(
+        _fold_parts, (decodes, triton.cdiv(heads, 8)), out, part_sums, part_stats, batch.work,
+        HEADS=heads, DIM=dim, BLOCK=block, HEAD_BLOCK=8, num_warps=4,
     )  # fmt: skip
     return out
 
@@ -109,7 +106,6 @@ def _attend(
     positions: tl.tensor,
     work: tl.tensor,
     scale: tl.float32,
-    KIND: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -117,13 +113,14 @@ def _attend(
     ROWS: tl.constexpr,
     PAGE: tl.constexpr,
     SEGMENT: tl.constexpr,
+    TMA: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     group: tl.constexpr = HEADS // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
     token, head = tl.arange(0, ROWS) // group, kv_head * group + tl.arange(0, ROWS) % group
     dims, offsets = tl.arange(0, BLOCK)[None, :], tl.arange(0, PAGE)
-    items, count = work + tl.load(work + 2 * KIND), tl.load(work + 2 * KIND + 1)
+    items, count = work + 2, tl.load(work)
 
     for index in range(tl.program_id(0) // KV_HEADS, count, tl.num_programs(0) // KV_HEADS):
         item = items + 6 * index
@@ -143,11 +140,16 @@ def _attend(
         all_peak, all_mass, all_total = _empty(ROWS, BLOCK)
         peak, mass, total = _empty(ROWS, BLOCK)
         for start in range(first, end, PAGE):
-            tile = (page.to(tl.int64) * KV_HEADS + kv_head) * (PAGE * DIM)
-            cells = offsets[:, None] * DIM + dims
-            written = (start + offsets < end)[:, None] & (dims < DIM)
-            k = tl.load(k_cache + tile + cells, written, 0.0)
-            v = tl.load(v_cache + tile + cells, written, 0.0)
+            # Slots beyond the end may hold anything, NaN included, and are read as zeros.
+            tile, written = (page * KV_HEADS + kv_head) * PAGE, tl.minimum(end - start, PAGE)
+            if TMA:
+                k = load_ragged(k_cache, tile, written, [0, 0])
+                v = load_ragged(v_cache, tile, written, [0, 0])
+            else:
+                first_cell, cells = tile.to(tl.int64) * DIM, offsets[:, None] * DIM + dims
+                readable = (offsets < written)[:, None] & (dims < DIM)
+                k = tl.load(k_cache + first_cell + cells, readable, 0.0)
+                v = tl.load(v_cache + first_cell + cells, readable, 0.0)
             page = tl.load(table + start // PAGE + 1, start + PAGE < end, 0)
             scores = tl.dot(q, k.T, input_precision="ieee")
             if start + PAGE > seen_by_all:
@@ -165,7 +167,7 @@ def _attend(
             total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
         peak, mass, total = _fold(all_peak, all_mass, all_total, peak, mass, total)
 
-        if KIND == 1 or part < 0:
+        if part < 0:
             tl.store(out + at, _normalized(mass, total), inside)
         else:
             cell = (part + token).to(tl.int64) * HEADS + head
@@ -190,7 +192,7 @@ def _fold_parts(
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)
     dims = tl.arange(0, BLOCK)[None, :]
     inside = (head < HEADS)[:, None] & (dims < DIM)
-    folds, count = work + tl.load(work + 4), tl.load(work + 5)
+    folds, count = work + 2 + 6 * tl.load(work), tl.load(work + 1)
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
         fold = folds + 4 * index
         row, first = tl.load(fold).to(tl.int64), tl.load(fold + 1).to(tl.int64)

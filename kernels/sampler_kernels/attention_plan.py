@@ -4,8 +4,7 @@ A row's keys are cut into segments at fixed positions. Each segment's softmax st
 from scratch, and the states are folded left to right. So an item may take any one segment, or
 any run of them from position 0, for any rows that share its pages, and no bit depends on it.
 
-The plan is one int32 array: a header of (offset, count) for the narrow items, the wide items and
-the folds, then those three lists, then the page tables.
+The plan is one int32 array: the counts of items and of folds, those two lists, the page tables.
 
     item: first row, rows, page table offset, first key, end key, first part or -1 for the output
     fold: row, first part, distance between its parts, parts
@@ -23,40 +22,25 @@ MAX_GROUP = 32
 """Query heads per KV head."""
 MAX_PARTS = 8192
 """Scratch space, in partial results of one row each."""
-WIDE_ABOVE = 512
-"""Steps with more rows than this run their prefills in wide items."""
 
 Longs = NDArray[np.int64]
 
 
-class ItemShape(NamedTuple):
-    narrow_tokens: int
-    wide_tokens: int
-    concurrent: int
-    """Items that the GPU runs at once."""
-
-
 def plan_size_limit(rows: int, pages: int) -> int:
-    return 6 + 6 * (MAX_PARTS + rows) + 4 * rows + pages
+    return 2 + 6 * (MAX_PARTS + rows) + 4 * rows + pages
 
 
-def plan_work(spans: Spans, padded_rows: int, shape: ItemShape) -> Ints:
+def plan_work(spans: Spans, item_tokens: int, concurrent: int) -> Ints:
+    """Items of up to `item_tokens` rows, for a GPU that runs `concurrent` of them at once."""
     first_rows = np.cumsum(spans.counts) - spans.counts
     single = spans.counts == 1
-    narrow, folds = _plan_decodes(spans, np.flatnonzero(single), first_rows, shape)
-    wide = narrow[:0]
+    items, folds = _plan_decodes(spans, np.flatnonzero(single), first_rows, item_tokens, concurrent)
     if not single.all():
-        several = np.flatnonzero(~single)
-        if padded_rows > WIDE_ABOVE:
-            wide = _plan_prefills(spans, several, first_rows, shape.wide_tokens)
-        else:
-            prefills = _plan_prefills(spans, several, first_rows, shape.narrow_tokens)
-            narrow = np.concatenate([prefills, narrow])
-    offsets = np.cumsum([6, narrow.size, wide.size, folds.size])
-    narrow[:, 2] += offsets[3]
-    wide[:, 2] += offsets[3]
-    header = [offsets[0], len(narrow), offsets[1], len(wide), offsets[2], len(folds)]
-    lists = [np.array(header), narrow.ravel(), wide.ravel(), folds.ravel(), spans.pages]
+        prefills = _plan_prefills(spans, np.flatnonzero(~single), first_rows, item_tokens)
+        items = np.concatenate([prefills, items])
+    items = items[np.argsort(items[:, 3] - items[:, 4], kind="stable")]  # Longest first.
+    items[:, 2] += 2 + items.size + folds.size
+    lists = [np.array([len(items), len(folds)]), items.ravel(), folds.ravel(), spans.pages]
     return np.concatenate(lists, dtype=np.int32)
 
 
@@ -72,15 +56,12 @@ def _plan_prefills(spans: Spans, chosen: Longs, first_rows: Longs, tokens: int) 
     rows = np.minimum(spans.counts[span] - skip, tokens)
     ends = spans.starts[span] + skip + rows
     zero = np.zeros_like(rows)
-    items = np.stack(
-        [first_rows[span] + skip, rows, spans.page_offsets[span], zero, ends, zero - 1]
-    )
-    longest_first: Longs = items.T[np.argsort(-ends)]
-    return longest_first
+    fields = [first_rows[span] + skip, rows, spans.page_offsets[span], zero, ends, zero - 1]
+    return np.stack(fields, axis=1)
 
 
 def _plan_decodes(
-    spans: Spans, chosen: Longs, first_rows: Longs, shape: ItemShape
+    spans: Spans, chosen: Longs, first_rows: Longs, tokens: int, concurrent: int
 ) -> tuple[Longs, Longs]:
     if not len(chosen):
         return np.empty((0, 6), np.int64), np.empty((0, 4), np.int64)
@@ -95,7 +76,7 @@ def _plan_decodes(
     joins[1:] = (last_pages[1:] == last_pages[:-1]) & (shared[1:] == shared[:-1])
     joins[1:] &= (shared[1:] > 0) & (rows[1:] == rows[:-1] + 1)
     order = np.arange(len(rows))
-    place = (order - np.maximum.accumulate(np.where(joins, 0, order))) % shape.narrow_tokens
+    place = (order - np.maximum.accumulate(np.where(joins, 0, order))) % tokens
 
     # A bundle's first item takes as many segments as it can without finishing last.
     reach = 0
@@ -105,7 +86,7 @@ def _plan_decodes(
         bundle = np.repeat(np.arange(len(heads)), sizes)
         common = np.where(sizes > 1, shared[heads], segments[heads])
         private = segments - common[bundle]
-        reach = 2 * reach or max(1, int(common.sum() + private.sum() / 2) // shape.concurrent)
+        reach = 2 * reach or max(1, int(common.sum() + private.sum() / 2) // concurrent)
         lead = np.minimum(common, reach)
         parts = segments - lead[bundle] + 1
         space = sizes * np.maximum.reduceat(parts, heads)
@@ -130,7 +111,5 @@ def _plan_decodes(
         np.minimum((segment + 1) * SEGMENT, lengths[row]),
         first_parts[row] + (segment - lead[bundle[row]] + 1) * strides[row],
     ])  # fmt: skip
-    items = np.concatenate([together, alone], axis=1)
-    longest_first = np.argsort(items[3] - items[4], kind="stable")
     folds = np.stack([rows, first_parts, strides, parts])
-    return items.T[longest_first], folds.T[space[bundle] > 0]
+    return np.concatenate([together.T, alone.T]), folds.T[space[bundle] > 0]

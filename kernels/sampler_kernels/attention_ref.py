@@ -11,7 +11,7 @@ GATHER_ELEMENTS = 1 << 20
 """Spans are batched while their gathered keys stay this small, and so in the CPU's cache."""
 
 
-def plan(spans: Spans, padded_rows: int, heads: int, kv_heads: int, dtype: torch.dtype) -> Ints:
+def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype) -> Ints:
     return spans.pages
 
 

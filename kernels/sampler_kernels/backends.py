@@ -35,8 +35,8 @@ class MoeBackend:
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionBackend:
-    plan: Callable[[Spans, int, int, int, torch.dtype], Ints]
-    """(spans, padded rows, heads, KV heads, dtype), once a step; becomes `batch.work`."""
+    plan: Callable[[Spans, int, int, torch.dtype], Ints]
+    """(spans, heads, KV heads, dtype), once a step; becomes `batch.work`."""
     attention: Callable[[Tensor, Tensor, Tensor, AttentionBatch, float], Tensor]
     """(queries, k_cache, v_cache, batch, scale)."""
     exact: bool = False
@@ -100,12 +100,12 @@ def _load(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Backend:
-    plugins = entry_points(group=f"moe_sampler.{kind}_backends")
+    plugins = {plugin.name: plugin for plugin in entry_points(group=f"moe_sampler.{kind}_backends")}
 
     def build(name: str) -> Backend:
         if name in built_in:
             return built_in[name](device, dtype)
-        if name not in plugins.names:
+        if name not in plugins:
             raise UnsupportedError("there is no such back end")
         try:
             backend: Backend = plugins[name].load()(device, dtype)
@@ -123,7 +123,7 @@ def _load(
     try:
         return build(name)
     except UnsupportedError as error:
-        usable = ", ".join(filter(runs, [*built_in, *sorted(plugins.names)]))
+        usable = ", ".join(filter(runs, [*built_in, *sorted(plugins)]))
         raise UnsupportedError(
             f"--{kind}-backend {name} cannot run on {device.type} in {dtype}: {error}. "
             f"These can: {usable}"

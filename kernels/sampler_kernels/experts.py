@@ -79,7 +79,7 @@ def _grouped_product(
     pair = tl.load(pairs + expert.to(tl.int64) * tokens + places, places < tokens, 0)
     live = places < tl.load(counts + expert * COUNT_STRIDE)
     total = tile_product(
-        x + (pair // PAIRS_PER_ROW).to(tl.int64) * DEPTH, live, weight, expert, first_col,
+        x, pair // PAIRS_PER_ROW, live, weight, expert, first_col,
         COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA,
     )  # fmt: skip
     cols = first_col + tl.arange(0, TILE_COLS)

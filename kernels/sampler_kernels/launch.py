@@ -20,7 +20,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _compile_only = ContextVar("compile_only", default=False)
 _overlap = ContextVar("overlap", default=False)
-MODE = int(os.environ.get("X_PDL", "1"))
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -41,7 +40,7 @@ def is_hopper_or_later() -> bool:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    overlap = _overlap.get() and MODE
+    overlap = _overlap.get()
     if overlap:
         options["launch_pdl"] = True
     options.update(OVERLAP=overlap, enable_fp_fusion=False)
@@ -59,11 +58,11 @@ def overlapped() -> Iterator[None]:
 
 
 @contextmanager
-def compile_only(skip_failures: bool = False) -> Iterator[None]:
+def compile_only() -> Iterator[None]:
     """Inside, launches run nothing; their kernels are compiled side by side."""
     with (
         ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads,
-        triton.AsyncCompileMode(threads, ignore_errors=skip_failures),
+        triton.AsyncCompileMode(threads),
     ):
         token = _compile_only.set(True)
         try:
@@ -75,11 +74,8 @@ def compile_only(skip_failures: bool = False) -> Iterator[None]:
 @jit
 def await_inputs(OVERLAP: tl.constexpr) -> None:
     """Wait for all earlier kernels, and let the next one start. Every program must call it."""
-    if OVERLAP == 2:
-        gdc_launch_dependents()
     if OVERLAP:
         gdc_wait()
-    if OVERLAP == 1:
         gdc_launch_dependents()
 
 

@@ -1,18 +1,14 @@
 """Dense products."""
 
-import os
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sampler_kernels.launch import await_inputs, jit, launch, prefetch
+from sampler_kernels.launch import await_inputs, jit, launch
 from sampler_kernels.product import tile_arguments, tile_product
 from sampler_kernels.tiles import Product, Tile, choose_tile, row_bucket
-
-PREFETCH_BYTES = int(os.environ.get("X_PREFETCH", 24)) << 20
-"""Weights up to this size are pulled into L2 while the kernel before still runs."""
 
 
 def aligned_width(cols: int) -> int:
@@ -37,13 +33,10 @@ def linear(
     width = aligned_width(product.cols)
     out = x.new_empty((rows, width), dtype=dtype)
     arguments = tile_arguments(weight, product, tile)
-    early = weight.nbytes <= PREFETCH_BYTES and row_bucket(rows) <= 512 and not gated
-    lines = triton.next_power_of_2(triton.cdiv(tile.cols * depth * x.itemsize, 128))
+    x = x.contiguous()
+    source = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if arguments["TMA"] else x
     grid = (triton.cdiv(rows, tile.rows) * triton.cdiv(product.cols, tile.cols),)
-    launch(
-        _linear, grid, x.contiguous(), bias, out, weight, rows, scale,
-        WIDTH=width, PREFETCH_LINES=lines * early, **arguments,
-    )  # fmt: skip
+    launch(_linear, grid, source, bias, out, rows, scale, WIDTH=width, **arguments)
     return out if width == product.cols else out[:, : product.cols]
 
 
@@ -52,12 +45,10 @@ def _linear(
     x: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    weight_start: tl.tensor,
     row_count: tl.int32,
     scale: tl.float32,
     weight: tl.tensor,
     WIDTH: tl.constexpr,
-    PREFETCH_LINES: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
     GATED: tl.constexpr,
@@ -73,21 +64,16 @@ def _linear(
     band, within = tl.program_id(0) // band_size, tl.program_id(0) % band_size
     height = tl.minimum(16, tl.cdiv(row_count, TILE_ROWS) - 16 * band)
     row_tile, first_col = 16 * band + within % height, within // height * TILE_COLS
-    if OVERLAP and PREFETCH_LINES:  # noqa: SIM102 (the outer test is made at compile time)
-        if row_tile == 0:
-            line: tl.constexpr = 1024 // x.dtype.element_ty.primitive_bitwidth
-            offsets = tl.minimum(tl.arange(0, PREFETCH_LINES) * line, TILE_COLS * DEPTH - 1)
-            prefetch(weight_start + tl.minimum(first_col * DEPTH + offsets, COLS * DEPTH - 1))
     await_inputs(OVERLAP)
 
-    rows = (row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)
+    rows = row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
     cols = first_col + tl.arange(0, TILE_COLS)
     live = rows < row_count
     total = tile_product(
-        x + rows * DEPTH, live, weight, 0, first_col,
+        x, row_tile * TILE_ROWS if TMA else rows, None if TMA else live, weight, 0, first_col,
         COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA,
     )  # fmt: skip
     total *= scale
     if bias is not None:
         total += tl.load(bias + cols, cols < COLS, 0.0).to(tl.float32)[None, :]
-    tl.store(out + rows[:, None] * WIDTH + cols, total, live[:, None] & (cols < WIDTH))
+    tl.store(out + rows.to(tl.int64)[:, None] * WIDTH + cols, total, live[:, None] & (cols < WIDTH))

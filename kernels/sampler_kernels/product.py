@@ -51,6 +51,7 @@ def _load_rows(
 
 @jit
 def tile_product(
+    x: tl.tensor,
     x_rows: tl.tensor,
     live: tl.tensor,
     weight: tl.tensor,
@@ -65,8 +66,9 @@ def tile_product(
     SWAP: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
-    """[TILE_ROWS, TILE_COLS] float32, from pointers to the rows of x.
+    """[TILE_ROWS, TILE_COLS] float32, for the `live` ones of `x_rows`.
 
+    Without `live`, x is a TMA descriptor and `x_rows` the first of consecutive rows.
     A gated weight has COLS gate rows and then COLS up rows, and gives silu(gate) * up.
     """
     first = expert * (COLS * (1 + GATED)) + first_col
@@ -77,18 +79,21 @@ def tile_product(
     total = tl.zeros((TILE_COLS, TILE_ROWS) if SWAP else (TILE_ROWS, TILE_COLS), tl.float32)
     up = tl.zeros_like(total)
     for start in range(0, DEPTH, TILE_DEPTH):
-        x = _load_rows(x_rows, live, start, DEPTH, TILE_DEPTH)
+        if live is None:
+            xs = x.load([x_rows, start])
+        else:
+            xs = _load_rows(x + x_rows.to(tl.int64) * DEPTH, live, start, DEPTH, TILE_DEPTH)
         if TMA:
             w = weight.load([first, start])
         else:
             w = _load_rows(w_rows, inside, start, DEPTH, TILE_DEPTH)
-        total = _accumulate(total, x, w, SWAP)
+        total = _accumulate(total, xs, w, SWAP)
         if GATED:
             if TMA:
                 w = weight.load([first + COLS, start])
             else:
                 w = _load_rows(w_rows + COLS * DEPTH, inside, start, DEPTH, TILE_DEPTH)
-            up = _accumulate(up, x, w, SWAP)
+            up = _accumulate(up, xs, w, SWAP)
     if GATED:
         total = tl.fdiv(total, 1 + tl.exp(-total)) * up
     if SWAP:

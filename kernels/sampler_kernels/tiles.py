@@ -143,8 +143,8 @@ def table_paths(gpu: Gpu) -> tuple[Path, Path]:
 
 @cache
 def active_table() -> Table:
-    shipped, own = table_paths(current_gpu())
-    return read_table(shipped) | read_table(own)
+    shipped, own = map(read_table, table_paths(current_gpu()))
+    return {product: shipped.get(product, {}) | own.get(product, {}) for product in shipped | own}
 
 
 def read_table(path: Path) -> Table:
@@ -164,7 +164,8 @@ def read_table(path: Path) -> Table:
 
 def _checked(tile: Tile) -> Tile:
     sizes = {16, 32, 64, 128, 256}
-    if {tile.rows, tile.cols, tile.depth} - sizes or tile.warps not in (1, 2, 4, 8):
+    sized = {tile.rows, tile.cols, tile.depth} <= sizes
+    if not (sized and tile.warps in (1, 2, 4, 8) and tile.stages in range(1, 17)):
         raise ValueError(f"{tile} is not a valid tile")
     return tile
 

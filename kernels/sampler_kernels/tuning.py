@@ -44,9 +44,9 @@ def tune(problems: Sequence[Problem], breadth: int) -> Iterator[tuple[Problem, l
     with ProcessPoolExecutor(min(16, os.cpu_count() or 1), get_context("spawn")) as compilers:
 
         def compile_all(wanted: dict[Problem, list[Tile]]) -> None:
-            # Launches for different token counts mostly share one kernel.
+            # Launches for different token counts share one kernel.
             distinct = {
-                (problem.product, problem.tokens > 512, tile): (problem, tile)
+                (problem.product, tile): (problem, tile)
                 for problem, tiles in wanted.items()
                 for tile in (BASELINE, *tiles)
             }
@@ -59,10 +59,13 @@ def tune(problems: Sequence[Problem], breadth: int) -> Iterator[tuple[Problem, l
             )[:breadth]
             for problem in problems
         }
+        for problem, tiles in first.items():
+            tma = is_hopper_or_later() and problem.product.depth % 8 == 0
+            tiles[:] = [replace(tile, tma=tma) for tile in tiles]
         compile_all(first)
         for problem, tiles in first.items():
             timings[problem] = _time_exact_tiles(problem, tiles)
-        second = {problem: _variants(problem, timings[problem][:3]) for problem in problems}
+        second = {problem: _variants(timings[problem][:3]) for problem in problems}
         compile_all(second)
     for problem, tiles in second.items():
         yield problem, _fastest_first(timings[problem] + _time_exact_tiles(problem, tiles))
@@ -89,11 +92,11 @@ def graph_microseconds(launches: Sequence[Callable[[], object]]) -> float:
     return float(1000 * best / len(launches))
 
 
-def _variants(problem: Problem, winners: list[Timing]) -> list[Tile]:
+def _variants(winners: list[Timing]) -> list[Tile]:
     variants = []
     for _, tile in winners:
-        if is_hopper_or_later() and problem.product.depth % 8 == 0:
-            variants.append(replace(tile, tma=True))
+        if tile.tma:
+            variants.append(replace(tile, tma=False))
         if tile.warps == 4 and tile.rows * tile.cols >= 64 * 128:
             variants.append(replace(tile, warps=8))
         if tile.rows * tile.cols <= 16 * 32:

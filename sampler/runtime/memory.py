@@ -38,4 +38,5 @@ def pool_pages(options: EngineOptions, runner: Runner) -> int:
             f"pool within --memory-fraction {options.memory_fraction}; raise it or set --kv-tokens"
         )
     limits = runner.limits
-    return min(budget // runner.page_bytes, limits.draws * -(-limits.length // PAGE), 2**31 // PAGE)
+    indexable = 2**30 // (PAGE * runner.decoder.spec.kv_heads)
+    return min(budget // runner.page_bytes, limits.draws * -(-limits.length // PAGE), indexable)

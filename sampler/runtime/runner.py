@@ -181,9 +181,7 @@ class Runner:
 
     def _send(self, plan: StepPlan, shape: StepShape) -> Spans:
         spec, host, device, spans = self.decoder.spec, self._hosts[0], self._device, spans_of(plan)
-        work = self.decoder.kernels.attention.plan(
-            spans, shape.rows, spec.heads, spec.kv_heads, self._kv.dtype
-        )
+        work = self.decoder.kernels.attention.plan(spans, spec.heads, spec.kv_heads, self._kv.dtype)
         words = pack(plan, work, shape, host.inputs.numpy())
         device.inputs[:words].copy_(host.inputs[:words], non_blocking=True)
         device.routes[: shape.rows] = -1

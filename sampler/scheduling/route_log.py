@@ -36,4 +36,5 @@ class RouteLog:
 
     def _read(self, sequence: Sequence, start: int, end: int) -> Routes:
         index, offset = np.divmod(np.arange(start, end), self._page_size)
-        return self._by_slot[np.array(sequence.pages, np.int64)[index] * self._page_size + offset]
+        slots = np.array(sequence.pages, np.int64)[index] * self._page_size + offset
+        return self._by_slot.take(slots, axis=0)

@@ -75,9 +75,7 @@ class Sequence:
         )  # fmt: skip
 
         self.output: list[int] = []
-        self.logprobs: list[float] = []
-        self.versions: list[int] = []
-        self.support_sizes: list[int] = []
+        self.logprobs, self.versions, self.support_sizes = array("f"), array("q"), array("i")
         self.prefill = Prefill()
         self.routes: list[Routes] = []
         """Rows after the prompt's, copied out whenever the sequence gives up its pages."""
@@ -122,7 +120,9 @@ class Sequence:
     def completion(self, reason: FinishReason, error: str, no_routes: Routes) -> Completion:
         prompt_routes = routes = None
         if self.wants_routes:
-            routes = np.concatenate([no_routes, *self.routes])
+            routes = (
+                self.routes[0] if len(self.routes) == 1 else np.vstack([no_routes, *self.routes])
+            )
             prompt_routes = no_routes if self.scoring else self.prefill.routes
             if prompt_routes is None:
                 prompt_routes = np.full((len(self.prompt) - 1, *no_routes.shape[1:]), -1, np.int16)

@@ -41,7 +41,7 @@ def spans_for(sequences):
 def attend(module, queries, keys, values, sequences):
     spans = spans_for(sequences)
     positions = np.concatenate([start + np.arange(count) for start, count, *_ in sequences])
-    work = module.plan(spans, len(queries), queries.shape[1], keys.shape[1], queries.dtype)
+    work = module.plan(spans, queries.shape[1], keys.shape[1], queries.dtype)
     batch = AttentionBatch(spans, ints(positions), ints(work))
     return module.attention(queries, keys, values, batch, queries.shape[2] ** -0.5)
 

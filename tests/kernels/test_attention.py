@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sampler_kernels import attention_plan, attention_ref
-from sampler_kernels.attention_plan import SEGMENT, ItemShape, plan_work
+from sampler_kernels.attention_plan import SEGMENT, plan_work
 from sampler_kernels.operands import PAGE
 from tests.kernels.operands import (
     DTYPES,
@@ -51,11 +51,6 @@ def test_a_mixed_step_over_a_pool_of_nan_matches_float64(dtype, heads, kv_heads,
     )
 
 
-def test_a_step_with_wide_items_matches_float64():
-    pages = count()
-    check(group(pages, 256, [257, 300]) + prefill(pages, 10, 520), 2, 1, 16, HALF)
-
-
 @pytest.mark.parametrize("seed", range(30))
 def test_a_plan_gives_each_row_each_of_its_keys_once_and_in_order(seed, monkeypatch):
     rng, pages, sequences = np.random.default_rng(seed), count(), []
@@ -64,9 +59,9 @@ def test_a_plan_gives_each_row_each_of_its_keys_once_and_in_order(seed, monkeypa
         sequences += group(pages, prompt, prompt + rng.integers(1, 900, size=rng.integers(1, 20)))
         sequences += prefill(pages, prompt, int(rng.integers(2, 40))) * int(rng.integers(2))
     rows = [(at + i + 1, table) for at, n, table, _ in sequences for i in range(n)]
-    work = plan_work(spans_for(sequences), len(rows), ItemShape(8, 16, int(rng.integers(1, 70))))
+    work = plan_work(spans_for(sequences), 8, int(rng.integers(1, 70)))
 
-    items, folds = work[work[0] : work[4]].reshape(-1, 6), work[work[4] :][: 4 * work[5]]
+    items, folds = work[2:][: 6 * work[0]].reshape(-1, 6), work[2 + 6 * work[0] :][: 4 * work[1]]
     parts, ranges = {}, {}
     for first_row, size, table, start, end, part in items:
         assert start % SEGMENT == 0 and (start == 0 or end - start <= SEGMENT)
@@ -87,8 +82,8 @@ def test_a_plan_gives_each_row_each_of_its_keys_once_and_in_order(seed, monkeypa
 
 
 def test_a_shared_prompt_is_read_once_for_its_samples():
-    work = plan_work(spans_for(group(count(), 1024, [1030] * 8)), 8, ItemShape(8, 16, 66))
-    items = work[work[0] : work[2]].reshape(-1, 6)
+    work = plan_work(spans_for(group(count(), 1024, [1030] * 8)), 8, 33)
+    items = work[2:][: 6 * work[0]].reshape(-1, 6)
     assert (items[:, 4] - items[:, 3]).sum() == 1024 + 8 * 6
 
 

@@ -33,7 +33,7 @@ class Layout:
         zeros = np.zeros_like(lengths)
         columns = zeros, lengths, pages[:-1], np.arange(pages[-1]), zeros
         spans = Spans(*(column.astype(np.int32) for column in columns))
-        work = backend.plan(spans, len(positions), *heads, cos_sin.dtype)
+        work = backend.plan(spans, *heads, cos_sin.dtype)
 
         self.batch = AttentionBatch(spans, send(positions), send(work))
         self.slots = send(np.repeat(pages[:-1] * PAGE, lengths) + positions)

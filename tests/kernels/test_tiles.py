@@ -1,0 +1,73 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from sampler_kernels import tiles
+from sampler_kernels.tiles import ROW_BUCKETS, Gpu, Product, TableError, Tile
+
+VERSION_1 = Path(__file__).parent / "tuning-table-v1.json"
+H100 = Gpu("NVIDIA H100 80GB HBM3", 132, 227 * 1024)
+
+
+@pytest.fixture
+def own_table(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_SAMPLER_TUNING_DIR", str(tmp_path))
+    monkeypatch.setattr(tiles, "current_gpu", lambda: H100)
+    monkeypatch.setattr(tiles, "active_table", tiles.active_table.__wrapped__)
+    monkeypatch.setattr(tiles, "choose_tile", tiles.choose_tile.__wrapped__)
+    return tiles.table_paths(H100)[1]
+
+
+def test_a_version_1_table_opens_and_overrides_the_shipped_one_tile_by_tile(own_table):
+    product = Product(768, 2048, gated=True, experts=128, top_k=8)
+    shipped = tiles.read_table(tiles.table_paths(H100)[0])[str(product)]
+    tiles.write_table(own_table, tiles.read_table(VERSION_1))
+    assert tiles.choose_tile(product, 16, torch.bfloat16) == Tile(32, 16, 64, 2, 2, False, True)
+    assert tiles.choose_tile(product, 256, torch.bfloat16) == shipped[256]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "version 2"),
+        ('"rows": 32', '"rows": 33', "not a valid tile"),
+        ('"stages": 2', '"stages": "2"', "not a valid tile"),
+        ('"rows"', '"lines"', "lines"),
+        ('"tiles"', '"tile"', "tiles"),
+        ("}", "", "delimiter"),
+    ],
+)
+def test_a_bad_table_is_refused_by_name(own_table, old, new, message):
+    own_table.write_text(VERSION_1.read_text().replace(old, new))
+    with pytest.raises(TableError, match=f"{own_table.name}.*{message}"):
+        tiles.choose_tile(Product(64, 64), 1, torch.bfloat16)
+
+
+@pytest.mark.parametrize("shared_kib", [64, 99, 227])
+@pytest.mark.parametrize("experts", [1, 8, 512])
+@pytest.mark.parametrize("gated", [False, True])
+def test_every_product_has_a_tile_that_fits(shared_kib, experts, gated):
+    product, gpu = (
+        Product(1408, 2880, gated, experts, min(experts, 4)),
+        Gpu("", 80, shared_kib << 10),
+    )
+    for bucket in ROW_BUCKETS:
+        sizes = [tile.shared_bytes(gated) for tile in tiles.candidates(product, bucket, gpu)]
+        assert sizes and max(sizes) <= gpu.shared_bytes
+
+
+@pytest.mark.gpu
+def test_tune_stores_a_table_that_serving_reads(tmp_path, monkeypatch):
+    from sampler.cli.main import main
+    from tests.tiny import tiny_model
+
+    monkeypatch.setenv("MOE_SAMPLER_TUNING_DIR", str(tmp_path))
+    monkeypatch.setattr(tiles, "ROW_BUCKETS", (16,))
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    tiny_model("mixtral").config.save_pretrained(tmp_path)
+    assert main(["tune", str(tmp_path), "--breadth", "1"]) == 0
+    path = tiles.table_paths(tiles.current_gpu())[1]
+    assert json.loads(path.read_text())["version"] == 1
+    assert len(tiles.read_table(path)) == 5
