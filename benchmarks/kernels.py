@@ -113,7 +113,8 @@ def page_tables(prompts: int, samples: int, prompt: int, length: int, page: int)
     """Each sample's pages, with the prompt's shared."""
     tables = torch.arange(prompts * samples * (length // page)).view(prompts, samples, -1)
     tables[:, :, : prompt // page] = tables[:, :1, : prompt // page].clone()
-    return tables.flatten(0, 1).unique(return_inverse=True)[1].int()
+    renumbered: Tensor = tables.flatten(0, 1).unique(return_inverse=True)[1]
+    return renumbered.int()
 
 
 def attention_cases(vllm: bool) -> Iterator[Case]:

@@ -22,7 +22,7 @@ class EngineOptions:
     max_running: int = 512
     """Sequences in one step."""
     max_step_tokens: int | None = None
-    """Tokens in one step, which sets the prefill chunk; by default 8192 on a GPU, 1024 on a CPU."""
+    """Tokens in one step, which sets the prefill chunk; by default 8704 on a GPU, 1024 on a CPU."""
     prefix_cache: bool = True
     cuda_graphs: bool = True
     expert_parallel: int = 1

@@ -10,8 +10,6 @@ The plan is one int32 array: the counts of items and of folds, those two lists, 
     fold: row, first part, distance between its parts, parts
 """
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 

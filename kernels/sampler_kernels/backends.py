@@ -123,7 +123,7 @@ def _load(
     try:
         return build(name)
     except UnsupportedError as error:
-        usable = ", ".join(filter(runs, [*built_in, *sorted(plugins)]))
+        usable = ", ".join(other for other in [*built_in, *sorted(plugins)] if runs(other))
         raise UnsupportedError(
             f"--{kind}-backend {name} cannot run on {device.type} in {dtype}: {error}. "
             f"These can: {usable}"

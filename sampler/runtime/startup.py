@@ -104,7 +104,7 @@ def _step_limits(
     length = options.max_model_len or longest
     if length > longest:
         raise StartupError(f"--max-model-len {length} exceeds the model's {longest} positions")
-    rows = options.max_step_tokens or (8192 if device.type == "cuda" else 1024)
+    rows = options.max_step_tokens or (8192 + 512 if device.type == "cuda" else 1024)
     return StepLimits(rows=rows, draws=min(options.max_running, rows), length=length)
 
 

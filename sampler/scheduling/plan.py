@@ -135,4 +135,5 @@ def _draw_keys(sample_keys: NDArray[np.uint64], positions: Ints) -> NDArray[np.i
     x = sample_keys + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    return (x ^ x >> 31).view(np.int64)
+    keys: NDArray[np.int64] = (x ^ x >> 31).view(np.int64)
+    return keys

@@ -119,7 +119,8 @@ def random_request(rng):
         return ScoreRequest(tokens=tokens)
     return GroupRequest(
         prompt=tokens, seed=rng.randrange(99), n=rng.randint(1, 10), routes=True,
-        max_new_tokens=rng.choice([0, 1, 2, 9, 24]), stop_token_ids=frozenset(rng.sample([5], rng.randrange(2))),
+        max_new_tokens=rng.choice([0, 1, 2, 9, 24]),
+        stop_token_ids=frozenset(rng.sample([5], rng.randrange(2))),
     )  # fmt: skip
 
 
