@@ -5,6 +5,7 @@ share of the three digits that are right, so chance is 0.1.
 """
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
@@ -87,6 +88,8 @@ def main(argv: list[str] | None = None) -> int:
     if args.steps < 1 or args.seed < 0:
         parser.error("--steps must be at least 1, and --seed at least 0")
 
+    # At this size more threads only spin, and they take the other process's core.
+    torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
     model, metrics = new_model(args.seed), Metrics(args.out)
     dtype = "bfloat16" if torch.cuda.is_available() else "float32"
     with tempfile.TemporaryDirectory() as folder:

@@ -45,7 +45,7 @@ def options(description: str | None) -> argparse.ArgumentParser:
     add("--micro-batch", type=positive, default=8, help="samples per backward pass")
     add("--learning-rate", type=float, default=2e-6, help="LoRA wants about 5e-5")
     add("--lora-rank", type=positive, help="train only adapters on the attention")
-    add("--no-exact", action="store_true", help="keep transformers' kernels, as LoRA does anyway")
+    add("--no-exact", action="store_true", help="keep transformers' kernels on a GPU")
     add("--seed", type=int, default=0, help="for data order, draws and adapters")
     return parser
 
@@ -139,7 +139,7 @@ def start(args: argparse.Namespace) -> Iterator[Run]:
         if args.resume:
             learner.load(checkpoint)
         client = stack.enter_context(SamplerClient(address))
-        if not (args.no_exact or args.lora_rank):
+        if not args.no_exact:
             learner.match(client.status())
         accelerator.print(f"Exact mode is {'on' if learner.exact else 'off'}")
         is_main = accelerator.is_main_process
