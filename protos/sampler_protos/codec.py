@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sampler_protos.errors import invalid
-from sampler_protos.types import FinishReason, Rollout, Score, Status
+from sampler_protos.types import FinishReason, ReplicaStatus, Rollout, Score, Status
 from sampler_protos.v1 import sampler_pb2 as pb
 
 # Text is measured in characters, of up to four bytes; even then a response stays under 4 MiB.
@@ -25,7 +25,7 @@ FINISH_REASONS: dict[FinishReason, pb.FinishReason.ValueType] = {
     "abort": pb.FINISH_REASON_ABORT,
     "error": pb.FINISH_REASON_ERROR,
 }
-_FINISH_NAMES = {number: name for name, number in FINISH_REASONS.items()}
+FINISH_NAMES = {number: name for name, number in FINISH_REASONS.items()}
 _ROUTE_TYPES = {1: "u1", 2: "<i2"}
 
 Response = TypeVar("Response", pb.GenerateResponse, pb.ScoreResponse)
@@ -89,7 +89,7 @@ def responses(kind: Callable[[], Response], records: Iterable[Record]) -> Iterat
 
 
 @dataclass(frozen=True)
-class _Joined(Generic[Part]):
+class Joined(Generic[Part]):
     """The parts of one result."""
 
     parts: list[Part]
@@ -107,11 +107,11 @@ class _Joined(Generic[Part]):
         return any(part.HasField(name) for part in self.parts)
 
 
-def _join(pending: list[Part], parts: Iterable[Part]) -> Iterator[_Joined[Part]]:
+def join(pending: list[Part], parts: Iterable[Part]) -> Iterator[Joined[Part]]:
     for part in parts:
         pending.append(part)
         if not part.more:
-            yield _Joined(pending.copy())
+            yield Joined(pending.copy())
             pending.clear()
 
 
@@ -126,9 +126,9 @@ class RolloutReader:
         self._unread = [request.n if request.HasField("n") else 1] * len(request.prompts)
 
     def read(self, response: pb.GenerateResponse) -> list[Rollout]:
-        return [self._rollout(joined) for joined in _join(self._pending, response.parts)]
+        return [self._rollout(joined) for joined in join(self._pending, response.parts)]
 
-    def _rollout(self, joined: _Joined[pb.Rollout]) -> Rollout:
+    def _rollout(self, joined: Joined[pb.Rollout]) -> Rollout:
         head = joined.parts[0]
         index = head.prompt_index
         rows = [joined.routes()] if head.HasField("route_shape") else []
@@ -152,7 +152,7 @@ class RolloutReader:
             versions=joined.array("versions", "<i8"),
             routes=routes,
             text="".join(part.text for part in joined.parts) if joined.has("text") else None,
-            finish_reason=_FINISH_NAMES[head.finish_reason],
+            finish_reason=FINISH_NAMES[head.finish_reason],
             support_sizes=joined.array("support_sizes", "<i4") if truncated else None,
             temperature=sampling.temperature if sampling.HasField("temperature") else 1.0,
             top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
@@ -181,7 +181,7 @@ class ScoreReader:
         self._scores: dict[int, Score] = {}
 
     def read(self, response: pb.ScoreResponse) -> None:
-        for joined in _join(self._pending, response.parts):
+        for joined in join(self._pending, response.parts):
             self._scores[joined.parts[0].index] = Score(
                 logprobs=joined.array("logprobs", "<f4"),
                 routes=joined.routes().astype(np.int16),
@@ -193,4 +193,8 @@ class ScoreReader:
 
 
 def read_status(response: pb.StatusResponse) -> Status:
-    return Status(**{field.name: getattr(response, field.name) for field in fields(Status)})
+    def values(kind: Any, message: object) -> dict[str, Any]:
+        return {field.name: getattr(message, field.name) for field in fields(kind)}
+
+    replicas = tuple(ReplicaStatus(**values(ReplicaStatus, each)) for each in response.replicas)
+    return Status(**dict(values(Status, response), replicas=replicas))

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["FinishReason", "Rollout", "Score", "Status"]
+__all__ = ["FinishReason", "ReplicaStatus", "Rollout", "Score", "Status"]
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -52,6 +52,18 @@ class Score:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ReplicaStatus:
+    """One replica of a fleet. Its namesake in sampler.proto describes each field."""
+
+    state: str
+    speed: float
+    rollouts: int
+    generated_tokens: int
+    moved_rollouts: int
+    restarts: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Status:
     """A snapshot of a server. `StatusResponse` in sampler.proto describes each field."""
 
@@ -79,3 +91,4 @@ class Status:
     cached_tokens: int
     recomputed_tokens: int
     preemptions: int
+    replicas: tuple[ReplicaStatus, ...]

@@ -3,10 +3,11 @@
 import argparse
 import math
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sampler.fleet.launch import FleetOptions, launcher
 from sampler.options import EngineOptions
 from sampler.parallel.launch import torchrun_seat
 from sampler.serving.access import Access, read_token
@@ -14,7 +15,7 @@ from sampler.serving.limits import QueueLimits
 from sampler.serving.server import ServerOptions, serve
 from sampler.serving.service import Backend
 
-Options = TypeVar("Options", EngineOptions, Access, QueueLimits, ServerOptions)
+Options = TypeVar("Options", EngineOptions, FleetOptions, Access, QueueLimits, ServerOptions)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("--moe-backend", "kernels for the experts")
     flag("--attention-backend", "kernels for attention")
     flag("--max-running", "sequences in one step", type=_count)
-    flag("--max-step-tokens", "tokens in one step (default: 8192; on a CPU 1024)", type=_count)
+    flag("--max-step-tokens", "tokens in one step (default: 8704; on a CPU 1024)", type=_count)
     flag("--prefix-cache", "reuse the KV of earlier prompts", action=argparse.BooleanOptionalAction)
     flag("--cuda-graphs", "replay captured steps", action=argparse.BooleanOptionalAction)
 
@@ -40,6 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("--max-experts", "room on each rank, per layer, for live moves", type=_count)
     flag("--rebalance-seconds", "look for a better placement this often", type=_seconds)
     flag("--rank-timeout", "seconds after which a silent rank counts as hung", type=_seconds)
+
+    flag = _group(parser, "fleet", FleetOptions)
+    flag("--replicas", "copies of the model behind this one address", type=_count)
+    flag("--replica-timeout", "seconds after which a silent replica is restarted", type=_seconds)
+    flag("--ray-address", "run the replicas on this Ray cluster: HOST:PORT or auto")
 
     flag = _group(parser, "access", Access)
     flag("--host", "address to listen at")
@@ -63,7 +69,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if (seat := torchrun_seat(args.expert_parallel)) and seat.rank:
+    engine, fleet = _options(EngineOptions, args), _options(FleetOptions, args)
+    is_fleet = fleet.replicas > 1 or fleet.ray_address is not None
+    if not is_fleet and (seat := torchrun_seat(args.expert_parallel)) and seat.rank:
         from sampler.runtime.ranks.follower import follow
 
         return follow(seat)
@@ -72,10 +80,19 @@ def run(args: argparse.Namespace) -> int:
         # torch takes seconds to import, by which time the port is bound and answers "loading".
         from sampler.serving.backend import EngineBackend
 
-        return EngineBackend(_options(EngineOptions, args), _options(QueueLimits, args))
+        return EngineBackend(engine, _options(QueueLimits, args))
+
+    def load_fleet() -> Backend:
+        from sampler.fleet.backend import FleetBackend
+
+        launch = launcher(fleet, engine, tls=args.tls_cert is not None)
+        return FleetBackend(fleet, launch, _options(QueueLimits, args))
 
     access = _options(Access, args, token=read_token(args.token_file))
-    return serve(args.model, load, _options(ServerOptions, args, access=access))
+    options = _options(ServerOptions, args, access=access)
+    if is_fleet:
+        options = replace(options, backend_services=("moe_sampler.v1.Weights",))
+    return serve(args.model, load_fleet if is_fleet else load, options)
 
 
 def _group(parser: argparse.ArgumentParser, title: str, options: type) -> Callable[..., None]:

@@ -15,6 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with connect(args, wait_for_model=False) as client:
         status = asdict(client.status())
-    lines = (f"{name:<18} {value}" for name, value in status.items())
+    rows = {name: value for name, value in status.items() if name != "replicas"}
+    for index, replica in enumerate(status["replicas"]):
+        replica = replica | {"speed": round(replica["speed"], 2)}
+        rows[f"replica {index}"] = ", ".join(f"{name} {value}" for name, value in replica.items())
+    lines = (f"{name:<18} {value}" for name, value in rows.items())
     print(json.dumps(status) if args.json else "\n".join(lines))
     return 0

@@ -1,7 +1,7 @@
 """Calls to jobs of one engine, and its completions back to responses."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 
@@ -53,7 +53,7 @@ class EngineBackend:
         return error
 
     async def generate(
-        self, request: pb.GenerateRequest
+        self, request: pb.GenerateRequest, on_submit: Callable[[Job], None] = lambda job: None
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         sizes = limits.check_generate(request, self._max_model_len)
         with self._queue.admit(sizes, limits.samples(request)) as call:
@@ -67,6 +67,7 @@ class EngineBackend:
             )
             writer = RolloutWriter(request, groups, self._tokenizer)
             job = await self._submit(groups, call)
+            on_submit(job)
             with self._stops.watch(job, writer.stops) if writer.stops else nullcontext():
                 while completions := await call.take():
                     # In batches, so that the client unpacks one while the next is packed.
@@ -78,13 +79,7 @@ class EngineBackend:
     async def score(
         self, requests: AsyncIterator[pb.ScoreRequest]
     ) -> AsyncGenerator[pb.ScoreResponse, None]:
-        messages: list[pb.ScoreRequest] = []
-        sizes, nbytes = [], 0
-        async for message in requests:
-            sizes.append(limits.check_score(message, len(messages), self._max_model_len))
-            nbytes += message.ByteSize()
-            limits.at_most("bytes in one call", nbytes, limits.MAX_SCORE_BYTES)
-            messages.append(message)
+        messages, sizes = await limits.read_scores(requests, self._max_model_len)
         with self._queue.admit(sizes, 1) as call:
             await self._submit(await asyncio.to_thread(score_requests, messages), call)
             messages.clear()

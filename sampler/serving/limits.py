@@ -1,6 +1,7 @@
 """What one call may ask for. Checked on the message alone, before anything is built from it."""
 
 import math
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from sampler_protos.errors import invalid
@@ -63,6 +64,20 @@ def check_generate(request: pb.GenerateRequest, max_model_len: int) -> list[int]
         length = _check_prompt(prompt, f"prompt {index}: ", max_model_len)
         sizes.append(min(length + max_new_tokens(request, prompt), max_model_len))
     return sizes
+
+
+async def read_scores(
+    requests: AsyncIterator[pb.ScoreRequest], max_model_len: int
+) -> tuple[list[pb.ScoreRequest], list[int]]:
+    """A Score call's messages and their lengths. It is refused as soon as it is over a limit."""
+    messages: list[pb.ScoreRequest] = []
+    sizes, nbytes = [], 0
+    async for message in requests:
+        sizes.append(check_score(message, len(messages), max_model_len))
+        nbytes += message.ByteSize()
+        at_most("bytes in one call", nbytes, MAX_SCORE_BYTES)
+        messages.append(message)
+    return messages, sizes
 
 
 def check_score(request: pb.ScoreRequest, index: int, max_model_len: int) -> int:

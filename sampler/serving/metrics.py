@@ -34,6 +34,13 @@ _COUNTERS = {
     "recomputed_tokens": "Tokens computed again after a preemption",
     "preemptions": "Sequences that had to give up their KV pages",
 }
+_PER_REPLICA: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], str]] = {
+    "speed": (GaugeMetricFamily, "Steps per second, over the fleet's average for equal steps"),
+    "rollouts": (GaugeMetricFamily, "Unfinished rollouts that it has been given"),
+    "generated_tokens": (CounterMetricFamily, "Tokens drawn"),
+    "moved_rollouts": (CounterMetricFamily, "Unfinished rollouts moved from it to another"),
+    "restarts": (CounterMetricFamily, "Times that it died or hung"),
+}
 
 
 class Metrics(Collector):
@@ -61,6 +68,11 @@ class Metrics(Collector):
         for state in STATES:
             states.add_metric([state], state == status.state)
         yield states
+        for name, (kind, meaning) in _PER_REPLICA.items() if status.replicas else ():
+            family = kind(f"moe_sampler_replica_{name}", meaning, labels=["replica"])
+            for index, replica in enumerate(status.replicas):
+                family.add_metric([str(index)], getattr(replica, name))
+            yield family
 
     def listen(self, host: str, port: int) -> None:
         try:

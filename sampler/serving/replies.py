@@ -43,6 +43,11 @@ class RolloutWriter:
             texts = self._tokenizer.decode(
                 [self._resumed[c.request_index] + c.token_ids.tolist() for c in completions]
             )
+        return self.encode(completions, texts)
+
+    def encode(
+        self, completions: Sequence[Completion], texts: Sequence[str | None]
+    ) -> list[pb.GenerateResponse]:
         return list(codec.responses(pb.GenerateResponse, map(self._record, completions, texts)))
 
     def _trim(self, completion: Completion) -> Completion:

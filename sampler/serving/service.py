@@ -87,11 +87,11 @@ class SamplerService(grpc.aio.ServerInterceptor):
 
     async def _generate(self, data: bytes, context: Context) -> None:
         async with self._answering("Generate", context):
-            await _send(self._open().generate(_parse(pb.GenerateRequest, data)), context)
+            await _send(self._open().generate(parse(pb.GenerateRequest, data)), context)
 
     async def _score(self, stream: AsyncIterator[bytes], context: Context) -> None:
         async with self._answering("Score", context):
-            requests = (_parse(pb.ScoreRequest, data) async for data in stream)
+            requests = (parse(pb.ScoreRequest, data) async for data in stream)
             await _send(self._open().score(requests), context)
 
     async def _status(self, _: bytes, context: Context) -> bytes:
@@ -99,7 +99,7 @@ class SamplerService(grpc.aio.ServerInterceptor):
 
     async def _abort(self, data: bytes, context: Context) -> bytes:
         async with self._answering("Abort", context):
-            _parse(pb.AbortRequest, data)
+            parse(pb.AbortRequest, data)
             aborted = await self.backend.abort() if self.backend else 0
         return pb.AbortResponse(aborted=aborted).SerializeToString()
 
@@ -122,7 +122,7 @@ class SamplerService(grpc.aio.ServerInterceptor):
         except _ClientGoneError:
             pass
         except Exception as error:
-            code, message = _explain(error)
+            code, message = explain(error)
         finally:
             self.open_calls -= 1
             self.on_end(method, code)
@@ -134,7 +134,7 @@ class _ClientGoneError(Exception):
     pass
 
 
-def _parse(kind: type[Request], data: bytes | None) -> Request:
+def parse(kind: type[Request], data: bytes | None) -> Request:
     # gRPC hands over None when it has refused the message itself, for its size.
     if data is None:
         raise invalid(f"the call brought no {kind.__name__}")
@@ -154,7 +154,7 @@ async def _send(responses: AsyncGenerator[Any, None], context: Context) -> None:
                 raise _ClientGoneError from None
 
 
-def _explain(error: Exception) -> tuple[grpc.StatusCode, str]:
+def explain(error: Exception) -> tuple[grpc.StatusCode, str]:
     match error:
         case SamplerError():
             return error.code, error.message

@@ -9,9 +9,12 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from sampler.engine import Engine, Job
 from sampler.serving.text import Tokenizer
+
+if TYPE_CHECKING:  # A fleet's front end writes replies without loading torch.
+    from sampler.engine import Engine, Job
 
 _POLL_SECONDS = 0.02
 # Windows are converted with the GIL held, so a batch of them is kept to about a millisecond.
@@ -61,14 +64,14 @@ class StopFinder:
 class StopWatcher:
     """One thread that ends the samples, of any call, that have run into a stop string."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: "Engine") -> None:
         self._engine = engine
         self._watched: dict[StopFinder, Job] = {}
         self._has_work = threading.Event()
         threading.Thread(target=self._run, name="stop-strings", daemon=True).start()
 
     @contextmanager
-    def watch(self, job: Job, finder: StopFinder) -> Iterator[None]:
+    def watch(self, job: "Job", finder: StopFinder) -> Iterator[None]:
         self._watched[finder] = job
         self._has_work.set()
         try:
@@ -84,7 +87,7 @@ class StopWatcher:
                 # Copies grow with the rollouts. Looking less often keeps their share constant.
                 time.sleep(max(_POLL_SECONDS, 30 * copying))
 
-    def _look(self, finder: StopFinder, job: Job) -> float:
+    def _look(self, finder: StopFinder, job: "Job") -> float:
         start = time.thread_time()
         unfinished = job.new_tokens()
         copying = time.thread_time() - start

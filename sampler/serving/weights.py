@@ -49,7 +49,7 @@ class _Service:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
         self._receiver = Receiver(lifecycle)
-        self._description = _describe(lifecycle).SerializeToString()
+        self._description = describe_weights(lifecycle).SerializeToString()
 
     async def describe(self, request: pb.DescribeRequest, context: Context) -> bytes:
         return self._description
@@ -127,7 +127,7 @@ async def _abort_on(failure: SamplerError | None, context: Context) -> None:
         await context.abort(failure.code, shorten(failure.message))
 
 
-def _describe(lifecycle: Lifecycle) -> pb.DescribeResponse:
+def describe_weights(lifecycle: Lifecycle) -> pb.DescribeResponse:
     weight_map, dtype = lifecycle.engine.runner.weight_map, lifecycle.engine.status().dtype
     dtypes = {
         name: str(piece.view.dtype).removeprefix("torch.")

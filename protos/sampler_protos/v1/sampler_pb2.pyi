@@ -483,6 +483,7 @@ class StatusResponse(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     RECOMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     PREEMPTIONS_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
     state: builtins.str
     """"loading", "serving", "updating", "asleep", "needs_weights", "draining" or "failed".
     While loading, only `model` is set besides.
@@ -519,6 +520,10 @@ class StatusResponse(google.protobuf.message.Message):
     recomputed_tokens: builtins.int
     """Tokens computed again after a preemption."""
     preemptions: builtins.int
+    @property
+    def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]:
+        """Under --replicas. The counts above are then sums over these."""
+
     def __init__(
         self,
         *,
@@ -546,10 +551,46 @@ class StatusResponse(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         recomputed_tokens: builtins.int = ...,
         preemptions: builtins.int = ...,
+        replicas: collections.abc.Iterable[global___ReplicaStatus] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attention_backend", b"attention_backend", "bit_exact", b"bit_exact", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "device", b"device", "dtype", b"dtype", "generated_tokens", b"generated_tokens", "has_tokenizer", b"has_tokenizer", "kv_tokens", b"kv_tokens", "kv_tokens_used", b"kv_tokens_used", "last_sync_seconds", b"last_sync_seconds", "max_model_len", b"max_model_len", "model", b"model", "moe_backend", b"moe_backend", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "recomputed_tokens", b"recomputed_tokens", "running", b"running", "state", b"state", "steps", b"steps", "unread_bytes", b"unread_bytes", "vocab_size", b"vocab_size", "waiting", b"waiting", "weight_version", b"weight_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attention_backend", b"attention_backend", "bit_exact", b"bit_exact", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "device", b"device", "dtype", b"dtype", "generated_tokens", b"generated_tokens", "has_tokenizer", b"has_tokenizer", "kv_tokens", b"kv_tokens", "kv_tokens_used", b"kv_tokens_used", "last_sync_seconds", b"last_sync_seconds", "max_model_len", b"max_model_len", "model", b"model", "moe_backend", b"moe_backend", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "recomputed_tokens", b"recomputed_tokens", "replicas", b"replicas", "running", b"running", "state", b"state", "steps", b"steps", "unread_bytes", b"unread_bytes", "vocab_size", b"vocab_size", "waiting", b"waiting", "weight_version", b"weight_version"]) -> None: ...
 
 global___StatusResponse = StatusResponse
+
+@typing.final
+class ReplicaStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: builtins.int
+    SPEED_FIELD_NUMBER: builtins.int
+    ROLLOUTS_FIELD_NUMBER: builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: builtins.int
+    MOVED_ROLLOUTS_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
+    state: builtins.str
+    """"ready"; "stale", until it has the current weights; or "restarting"."""
+    speed: builtins.float
+    """Steps per second, over the fleet's average for steps of the same size."""
+    rollouts: builtins.int
+    """Unfinished rollouts and scores that it has been given."""
+    generated_tokens: builtins.int
+    """Totals since the fleet's start-up."""
+    moved_rollouts: builtins.int
+    """Unfinished rollouts that were moved from it to another."""
+    restarts: builtins.int
+    def __init__(
+        self,
+        *,
+        state: builtins.str = ...,
+        speed: builtins.float = ...,
+        rollouts: builtins.int = ...,
+        generated_tokens: builtins.int = ...,
+        moved_rollouts: builtins.int = ...,
+        restarts: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generated_tokens", b"generated_tokens", "moved_rollouts", b"moved_rollouts", "restarts", b"restarts", "rollouts", b"rollouts", "speed", b"speed", "state", b"state"]) -> None: ...
+
+global___ReplicaStatus = ReplicaStatus
 
 @typing.final
 class AbortRequest(google.protobuf.message.Message):

@@ -1,0 +1,192 @@
+"""How close two unequal replicas come to their summed speeds, beside round-robin.
+
+Replicas are real server processes with a tiny random model on the CPU. Each step is made to last a
+set wall-clock time, as a GPU's does, and 1.5 times as long on the second replica. Unlike a busy
+loop or a priority, that ratio does not depend on what else the machine runs.
+"""
+
+import argparse
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from benchmarks.workloads import long_tailed
+from trainer_bridge import SamplerClient
+
+PACED = (sys.executable, "-m", "benchmarks.fleet", "paced")
+"""Takes the arguments of `moe-sampler`. $STEP_MS lists the replicas' step times; a lone server
+takes the last."""
+VOCAB_SIZE = 256
+SAMPLES = 4
+
+
+def tiny_model(seed: int = 0, positions: int = 2048) -> Any:
+    """A Qwen3 MoE in which every weight moves the output."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(
+        "qwen3_moe",
+        vocab_size=VOCAB_SIZE,
+        hidden_size=64,
+        moe_intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=16,
+        num_experts=4,
+        num_experts_per_tok=2,
+        max_position_embeddings=positions,
+    )
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.state_dict().items():
+        mean, std = (1, 0.2) if "norm" in name else (0, weight.shape[-1] ** -0.5)
+        weight.normal_(mean, std, generator=generator)
+    return model
+
+
+@contextmanager
+def serving(
+    folder: str, *flags: object, command: Sequence[str] = (), **variables: str
+) -> Iterator[tuple[str, int]]:
+    """A server on loopback and on the CPU: its address and its process id."""
+    arguments = ["serve", folder, "--port", 0, "--device", "cpu", "--log-interval", 0, *flags]
+    with subprocess.Popen(
+        [*(command or (sys.executable, "-m", "sampler.cli")), *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        text=True,
+        env={"OMP_NUM_THREADS": "1", **os.environ, **variables},
+    ) as process:
+        try:
+            assert process.stdout
+            if not (announcement := process.stdout.readline()):
+                raise SystemExit("The server did not start")
+            yield announcement.split()[-1], process.pid
+        finally:
+            process.terminate()
+
+
+def pace(replica: int) -> None:
+    """A step of 32 tokens takes the time in $STEP_MS, of which a quarter grows with the tokens."""
+    from sampler.runtime.runner import Launched, Runner
+    from sampler.scheduling.plan import StepPlan
+
+    times = [float(text) / 1000 for text in os.environ["STEP_MS"].split(",")]
+    seconds, launch, due = times[replica], Runner.launch, 0.0
+
+    def paced(runner: Runner, plan: StepPlan) -> Launched:
+        nonlocal due
+        started = time.monotonic()
+        # A step that the host made late is made up for by the next few.
+        due = max(due, started - 4 * seconds) + seconds * (0.75 + len(plan.tokens) / 128)
+        launched = launch(runner, plan)
+        now = time.monotonic()
+        # On a host too busy to keep the pace at all, the ratio still holds.
+        time.sleep(max(due - now, (now - started) * (seconds / min(times) - 1)))
+        return launched
+
+    Runner.launch = paced  # type: ignore[method-assign, assignment]
+
+
+def run_paced(arguments: list[str]) -> int:
+    from sampler.cli.main import main as command_line
+    from sampler.fleet import processes, worker
+
+    if arguments[0] == "replica":
+        pace(int(arguments[1]))
+        return worker.main()
+    processes.COMMAND = (*PACED, "replica")
+    if "--replicas" not in arguments:
+        pace(-1)
+    return command_line(arguments)
+
+
+def batch(kind: str, groups: int, seed: int) -> dict[str, Any]:
+    """Arguments of `generate`; the lists have one entry per prompt."""
+    rng = random.Random(seed)
+    each = {
+        "prompts": [[rng.randrange(VOCAB_SIZE) for _ in range(8)] for _ in range(groups)],
+        "seed": [rng.getrandbits(60) for _ in range(groups)],
+    }
+    if kind == "stated":  # Log-normal lengths, which the server can read from the call.
+        lengths = long_tailed(groups, median=32, cap=256)
+        rng.shuffle(lengths)
+        return {**each, "max_new_tokens": lengths}
+    # As in real use, a rollout ends when it happens to draw a stop token.
+    return {**each, "max_new_tokens": 256, "stop_token_ids": tuple(range(6))}
+
+
+def timed(clients: Sequence[SamplerClient], call: dict[str, Any]) -> tuple[float, list[int]]:
+    """Deals the groups out in turn. Returns the seconds, and each rollout's length."""
+
+    def part(index: int) -> list[int]:
+        own = {
+            name: value[index :: len(clients)] if isinstance(value, list) else value
+            for name, value in call.items()
+        }
+        groups = clients[index].generate(**own, n=SAMPLES, ignore_eos=True)
+        return [len(rollout.token_ids) for group in groups for rollout in group]
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor() as pool:
+        lengths = [length for own in pool.map(part, range(len(clients))) for length in own]
+    return time.perf_counter() - started, lengths
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--groups", type=int, default=160)
+    parser.add_argument("--step-ms", type=float, default=40)
+    parser.add_argument("--slowdown", type=float, default=1.5)
+    parser.add_argument("--repeats", type=int, default=2)
+    args = parser.parse_args()
+    steps = str(args.step_ms), str(args.step_ms * args.slowdown)
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        tiny_model().save_pretrained(folder)
+
+        def start(step_ms: str, *flags: object) -> SamplerClient:
+            flags = "--max-running", 32, "--kv-tokens", 32768, "--no-prefix-cache", *flags
+            address, _ = stack.enter_context(
+                serving(folder, *flags, command=PACED, STEP_MS=step_ms)
+            )
+            return stack.enter_context(SamplerClient(address))
+
+        alone = [start(steps[0]), start(",".join(steps))]
+        fleet = start(",".join(steps), "--replicas", 2)
+        print(
+            "lengths  median  longest    fast    slow   ideal   round-robin          fleet  moved"
+        )
+        for kind in ("stated", "hidden"):
+            for seed in range(args.repeats):
+                call = batch(kind, args.groups, seed)
+                with ThreadPoolExecutor() as pool:
+                    runs = pool.map(timed, [[client] for client in alone], [call] * 2)
+                    (fast, lengths), (slow, _) = runs
+                ideal = 1 / (1 / fast + 1 / slow)
+                in_turn, _ = timed(alone, call)
+                moved = -sum(replica.moved_rollouts for replica in fleet.status().replicas)
+                together, _ = timed([fleet], call)
+                moved += sum(replica.moved_rollouts for replica in fleet.status().replicas)
+                print(
+                    f"{kind:7} {statistics.median(lengths):7.0f} {max(lengths):8} "
+                    f"{fast:6.2f}s {slow:6.2f}s {ideal:6.2f}s "
+                    f"{in_turn:6.2f}s {in_turn / ideal - 1:+6.1%} "
+                    f"{together:6.2f}s {together / ideal - 1:+6.1%} {moved:5}",
+                    flush=True,
+                )
+        speeds = [replica.speed for replica in fleet.status().replicas]
+        print(f"The fleet measured replica 0 as {speeds[0] / speeds[1]:.2f} times as fast as 1")
+
+
+if __name__ == "__main__":
+    sys.exit(run_paced(sys.argv[2:])) if sys.argv[1:2] == ["paced"] else main()

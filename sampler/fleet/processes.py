@@ -1,0 +1,123 @@
+"""Starts a replica as a child process, on this machine."""
+
+import datetime
+import ipaddress
+import json
+import os
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Protocol
+
+from sampler.errors import StartupError
+from sampler.options import EngineOptions
+from sampler_protos.channels import Endpoint
+
+COMMAND: tuple[str, ...] = (sys.executable, "-m", "sampler.fleet.worker")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Post:
+    """What one replica is started with."""
+
+    index: int
+    engine: EngineOptions
+    tls: bool
+    first_gpu: int = 0
+    """Where its GPUs begin, unless `engine.device` names them."""
+    threads: int | None = None
+
+
+class Process(Protocol):
+    """A replica from the moment it is launched. Both methods block."""
+
+    def wait_until_ready(self) -> Endpoint: ...
+
+    def kill(self) -> None:
+        """May be repeated, and ends `wait_until_ready` with a StartupError."""
+
+
+class LocalProcess:
+    """Each has a token and a TLS key of its own, so the operator's never leave the front end."""
+
+    def __init__(self, post: Post, host: str = "127.0.0.1") -> None:
+        self._index, self._token = post.index, secrets.token_hex(32)
+        self._folder = Path(tempfile.mkdtemp(prefix="moe-sampler-"))
+        self._certificate = _write_certificate(self._folder, host) if post.tls else None
+        threads = {"OMP_NUM_THREADS": str(post.threads)} if post.threads else {}
+        self._child = subprocess.Popen(
+            [*COMMAND, str(post.index)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**threads, **os.environ},
+            encoding="utf-8",
+            errors="replace",
+            process_group=0,  # Ctrl-C is for the front end, which needs replicas while it drains.
+        )
+        # Over a pipe, since other users can read a command line.
+        settings = {**asdict(post), "host": host, "token": self._token, "folder": self._folder}
+        print(json.dumps(settings, default=str), file=self._child.stdin, flush=True)
+
+    def wait_until_ready(self) -> Endpoint:
+        output, lines = self._child.stdout, []
+        assert output
+        for line in output:
+            if ready := re.fullmatch(r"Serving .* at (\S+)\n", line):
+                break
+            lines.append(line)
+        else:
+            self.kill()
+            cause = "".join(lines).strip() or f"it exited with status {self._child.returncode}"
+            raise StartupError(f"replica {self._index}: {cause}")
+        shutil.rmtree(self._folder, ignore_errors=True)
+        # Libraries may print more, and a full pipe would block them.
+        threading.Thread(target=sys.stderr.writelines, args=[output], daemon=True).start()
+        return Endpoint(
+            address=ready[1],
+            token=self._token,
+            tls=self._certificate is not None,
+            root_certificates=self._certificate,
+        )
+
+    def kill(self) -> None:
+        self._child.send_signal(signal.SIGKILL)
+        # A process that is stuck in a driver cannot die, and must not hold up the fleet.
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(10)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _write_certificate(folder: Path, host: str) -> bytes:
+    """Self-signed: the front end gets it from here, and trusts no other for this replica."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, pem = ec.generate_private_key(ec.SECP256R1()), serialization.Encoding.PEM
+    name = x509.Name.from_rfc4514_string("CN=replica")
+    try:
+        subject: x509.GeneralName = x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        subject = x509.DNSName(host)
+    validity = datetime.datetime(2020, 1, 1), datetime.datetime(2120, 1, 1)
+    certificate = (
+        x509.CertificateBuilder(
+            name, name, key.public_key(), x509.random_serial_number(), *validity
+        )
+        .add_extension(x509.SubjectAlternativeName([subject]), critical=False)
+        .sign(key, hashes.SHA256())
+        .public_bytes(pem)
+    )
+    (folder / "cert.pem").write_bytes(certificate)
+    (folder / "key.pem").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    return certificate

@@ -1,0 +1,48 @@
+"""How fast replicas are, from the steps that they run anyway.
+
+Tokens per second would mostly measure how much work a replica was given, and so would steps per
+second. So replicas are compared only on steps of about the same number of tokens.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+_SIZES_PER_DOUBLING = 4
+_MEMORY_SECONDS = 20.0
+_PRIOR_STEPS = 5.0
+"""A replica counts as average until it has been compared on about this many steps."""
+
+
+class Pace:
+    """One replica's recent steps and the seconds that they took, by size."""
+
+    def __init__(self) -> None:
+        self.steps: dict[int, float] = defaultdict(float)
+        self.seconds: dict[int, float] = defaultdict(float)
+
+    def record(self, steps: int, tokens: int, seconds: float) -> None:
+        kept = math.exp(-seconds / _MEMORY_SECONDS)
+        for size in list(self.steps):
+            self.steps[size] *= kept
+            self.seconds[size] *= kept
+            if self.steps[size] < 1e-3:
+                del self.steps[size], self.seconds[size]
+        size = round(_SIZES_PER_DOUBLING * math.log2(max(tokens / steps, 1)))
+        self.steps[size] += steps
+        self.seconds[size] += seconds
+
+
+def relative_speeds(paces: Sequence[Pace]) -> list[float]:
+    """1 is the fleet's geometric mean."""
+    sums, weights = [0.0] * len(paces), [_PRIOR_STEPS] * len(paces)
+    for size in {size for pace in paces for size in pace.steps}:
+        seen = {index: pace for index, pace in enumerate(paces) if size in pace.steps}
+        rates = {i: math.log(pace.steps[size] / pace.seconds[size]) for i, pace in seen.items()}
+        mean = sum(rates.values()) / len(rates)
+        steps = sum(pace.steps[size] for pace in seen.values())
+        for index, pace in seen.items():
+            weight = min(pace.steps[size], steps - pace.steps[size])
+            sums[index] += weight * (rates[index] - mean)
+            weights[index] += weight
+    return [math.exp(total / weight) for total, weight in zip(sums, weights, strict=True)]

@@ -1,0 +1,81 @@
+import re
+
+import numpy as np
+import psutil
+
+from tests.servers import wait_until
+from tests.tiny import assert_same_routes, reference
+
+ANNOUNCEMENT = r"Replica {} is process (\d+) on \S+, at (\S+)"
+
+
+def replica_process(server, index):
+    return psutil.Process(int(re.findall(ANNOUNCEMENT.format(index), server.log)[-1][0]))
+
+
+def replica_address(server, index):
+    return re.findall(ANNOUNCEMENT.format(index), server.log)[-1][1]
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def wait_until_whole(client):
+    wait_until(lambda: all(r.state == "ready" for r in client.status().replicas), timeout=240)
+
+
+def wait_until_all_generate(client):
+    """Until every replica is in the middle of some rollouts."""
+    before = client.status().replicas
+
+    def generating():
+        pairs = zip(before, client.status().replicas, strict=True)
+        return all(
+            now.rollouts and now.generated_tokens > old.generated_tokens for old, now in pairs
+        )
+
+    wait_until(generating)
+
+
+def prompts(count, length=10):
+    return np.random.default_rng(count).integers(4, 200, (count, length)).tolist()
+
+
+def flat(groups):
+    return [rollout for group in groups for rollout in group]
+
+
+def in_order(stream):
+    return sorted(stream, key=lambda rollout: (rollout.prompt_index, rollout.sample_index))
+
+
+def assert_follow(rollouts, models):
+    """Each token has the log-probability that transformers gives under its version's weights."""
+    for rollout in rollouts:
+        versions = np.unique(rollout.versions)
+        assert (np.diff(rollout.versions) >= 0).all()
+        for version in versions:
+            expected = reference(models[version], rollout.prompt_ids + rollout.token_ids)
+            own = rollout.versions == version
+            drawn = expected.logprobs[-len(own) :]
+            np.testing.assert_allclose(rollout.logprobs[own], drawn[own], atol=2e-4)
+            if rollout.routes is not None and len(versions) == 1:
+                assert_same_routes(rollout.routes, expected)
+
+
+def assert_same_draws(rollouts, expected):
+    """On a CPU the batch changes the last bits, which once in a great while tips a draw."""
+
+    def key(rollout):
+        return rollout.prompt_index, rollout.sample_index, rollout.prompt_ids, rollout.seed
+
+    def drawn(rollout):
+        return rollout.token_ids, rollout.text, rollout.finish_reason
+
+    assert list(map(key, rollouts)) == list(map(key, expected))
+    tipped = sum(drawn(a) != drawn(b) for a, b in zip(rollouts, expected, strict=True))
+    assert tipped <= (len(expected) > 4)

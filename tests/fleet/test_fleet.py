@@ -1,0 +1,298 @@
+"""Two replica processes behind one address, the second three times slower.
+
+A replica takes seconds to start, so these tests share one fleet, and the last one ends it.
+"""
+
+import signal
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import trustme
+
+from benchmarks.fleet import PACED
+from sampler.scheduling.requests import GroupRequest, Sampling
+from sampler.serving.requests import prompt_seed
+from sampler_protos.channels import Endpoint, open_channel
+from sampler_protos.errors import sampler_errors
+from sampler_protos.v1 import sampler_pb2 as pb
+from sampler_protos.v1 import weights_pb2
+from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
+from sampler_protos.v1.weights_pb2_grpc import WeightsStub
+from tests.engines import run, start_engine
+from tests.fleet import cases
+from tests.fleet.cases import assert_follow, assert_same_draws, flat, in_order, prompts
+from tests.servers import serve, wait_until
+from tests.serving.conftest import refused, wait_until_idle
+from tests.serving.tokenizer import VOCAB_SIZE, byte_level_tokenizer
+from tests.tiny import assert_same_routes, reference, save_tiny, tiny_model
+from tests.trainer_bridge.sync.cases import failing_halfway, stalled_sync
+from trainer_bridge import SamplerClient
+
+TOKEN = "correct-horse"
+LONG = {"n": 2, "max_new_tokens": 80, "seed": 3, "ignore_eos": True, "routes": True}
+ENDLESS = {**LONG, "max_new_tokens": 1500}
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    a = save_tiny(folder, "qwen3_moe", vocab_size=VOCAB_SIZE)
+    b = tiny_model("qwen3_moe", 1, vocab_size=VOCAB_SIZE)
+    tokenizer, authority = byte_level_tokenizer(), trustme.CA()
+    tokenizer.save_pretrained(folder)
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "pem")
+    flags = ["--replicas", 2, "--replica-timeout", 8, "--max-running", 8, "--kv-tokens", 16384]
+    flags += ["--tls-cert", folder / "pem", "--tls-key", folder / "pem", "--metrics-port", 0]
+    env = {"STEP_MS": "10,30", "MOE_SAMPLER_TOKEN": TOKEN}
+    access = {"token": TOKEN, "tls_ca": folder / "ca.pem"}
+    with (
+        serve(folder, *flags, "--drain-seconds", 0, command=PACED, env=env) as server,
+        SamplerClient(server.address, **access) as client,
+    ):
+        yield SimpleNamespace(**locals())
+
+
+@pytest.fixture
+def fleet(running):
+    """Whole, awake and on A, as version 0."""
+    running.client.wake()
+    if (status := running.client.status()).weight_version or status.state != "serving":
+        running.client.sync_weights(running.a, version=0, mode="abort")
+    cases.wait_until_whole(running.client)
+    return running
+
+
+@pytest.fixture
+def client(fleet):
+    return fleet.client
+
+
+def total(client, name):
+    return np.array([getattr(replica, name) for replica in client.status().replicas])
+
+
+def on_one_engine(fleet, rollouts, sampling):
+    settings = {"n": 2, "max_new_tokens": len(rollouts[0].token_ids), "sampling": sampling}
+    requests = [GroupRequest(prompt=r.prompt_ids, seed=r.seed, **settings) for r in rollouts[::2]]
+    with start_engine(fleet.folder) as engine:
+        return run(engine, *requests)
+
+
+def test_rollouts_are_those_of_one_engine(fleet, client):
+    rollouts = flat(client.generate(prompts(20), **LONG | {"max_new_tokens": 10}))
+    assert [(r.prompt_index, r.sample_index) for r in rollouts] == list(np.ndindex(20, 2))
+    assert [r.seed for r in rollouts[::2]] == [prompt_seed(3, index) for index in range(20)]
+    assert_follow(rollouts[::3], {0: fleet.a})
+    pairs = zip(rollouts, on_one_engine(fleet, rollouts, Sampling()), strict=True)
+    assert sum(r.token_ids != alone.token_ids.tolist() for r, alone in pairs) <= 1
+
+
+def test_the_faster_replica_gets_more_and_the_metrics_say_why(fleet, client):
+    before = total(client, "generated_tokens")
+    client.generate(prompts(40), n=2, max_new_tokens=20, ignore_eos=True)
+    wait_until_idle(client)
+    fast, slow = total(client, "generated_tokens") - before
+    assert fast > slow > 0
+    url = fleet.server.wait_for_log(r"Metrics at (\S+)")[1]
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+        metrics = dict(line.split() for line in page.read().decode().splitlines() if line[0] != "#")
+    speeds = [float(metrics[f'moe_sampler_replica_speed{{replica="{i}"}}']) for i in (0, 1)]
+    assert speeds[0] > 1.1 * speeds[1]
+
+
+def test_a_straggler_moves_to_the_faster_replica_and_continues_unchanged(fleet, client):
+    moved = total(client, "moved_rollouts")
+    texts = ["a farmer", "counts", "seven goats", "then sells"]
+    rollouts = flat(client.generate(texts, **LONG, top_k=50, stop="never drawn"))
+    assert (total(client, "moved_rollouts") - moved)[1] > 0
+    assert rollouts[0].prompt_ids == fleet.tokenizer.encode("a farmer")
+    pairs = zip(rollouts, on_one_engine(fleet, rollouts, Sampling(top_k=50)), strict=True)
+    same = [(r, alone) for r, alone in pairs if r.token_ids == alone.token_ids.tolist()]
+    assert len(same) >= 7
+    for rollout, alone in same:
+        assert rollout.text == fleet.tokenizer.decode(rollout.token_ids, skip_special_tokens=True)
+        np.testing.assert_allclose(rollout.logprobs, alone.logprobs, atol=1e-4)
+        assert np.array_equal(rollout.support_sizes, alone.support_sizes)
+        assert_same_routes(
+            rollout.routes, reference(fleet.a, rollout.prompt_ids + rollout.token_ids)
+        )
+
+
+def test_scores_match_transformers(fleet, client):
+    sequences = [row[: 2 + index] for index, row in enumerate(prompts(40, 50))]
+    scores = client.score(sequences, temperature=2)
+    for sequence, score in zip(sequences[::7], scores[::7], strict=True):
+        expected = reference(fleet.a, sequence, temperature=2)
+        np.testing.assert_allclose(score.logprobs, expected.logprobs, atol=2e-4)
+        assert_same_routes(score.routes, expected)
+    forced = np.broadcast_to([0, 5], scores[9].routes.shape)
+    assert (np.sort(client.score([sequences[9]], routes=[forced])[0].routes) == forced).all()
+
+
+def test_a_bad_call_is_refused_whole_and_names_its_prompt(client):
+    wait_until_idle(client)
+    steps = client.status().steps
+    for bad in [], [VOCAB_SIZE], [{"role": "nobody", "content": ""}]:
+        with refused("INVALID_ARGUMENT", "prompt 30"):
+            client.generate([*prompts(30), bad])
+    with refused("INVALID_ARGUMENT", "sequence 30"):
+        client.score([*prompts(30), [-1]])
+    assert client.generate([]) == []
+    assert not total(client, "rollouts").any() and client.status().steps == steps
+
+
+def test_abort_returns_running_and_queued_rollouts_and_they_can_be_resumed(fleet, client):
+    stream = client.stream(prompts(24), **ENDLESS)
+    cases.wait_until_all_generate(client)
+    with ThreadPoolExecutor() as pool:
+        scoring = pool.submit(client.score, [[5, 6, 7]])
+        wait_until(lambda: client.status().queued_tokens == 48 * 1510 + 3)
+        assert client.abort() == 49
+        with refused("ABORTED"):
+            scoring.result()
+    rollouts = in_order(stream)
+    assert len(rollouts) == 48 and {rollout.finish_reason for rollout in rollouts} == {"abort"}
+    assert all(len(r.routes) == 9 + len(r.token_ids) for r in rollouts)
+    partial = [max(rollouts, key=lambda r: len(r.token_ids)), rollouts[-1]]
+    assert partial[0].token_ids and not partial[1].token_ids
+    limits = [len(rollout.token_ids) + 5 for rollout in partial]
+    whole = client.resume(partial, max_new_tokens=limits, ignore_eos=True)
+    assert [len(rollout.token_ids) for rollout in whole] == limits
+    assert_follow(whole, {0: fleet.a})
+
+
+def test_a_cancelled_call_frees_every_replica(client):
+    with refused("DEADLINE_EXCEEDED"):
+        client.generate(prompts(40), **ENDLESS, timeout=0.5)
+    wait_until_idle(client)
+    assert not total(client, "rollouts").any()
+
+
+@pytest.mark.parametrize("staging", ["host", "kv_pool"])
+def test_a_sync_waits_for_queued_rollouts_too_and_then_none_is_stale(fleet, client, staging):
+    stream = client.stream(prompts(20), **LONG | {"max_new_tokens": 10})
+    wait_until(lambda: total(client, "rollouts").any())
+    assert client.sync_weights(fleet.b, staging=staging) == 1
+    assert client.last_sync.staging == staging
+    earlier, later = in_order(stream), flat(client.generate(prompts(20), max_new_tokens=2))
+    assert [r.versions.tolist() for r in earlier] == [[0] * 10] * 40
+    assert {int(r.versions[0]) for r in later} == {1}
+    assert_follow(earlier[::5] + later, {0: fleet.a, 1: fleet.b})
+
+
+def test_rollouts_go_on_through_a_sync_in_flight_or_end_with_it(fleet, client):
+    stream = client.stream(prompts(8), **ENDLESS)
+    cases.wait_until_all_generate(client)
+    client.sync_weights(fleet.b, mode="in_flight")
+    time.sleep(0.3)  # Until no status from before the sync is left.
+    cases.wait_until_all_generate(client)
+    client.sync_weights(fleet.a, mode="abort")
+    rollouts = in_order(stream)
+    assert {rollout.finish_reason for rollout in rollouts} == {"abort"}
+    assert {tuple(np.unique(rollout.versions)) for rollout in rollouts} >= {(0, 1)}
+    assert_follow(rollouts, {0: fleet.a, 1: fleet.b})
+
+
+def test_a_failed_sync_changes_no_replica(fleet, client):
+    with pytest.raises(OSError):
+        client.sync_weights(failing_halfway(fleet.b), bucket_bytes=4096)
+    with refused("INVALID_ARGUMENT", "missing tensors: model.embed"):
+        client.sync_weights(iter(list(fleet.b.state_dict().items())[1:]))
+    with stalled_sync(client, fleet.b, lease=0.5, staging="kv_pool") as sync:
+        rollouts = flat(client.generate(prompts(20), max_new_tokens=2))
+    with refused("DEADLINE_EXCEEDED", "lease"):
+        sync.result()
+    assert_follow(rollouts, {0: fleet.a})
+
+    with pytest.raises(OSError):
+        client.sync_weights(failing_halfway(fleet.b), bucket_bytes=4096, staging="in_place")
+    with refused("FAILED_PRECONDITION", "sync_weights"):
+        client.generate([[5]])
+    assert client.sync_weights(fleet.b) == 1
+    assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {1: fleet.b})
+
+
+def test_malformed_updates_and_gpu_transports_are_refused(fleet):
+    roots = fleet.access["tls_ca"].read_bytes()
+    endpoint = Endpoint(
+        address=fleet.server.address, token=TOKEN, tls=True, root_certificates=roots
+    )
+    begin = weights_pb2.UpdateRequest(begin={}).SerializeToString()
+    with open_channel(endpoint) as channel:
+        update = channel.stream_stream("/moe_sampler.v1.Weights/Update")
+        for messages in [], [b"\xff"], [b""], [begin], [begin, begin], [begin, b"\xff"]:
+            with refused("INVALID_ARGUMENT"), sampler_errors():
+                list(update(iter(messages), timeout=60))
+        nccl = weights_pb2.UpdateRequest(begin={"nccl": {"size": 16}})
+        with refused("ABORTED", "only over 'grpc'"), sampler_errors():
+            list(WeightsStub(channel).Update(iter([nccl]), timeout=60))
+    assert fleet.client.status().state == "serving" and not total(fleet.client, "restarts").any()
+
+
+def test_all_replicas_sleep_and_wake(fleet, client):
+    client.sleep()
+    assert client.status().state == "asleep"
+    with refused("FAILED_PRECONDITION", "asleep"):
+        client.score([[5, 6]])
+    client.sync_weights(fleet.b)
+    client.wake()
+    assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {1: fleet.b})
+    client.sleep(deep=True)
+    client.wake()
+    assert client.status().state == "needs_weights"
+    client.sync_weights(fleet.a)
+    assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {2: fleet.a})
+
+
+def test_a_replica_speaks_only_tls_and_not_with_the_operators_certificate(fleet):
+    roots = fleet.access["tls_ca"].read_bytes()
+    for index, tls in np.ndindex(2, 2):
+        address = cases.replica_address(fleet.server, index)
+        assert address.startswith("127.0.0.1:")
+        endpoint = Endpoint(address=address, token=TOKEN, tls=bool(tls), root_certificates=roots)
+        with open_channel(endpoint) as channel, refused("UNAVAILABLE"), sampler_errors():
+            SamplerStub(channel).Status(pb.StatusRequest(), timeout=30)
+    with refused("UNAUTHENTICATED"):
+        SamplerClient(fleet.server.address, **fleet.access | {"token": "wrong"})
+
+
+def test_a_hung_replicas_work_is_redone_and_it_rejoins_at_the_current_version(fleet, client):
+    assert client.sync_weights(fleet.b, version=7, delta=True) == 7
+    expected = flat(client.generate(prompts(4), **LONG))
+    stream = client.stream(prompts(4), **LONG)
+    cases.wait_until_all_generate(client)
+    hung = cases.replica_process(fleet.server, 0)
+    hung.suspend()
+    rollouts = in_order(stream)
+    assert_same_draws(rollouts, expected)
+    assert_follow(rollouts, {7: fleet.b})
+    cases.wait_until_whole(client)
+    assert cases.is_gone(hung) and total(client, "restarts").tolist() == [1, 0]
+
+    before = total(client, "generated_tokens")
+    assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {7: fleet.b})
+    wait_until(lambda: (total(client, "generated_tokens") > before).all())
+    assert client.sync_weights(fleet.b, delta=True) == 8 and client.last_sync.delta
+
+
+def test_a_sync_outlives_a_replica_and_sigterm_leaves_no_child(fleet, client):
+    first, second = (cases.replica_process(fleet.server, index) for index in (0, 1))
+    with stalled_sync(client, fleet.b) as sync:
+        second.kill()
+    assert sync.result() == 1
+    stream = client.stream(prompts(12), **ENDLESS)
+    wait_until(lambda: client.status().running)
+    front = first.parent()
+    children = wait_until(lambda: len(both := front.children()) == 2 and both)  # One is loading.
+    front.send_signal(signal.SIGTERM)
+    rollouts = in_order(stream)
+    assert [rollout.finish_reason for rollout in rollouts] == ["abort"] * 24
+    assert_follow([rollout for rollout in rollouts if rollout.token_ids], {1: fleet.b})
+    assert fleet.server.process.wait(60) == 0
+    assert all(map(cases.is_gone, children))
+    assert "Traceback" not in fleet.server.log
