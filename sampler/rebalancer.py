@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class Rebalancer:
     def __init__(self, placer: Placer, seconds: float) -> None:
         self._placer, self._seconds = placer, seconds
-        self._steps = 0
+        self._moved_at_step = 0
         self._proposal: Plan | None = None
 
     def run(self, stopped: threading.Event) -> None:
@@ -40,10 +40,12 @@ class Rebalancer:
             return
         tokens = int(np.median(trace.counts[:, 0].sum(axis=1))) // engine.spec.top_k
         profile, move = placer.profile(tokens, 0, min(_TIMING_SHARE * self._seconds, 1), points=2)
-        earlier, self._steps = self._steps, engine.status().steps
+        now = engine.status().steps
         reading = Reading(
-            trace=trace, profile=profile, move_microseconds=move, steps=self._steps - earlier
+            trace=trace, profile=profile, move_microseconds=move, steps=now - self._moved_at_step
         )
         if self._proposal and repays(placer.plan(), self._proposal, reading):
             placer.move(self._proposal)
-        self._proposal = propose(placer.plan(), reading)
+            self._proposal, self._moved_at_step = None, now
+        else:
+            self._proposal = propose(placer.plan(), reading)

@@ -19,7 +19,7 @@ class Reading:
     move_microseconds: float
     """For one expert."""
     steps: int
-    """Since the check before. A move must repay itself within as many again."""
+    """Since the last move, or start-up. A move must repay itself within as many again."""
 
 
 def propose(live: Plan, reading: Reading) -> Plan:

@@ -1,9 +1,9 @@
 """Two NCCL ranks on one card, with CUDA graphs, against one rank."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
+import psutil
 import pytest
 
 from sampler.placement.files import read_profile
@@ -19,7 +19,8 @@ from tests.parallel.cases import (
 )
 from tests.servers import serve
 from tests.tiny import save_tiny, tiny_model
-from tests.trainer_bridge.sync.cases import refused
+from tests.trainer_bridge.sync.cases import failing_halfway, refused
+from tests.trainer_bridge.sync.test_gpu import gpu_mib
 from trainer_bridge import SamplerClient
 
 pytestmark = pytest.mark.gpu
@@ -46,8 +47,18 @@ def servers(tmp_path_factory):
         (*two, "--placement", write_plan(folder / "plan.json", PLANS[1])),
         (*two, "--max-experts", 8),
     ]
-    with ExitStack() as stack, ThreadPoolExecutor(3) as pool:
-        yield list(pool.map(lambda own: stack.enter_context(serve(folder, *common, *own)), flags))
+    with ExitStack() as stack:
+        servers = [stack.enter_context(serve(folder, *common, *own, wait=False)) for own in flags]
+        for server in servers:
+            server.wait_for_log("Serving ", timeout=90)
+        yield servers
+
+
+@pytest.fixture(autouse=True)
+def logs_on_failure(servers):
+    yield
+    for server in servers[1:]:
+        print(server.log[-4000:])
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +87,9 @@ def test_three_placements_give_the_bits_of_one_rank(servers, clients, tmp_path):
 
 
 @pytest.mark.parametrize(("seed", "transport"), [(1, "grpc"), (2, "ipc")])
-def test_so_does_a_move_followed_by_a_sync(servers, clients, tmp_path, seed, transport):
+def test_a_move_and_then_a_sync_give_the_bits_of_one_rank(
+    servers, clients, tmp_path, seed, transport
+):
     single, _, roomy = clients
     with generating(roomy):
         assert move(servers[2], tmp_path, PLANS[seed - 1]) == 0
@@ -86,7 +99,28 @@ def test_so_does_a_move_followed_by_a_sync(servers, clients, tmp_path, seed, tra
     assert_same_bits(roomy, single)
 
 
-def test_so_do_sleep_and_wake(clients):
+def test_memory_is_flat_on_every_rank_over_200_syncs(servers, clients):
+    single, _, roomy = clients
+    model = tiny_model(FAMILY, 3, **SHAPE).cuda()
+    processes = psutil.Process(servers[2].process.pid), *descendants(servers[2])
+
+    def sync(count):
+        for index in range(count):
+            options = {"staging": ["auto", "gpu", "host"][index % 3]}
+            if index % 5 == 0:
+                with pytest.raises(OSError):
+                    roomy.sync_weights(failing_halfway(model), bucket_bytes=100_000, **options)
+            else:
+                roomy.sync_weights(model, **options)
+        return [(gpu_mib(p.pid), p.memory_info().rss / 2**20, p.num_fds()) for p in processes]
+
+    for before, after in zip(sync(15), sync(200), strict=True):
+        assert all(late - early < 16 for early, late in zip(before, after, strict=True))
+    single.sync_weights(model)
+    assert_same_bits(roomy, single)
+
+
+def test_sleep_and_wake_change_no_bit(clients):
     single, _, roomy = clients
     roomy.sleep()
     roomy.wake()

@@ -1,7 +1,9 @@
 """How ranks start and end, and a server that mends its own placement."""
 
 import socket
+import subprocess
 import sys
+from contextlib import chdir
 
 import pytest
 
@@ -16,12 +18,18 @@ from tests.parallel.cases import (
     wait_until_gone,
     write_plan,
 )
-from tests.servers import serve, wait_until
+from tests.servers import CLI, environment, serve, wait_until
 from tests.tiny import save_tiny
 from tests.trainer_bridge.sync.cases import refused
 from trainer_bridge import SamplerClient
 
 FLAGS = "--expert-parallel", 2, "--kv-tokens", 16384
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return str(free.getsockname()[1])
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +46,10 @@ def test_a_server_mends_a_bad_placement_and_a_dead_rank_then_fails_calls(folder,
     lopsided = write_plan(tmp_path / "plan.json", [[1] * 8] * 2)
     flags = "--placement", lopsided, "--max-experts", 8, "--rebalance-seconds", 0.01
     with serve(folder, *FLAGS, *flags) as server, SamplerClient(server.address) as client:
-        with generating(client) as future:
-            server.wait_for_log("Moved [1-9]")
-        assert_follow(future.result()[:2], model)
-        assert 0 in sum(live_plan(server, tmp_path), [])  # noqa: RUF017
+        while "Moved" not in server.log:
+            rollouts = generate(client, n=1, max_new_tokens=70)
+        assert_follow(rollouts, model)
+        assert any(0 in layer for layer in live_plan(server, tmp_path))
 
         [rank] = descendants(server)
         with generating(client) as future:
@@ -52,13 +60,10 @@ def test_a_server_mends_a_bad_placement_and_a_dead_rank_then_fails_calls(folder,
 
 
 def test_ranks_from_torchrun_serve_and_drain_together(folder, model):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "sampler.cli"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"}
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "sampler.cli"]
     with (
-        serve(folder, *FLAGS, "--drain-seconds", 0.3, command=torchrun, env=loopback) as server,
+        serve(folder, *FLAGS, "--drain-seconds", 0.3, command=torchrun, env=LOOPBACK) as server,
         SamplerClient(server.address) as client,
     ):
         assert_follow(generate(client), model)
@@ -69,6 +74,42 @@ def test_ranks_from_torchrun_serve_and_drain_together(folder, model):
                 rank.terminate()
             assert {rollout.finish_reason for rollout in future.result()} == {"abort"}
         assert server.process.wait(60) == 0
+
+
+def test_ranks_that_loaded_different_weights_stop(tmp_path, capfd):
+    """As on two hosts whose disks hold different checkpoints at one path."""
+    for rank in "01":
+        save_tiny(tmp_path / rank / "model", "granitemoe", seed=int(rank))
+    env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **LOOPBACK}
+    second = [*CLI, "serve", "model", *map(str, FLAGS)]
+    second_env = environment(**env, RANK="1")
+    with subprocess.Popen(second, cwd=tmp_path / "1", env=second_env) as follower:
+        try:
+            with (
+                chdir(tmp_path / "0"),
+                serve("model", *FLAGS, env={**env, "RANK": "0"}) as server,
+                SamplerClient(server.address) as client,
+                refused("INTERNAL", "rank 1 has died"),
+            ):
+                generate(client)
+            assert follower.wait(60) == 1
+        finally:
+            follower.kill()
+    assert "routes or tokens differ from rank 0's" in capfd.readouterr().err
+
+
+def test_a_step_that_hangs_is_noticed_though_every_process_lives():
+    script = """
+import threading
+from sampler.parallel.watch import Watch
+watch, failed = Watch(0, {}), threading.Event()
+watch.arm(0.1, lambda error: failed.set())
+with watch.deadline("a step"):
+    failed.wait()
+"""
+    run = subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True)
+    assert run.returncode == 1
+    assert b"a rank hangs: a step has made no progress" in run.stderr
 
 
 def test_a_killed_server_leaves_no_rank_behind(folder):

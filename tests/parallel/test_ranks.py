@@ -3,6 +3,7 @@
 import copy
 import json
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -146,6 +147,16 @@ def test_a_move_waits_for_an_update_under_way(server, client, b, tmp_path):
             time.sleep(0.3)
             assert not moving.done()
         assert syncing.result() and moving.result() == 0
+    assert_follow(generate(client), b)
+
+
+def test_a_sync_returns_only_when_a_slow_rank_has_its_part(server, client, b):
+    source, slow = copy.deepcopy(b), descendants(server)[0]
+    slow.suspend()
+    threading.Timer(0.5, slow.resume).start()
+    client.sync_weights(source, bucket_bytes=30_000)
+    for weight in source.parameters():
+        weight.data.fill_(torch.nan)
     assert_follow(generate(client), b)
 
 
