@@ -24,14 +24,16 @@ class Seat:
     rendezvous: str
     children: dict[int, "subprocess.Popen[bytes]"] = field(default_factory=dict)
 
-    def end_children(self) -> None:
+    def kill_children(self) -> None:
         for child in self.children.values():
             child.kill()
-            child.wait()
-            assert child.stdin
-            child.stdin.close()
         if self.children:
             _remove(self.rendezvous)
+
+    def end_children(self) -> None:
+        self.kill_children()
+        for child in self.children.values():
+            child.communicate()
 
 
 def torchrun_seat(size: int) -> Seat | None:

@@ -5,14 +5,14 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from subprocess import Popen
 
 import torch
 import torch.distributed as dist
 
 from sampler.errors import RankError
+from sampler.parallel.launch import Seat
 
 _TICK = 0.25
 _GRACE_SECONDS = 15
@@ -27,9 +27,9 @@ class Watch:
     Time is counted in ticks, so that a process that was itself suspended blames nobody.
     """
 
-    def __init__(self, rank: int, children: Mapping[int, "Popen[bytes]"]) -> None:
+    def __init__(self, seat: Seat) -> None:
         self.failure: RankError | None = None
-        self._rank, self._children = rank, children
+        self._rank, self._seat = seat.rank, seat
         self._timeout = float("inf")  # Loading may take any time.
         self._on_failure: Callable[[RankError], object] | None = None
         self._silences: dict[int, float] = {}
@@ -76,8 +76,7 @@ class Watch:
             if self.failure is None:
                 self.failure = RankError(cause)
                 log.error("Rank %d stops: %s", self._rank, cause)
-                for child in self._children.values():
-                    child.kill()
+                self._seat.kill_children()
                 if self._on_failure is None:
                     os._exit(1)
                 # Destructors would wait for the collectives that are stuck.
@@ -96,7 +95,7 @@ class Watch:
 
     def _run(self) -> None:
         while not self._closed.wait(_TICK) and not self.failure:
-            for rank, child in self._children.items():
+            for rank, child in self._seat.children.items():
                 if status := child.poll():
                     self.fail(f"rank {rank} has died, with exit status {status}")
             for peer in self._silences:

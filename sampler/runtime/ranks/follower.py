@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def follow(seat: Seat) -> int:
     """Returns the exit status."""
-    watch = Watch(seat.rank, {})
+    watch = Watch(seat)
     try:
         group = Group(seat.rank, seat.size, watch, seat.rendezvous)
         # A supervisor signals all processes, and rank 0 needs this one while it drains.

@@ -49,7 +49,7 @@ def start_ranks(options: EngineOptions, checkpoint: Checkpoint) -> Runner:
         for rank in range(size):  # Refused here, before any process is started.
             choose_device(_device_name(options, rank, rank), select=False)
         seat = start_children(size, "sampler.runtime.ranks")
-    watch = Watch(0, seat.children)
+    watch = Watch(seat)
     try:
         group = Group(0, size, watch, seat.rendezvous)
         # Alike on all ranks, since the number of threads changes the order of a CPU's sums.

@@ -1,0 +1,146 @@
+"""Runs trace, profile, place and serve on two real CPU ranks, and times steps. Random weights.
+
+    python -m benchmarks.expert_parallel benchmarks/models/granite-1b-a400m --layers 4 --hogs 0 1
+
+Each rank has a core of its own, and `--hogs` busy loops share rank 1's, which really slows it.
+The linear and the placed server take turns, so that other load on the machine reaches both alike.
+Needs Linux. Prints one JSON line for each number of hogs.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from examples.local_sampler import local_sampler
+from sampler.placement.baselines import linear
+from sampler.placement.cost import cost
+from sampler.placement.files import read_plan, read_profile, read_trace
+from trainer_bridge import SamplerClient
+
+CORES = sorted(os.sched_getaffinity(0))[-2:]
+
+
+def pin(process: psutil.Process, core: int) -> None:
+    for thread in process.threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, {core})
+
+
+@contextmanager
+def two_ranks(model: Path, *flags: str) -> Iterator[str]:
+    others = set(psutil.Process().children())
+    flags += "--expert-parallel", "2", "--device", "cpu", "--random-weights", "--log-interval", "0"
+    with local_sampler(str(model), "--kv-tokens", "16384", *flags) as address:
+        [server] = set(psutil.Process().children()) - others
+        for rank, core in zip([server, *server.children()], CORES, strict=True):
+            pin(rank, core)
+        yield address
+
+
+@contextmanager
+def hog() -> Iterator[None]:
+    loop = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(10**5))"
+    with subprocess.Popen([sys.executable, "-c", loop]) as process:
+        try:
+            pin(psutil.Process(process.pid), CORES[1])
+            yield
+        finally:
+            process.kill()
+
+
+def command(*arguments: object) -> None:
+    line = [sys.executable, "-m", "sampler.cli", *map(str, arguments)]
+    subprocess.run(line, check=True, stdout=sys.stderr)
+
+
+def step_milliseconds(address: str, rollouts: int, steps: int, seed: int) -> float:
+    """Prompts have one token, so that every step is a decode step."""
+    prompts = np.random.default_rng(seed).integers(1000, size=(rollouts, 1)).tolist()
+    with SamplerClient(address) as client:
+        start = time.perf_counter()
+        client.generate(prompts, max_new_tokens=steps, seed=seed, ignore_eos=True)
+        return (time.perf_counter() - start) * 1000 / steps
+
+
+def record_trace(address: str, out: Path, rollouts: int, seed: int) -> None:
+    with ThreadPoolExecutor(1) as pool:
+        tracing = pool.submit(command, "trace", "--address", address, "--out", out, "--steps", 16)
+        while not tracing.done():
+            step_milliseconds(address, rollouts, 8, seed := seed + 1)
+        tracing.result()
+
+
+def compare(args: argparse.Namespace, folder: Path, before: str) -> dict[str, object]:
+    trace, fresh, profile, plan = (
+        folder / name for name in ("trace.npz", "fresh.npz", "profile.json", "plan.json")
+    )
+    record_trace(before, trace, args.rollouts, seed=1000)
+    record_trace(before, fresh, args.rollouts, seed=2000)
+    timing = "--tokens", args.rollouts, "--max-experts", args.max_experts, "--seconds", args.seconds
+    command("profile", "--address", before, "--out", profile, *timing)
+    command("place", "--trace", trace, "--profile", profile, "--out", plan)
+
+    times = np.empty((args.rounds + 1, 2))
+    with two_ranks(folder, "--placement", str(plan)) as after:
+        for turn, row in enumerate(times):
+            for side in (0, 1) if turn % 2 else (1, 0):
+                row[side] = step_milliseconds((before, after)[side], args.rollouts, 4, turn)
+    times = times[1:]  # The first round warms up.
+    gains = 100 * (1 - times[:, 1] / times[:, 0])
+
+    routing, speeds, placed = read_trace(fresh), read_profile(profile), read_plan(plan)
+    predicted = [
+        cost(routing, speeds, each) / len(routing.counts) / 1000
+        for each in (linear(routing, speeds), placed)
+    ]
+    fast, slow = (sum(device.microseconds) for device in speeds.devices)
+    return {
+        "rank_1_slowness": round(slow / fast, 2),
+        "rank_1_share_of_experts": round(float(placed.device_of_expert.mean()), 2),
+        "predicted_moe_ms": np.round(predicted, 1).tolist(),
+        "measured_step_ms": np.median(times, axis=0).round(1).tolist(),
+        "gain_percent_quartiles": np.percentile(gains, [25, 50, 75]).round(1).tolist(),
+        "rounds_won": f"{(gains > 0).sum()} of {len(gains)}",
+        "linear_step_ms_range": np.percentile(times[:, 0], [0, 100]).round(1).tolist(),
+        "load_average": round(os.getloadavg()[0], 1),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.add_argument("model", type=Path, help="a folder with a config.json")
+    parser.add_argument("--layers", type=int, help="fewer layers than the model has")
+    parser.add_argument("--hogs", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--rollouts", type=int, default=32)
+    parser.add_argument("--max-experts", type=int, default=26)
+    parser.add_argument("--seconds", type=float, default=10, help="for the profile")
+    parser.add_argument("--rounds", type=int, default=16)
+    args = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+    config = json.loads((args.model / "config.json").read_text())
+    config["num_hidden_layers"] = args.layers or config["num_hidden_layers"]
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).joinpath("config.json").write_text(json.dumps(config))
+        with two_ranks(folder) as before:
+            for hogs in args.hogs:
+                with ExitStack() as stack:
+                    for _ in range(hogs):
+                        stack.enter_context(hog())
+                    print(json.dumps({"hogs": hogs, **compare(args, folder, before)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
