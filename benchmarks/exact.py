@@ -1,6 +1,6 @@
 """Exact mode beside stock transformers: time, memory and gradient error. Needs a GPU.
 
-    python -m benchmarks.exact benchmarks/models/qwen3-30b-a3b --layers 8
+    python -m benchmarks.exact benchmarks/models/qwen3-30b-a3b --layers 6
 
 Weights and tokens are random. A pass is forward, a loss on the completions' log-probabilities,
 and backward. Rows have equal lengths, so stock attention needs no mask and takes its fastest path.
