@@ -8,6 +8,7 @@ commit included, after one call that warms up. Unknown flags go to `moe-sampler 
 
 import argparse
 import asyncio
+import functools
 import itertools
 import json
 import multiprocessing
@@ -16,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -40,6 +41,7 @@ class Bench:
     repeats: int
     free_before_sampler: int
     bucket_bytes: int | None
+    open_sink: Callable[[], grpc.Channel]
 
     def sync(self, **options: Any) -> SyncReport:
         self.client.sync_weights(self.model, bucket_bytes=self.bucket_bytes, **options)
@@ -53,7 +55,7 @@ class Bench:
 
     def grpc(self) -> Iterator[Figure]:
         size = self.sync(transport="grpc").weight_bytes
-        with byte_sink() as sink:
+        with self.open_sink() as sink:
             # The bare stream gets the message size that suits it best.
             message = max((2**20, 2**22, 2**24), key=lambda n: bare_speed(sink, size // 4, n))
             pairs = [
@@ -143,7 +145,7 @@ def run_sink(pipe: Connection) -> None:
 
 
 @contextmanager
-def byte_sink() -> Iterator[grpc.Channel]:
+def byte_sink() -> Iterator[Callable[[], grpc.Channel]]:
     """A server in another process, with the same gRPC options as the sampler's."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -151,8 +153,8 @@ def byte_sink() -> Iterator[grpc.Channel]:
     process.start()
     theirs.close()
     try:
-        with open_channel(Endpoint(address=f"127.0.0.1:{ours.recv()}")) as channel:
-            yield channel
+        port = functools.cache(ours.recv)  # Asked for late, so that it starts beside the sampler.
+        yield lambda: open_channel(Endpoint(address=f"127.0.0.1:{port()}"))
     finally:
         process.kill()
 
@@ -200,10 +202,10 @@ def main() -> None:
     )
     setting = {"model": args.model, "layers": config.num_hidden_layers, "hardware": hardware}
     free = free_gpu_bytes()
-    with sampler(config, flags) as client:
+    with byte_sink() as open_sink, sampler(config, flags) as client:
         for name in figures:
             for mib in [None, *(args.bucket_mib if name in ("ipc", "grpc") else ())]:
-                bench = Bench(client, model, args.repeats, free, mib and mib * 2**20)
+                bench = Bench(client, model, args.repeats, free, mib and mib * 2**20, open_sink)
                 for figure in getattr(bench, name)():
                     line = {"figure": name, **figure, "bucket_mib": mib, **setting}
                     print(json.dumps(line), flush=True)
