@@ -123,6 +123,17 @@ def run(name: str, make_trainer: Any, steps: int, args: argparse.Namespace) -> f
     return step
 
 
+def run_with_sampler(args: argparse.Namespace) -> float:
+    length = args.prompt_tokens + args.new_tokens
+    sizes = ["--max-model-len", length, "--kv-tokens", 2 * length * args.prompts * args.samples]
+    with (
+        local_sampler(args.model, "--random-weights", *map(str, sizes)) as address,
+        SamplerClient(address) as client,
+    ):
+        trainer = partial(SamplerGRPOTrainer, sampler=client, exact=args.exact)
+        return run("sampler", trainer, args.steps, args)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     shape = Path(__file__).parent / "models" / "granite-1b-a400m"
@@ -134,23 +145,22 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, default=64)
     parser.add_argument("--steps", type=int, default=2, help="per trainer, the first included")
     parser.add_argument("--exact", action="store_true", help="train on the sampler's kernels")
+    parser.add_argument("--only", choices=["sampler", "transformers"], help="time just this one")
     args = parser.parse_args()
     if args.steps < 2 or args.prompts * args.samples % args.micro_batch:
         parser.error("--steps must be at least 2, and --micro-batch must divide the rollouts")
 
     print(torch.cuda.get_device_name() if GPU else "CPU", vars(args))
-    length = args.prompt_tokens + args.new_tokens
-    sizes = ["--max-model-len", length, "--kv-tokens", 2 * length * args.prompts * args.samples]
-    with (
-        local_sampler(args.model, "--random-weights", *map(str, sizes)) as address,
-        SamplerClient(address) as client,
-    ):
-        trainer = partial(SamplerGRPOTrainer, sampler=client, exact=args.exact)
-        ours = run("sampler", trainer, args.steps, args)
-    gc.collect()
-    torch.cuda.empty_cache()
-    theirs = run("transformers", GRPOTrainer, args.steps, args)
-    print(f"The step is {theirs / ours:.1f} times as fast with the sampler")
+    seconds = {}
+    if args.only != "transformers":
+        seconds["sampler"] = run_with_sampler(args)
+        gc.collect()
+        torch.cuda.empty_cache()
+    if args.only != "sampler":
+        seconds["transformers"] = run("transformers", GRPOTrainer, args.steps, args)
+    if not args.only:
+        speedup = seconds["transformers"] / seconds["sampler"]
+        print(f"The step is {speedup:.1f} times as fast with the sampler")
 
 
 if __name__ == "__main__":
