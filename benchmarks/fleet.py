@@ -129,7 +129,7 @@ def timed(clients: Sequence[SamplerClient], call: dict[str, Any]) -> tuple[float
     """Deals the groups out in turn. Returns the seconds, and each rollout's length."""
 
     def part(index: int) -> list[int]:
-        own = {
+        own: dict[str, Any] = {
             name: value[index :: len(clients)] if isinstance(value, list) else value
             for name, value in call.items()
         }

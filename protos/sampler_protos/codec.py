@@ -196,5 +196,6 @@ def read_status(response: pb.StatusResponse) -> Status:
     def values(kind: Any, message: object) -> dict[str, Any]:
         return {field.name: getattr(message, field.name) for field in fields(kind)}
 
-    replicas = tuple(ReplicaStatus(**values(ReplicaStatus, each)) for each in response.replicas)
-    return Status(**dict(values(Status, response), replicas=replicas))
+    status = values(Status, response)
+    status["replicas"] = tuple(ReplicaStatus(**values(ReplicaStatus, r)) for r in response.replicas)
+    return Status(**status)

@@ -26,31 +26,32 @@ def choose(group: Group, replicas: Sequence[Replica]) -> Replica | None:
 
 
 def pairs(replicas: Sequence[Replica]) -> Iterator[tuple[Replica, Replica]]:
-    """The busiest with the idlest, and so on inwards."""
-    ranked = sorted(replicas, key=lambda replica: (_load(replica), -replica.speed))
-    for taker, giver in zip(ranked[: len(ranked) // 2], reversed(ranked), strict=False):
-        yield giver, taker
+    """Givers and takers: the busiest with the idlest and so on, then the same by speed."""
+    half = len(replicas) // 2
+    by_load = sorted(replicas, key=lambda r: (r.rollouts / r.speed, -r.speed))
+    yield from zip(by_load[::-1][:half], by_load, strict=False)
+    by_speed = sorted(replicas, key=lambda replica: -replica.speed)
+    yield from zip([r for r in by_speed[::-1] if r.rollouts][:half], by_speed, strict=False)
 
 
 def to_move(giver: Replica, taker: Replica, newest_first: Iterable[Group]) -> Iterator[Group]:
     """A waiting group moves for free. A running one must be prefilled again, so it moves only to
-    a replica that is running idle: a faster one with half the load, or an empty one as fast.
+    a replica that is running idle: an empty one as fast, or a faster one that is half empty.
     """
     if taker.backlog:
         return
-    faster = taker.speed > _MARGIN * giver.speed and _load(taker) <= _load(giver) / 2
-    idle = not taker.rollouts and _MARGIN * taker.speed > giver.speed
+    empty = not taker.rollouts and _MARGIN * taker.speed > giver.speed
+    faster = taker.speed > _MARGIN * giver.speed and taker.rollouts <= taker.peak / 2
     moved, room = 0, taker.allowance - taker.tokens
     for group in newest_first:
-        taken = taker.rollouts + moved + group.away
+        had, taken = giver.rollouts - moved, taker.rollouts + moved + group.away
         fits = room > 0 and (taken <= taker.facts.seats or taken == group.away)
-        helps = _MARGIN * taken / taker.speed < (giver.rollouts - moved) / giver.speed
-        if not (fits and helps and (moved < giver.backlog or faster or idle)):
+        evens = _MARGIN * taken / taker.speed < had / giver.speed
+        # Small steps all take about as long, so a batch's tail is best off on the fastest.
+        there, here = taker.history.pace.step_seconds(taken), giver.history.pace.step_seconds(had)
+        hastens = _MARGIN * there < here
+        if not (fits and ((evens and (empty or moved < giver.backlog)) or (faster and hastens))):
             return
         yield group
         moved += group.away
         room -= group.share * group.away
-
-
-def _load(replica: Replica) -> float:
-    return replica.rollouts / replica.speed

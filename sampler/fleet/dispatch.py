@@ -82,15 +82,23 @@ class Dispatcher:
             return
         # Until a status has seen a group, it is unknown whether the group is waiting.
         seen = time.monotonic() - 2 * POLL_SECONDS
+        engaged = {  # In a move, and so not as loaded as they seem.
+            party
+            for replica, groups in self._sent.items()
+            for group in groups
+            if group.destination
+            for party in (replica, group.destination)
+        }
         for giver, taker in balance.pairs([r for r in self._replicas if r.ready]):
-            groups = self._sent.get(giver, {})
-            if any(group.destination for group in groups):
+            if giver in engaged or taker in engaged:
                 continue
+            groups = self._sent.get(giver, {})
             settled = takewhile(lambda group: group.sent_at < seen, reversed(groups))
             movable = (group for group in settled if isinstance(group.request, GroupRequest))
             for group in balance.to_move(giver, taker, movable):
                 group.destination = taker
                 group.recall()
+                engaged |= {giver, taker}
 
     def _dispatch(self) -> None:
         ready = [replica for replica in self._replicas if replica.ready]

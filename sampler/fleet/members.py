@@ -122,7 +122,9 @@ class Fleet:
 
     async def supervise(self, index: int) -> None:
         while True:
-            await self.replicas[index].watch(lambda: self.dispatcher.frozen or self._closed)
+            await self.replicas[index].watch(lambda: self.dispatcher.frozen)
+            if not self._closed:
+                log.warning("Replica %d is lost: %s", index, self.replicas[index].lost.result())
             if self.needs_weights:
                 self.dispatcher.abort()
             await self.replicas[index].channel.close()
@@ -152,7 +154,8 @@ class Fleet:
             except StartupError as error:
                 if attempt >= _STARTS and not any(replica.alive for replica in self.replicas):
                     raise
-                log.warning("A restart failed: %s", error)
+                if not self._closed:
+                    log.warning("A restart failed: %s", error)
                 await asyncio.sleep(min(attempt - 1, 60))
         return Replica(index, *greeting, self._timeout, self.replicas[index].history)
 

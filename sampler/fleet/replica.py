@@ -88,9 +88,12 @@ class Replica:
         self.weights_id = b""
         self.rollouts = self.tokens = 0
         """What it has been given and not returned; tokens as if all ran to their limit."""
+        self.peak = 0
+        """The most rollouts that it has run at once since it last had none."""
         self.allowance = self.status.kv_tokens
         """It gets more work while `tokens` is below this."""
-        self.lost: asyncio.Future[None] = asyncio.Future()
+        self.lost: asyncio.Future[str] = asyncio.Future()
+        """Resolves with the cause."""
 
     @property
     def alive(self) -> bool:
@@ -107,9 +110,8 @@ class Replica:
 
     def lose(self, cause: str) -> None:
         if self.alive:
-            log.warning("Replica %d is lost: %s", self.index, cause)
             self.history.restarts += 1
-            self.lost.set_result(None)
+            self.lost.set_result(cause)
 
     async def ask(self, call: Awaitable[T], timeout: float | None = None) -> T:
         """Waits for `call`, but no longer than the replica lives. Silence for `timeout` ends it."""
@@ -137,6 +139,7 @@ class Replica:
             for name in TOTALS:
                 self.history.totals[name] += getattr(status, name) - getattr(self.status, name)
             self.status = status
+        self.peak = max(self.peak, status.running) if self.rollouts else 0
         # Most rollouts stop short of their limit, so more may fit than their sum suggests.
         free = status.kv_tokens - status.kv_tokens_used
         self.allowance = max(status.kv_tokens, 0 if status.waiting else self.tokens + free)

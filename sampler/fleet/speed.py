@@ -28,9 +28,16 @@ class Pace:
             self.seconds[size] *= kept
             if self.steps[size] < 1e-3:
                 del self.steps[size], self.seconds[size]
-        size = round(_SIZES_PER_DOUBLING * math.log2(max(tokens / steps, 1)))
+        size = _size(tokens / steps)
         self.steps[size] += steps
         self.seconds[size] += seconds
+
+    def step_seconds(self, tokens: int) -> float:
+        """From the steps nearest in size; NaN before the first."""
+        weights = {size: math.exp(-abs(size - _size(tokens))) for size in self.steps}
+        steps = sum(weight * self.steps[size] for size, weight in weights.items())
+        seconds = sum(weight * self.seconds[size] for size, weight in weights.items())
+        return seconds / steps if steps else math.nan
 
 
 def relative_speeds(paces: Sequence[Pace]) -> list[float]:
@@ -46,3 +53,7 @@ def relative_speeds(paces: Sequence[Pace]) -> list[float]:
             sums[index] += weight * (rates[index] - mean)
             weights[index] += weight
     return [math.exp(total / weight) for total, weight in zip(sums, weights, strict=True)]
+
+
+def _size(tokens: float) -> int:
+    return round(_SIZES_PER_DOUBLING * math.log2(max(tokens, 1)))

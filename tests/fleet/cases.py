@@ -1,9 +1,10 @@
 import re
+import subprocess
 
 import numpy as np
 import psutil
 
-from tests.servers import wait_until
+from tests.servers import CLI, environment, wait_until
 from tests.tiny import assert_same_routes, reference
 
 ANNOUNCEMENT = r"Replica {} is process (\d+) on \S+, at (\S+)"
@@ -28,14 +29,15 @@ def wait_until_whole(client):
     wait_until(lambda: all(r.state == "ready" for r in client.status().replicas), timeout=240)
 
 
-def wait_until_all_generate(client):
-    """Until every replica is in the middle of some rollouts."""
+def wait_until_generating(client, indices=(0, 1)):
+    """Until these replicas are in the middle of some rollouts."""
     before = client.status().replicas
 
     def generating():
-        pairs = zip(before, client.status().replicas, strict=True)
+        now = client.status().replicas
         return all(
-            now.rollouts and now.generated_tokens > old.generated_tokens for old, now in pairs
+            now[i].rollouts and now[i].generated_tokens > before[i].generated_tokens
+            for i in indices
         )
 
     wait_until(generating)
@@ -79,3 +81,12 @@ def assert_same_draws(rollouts, expected):
     assert list(map(key, rollouts)) == list(map(key, expected))
     tipped = sum(drawn(a) != drawn(b) for a, b in zip(rollouts, expected, strict=True))
     assert tipped <= (len(expected) > 4)
+
+
+def failed_start(*arguments, **variables):
+    """The last line that `serve` writes."""
+    command = [*CLI, "serve", *map(str, arguments), "--port", "0"]
+    env = environment(HF_HUB_OFFLINE="1", **variables)
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stdout) == (1, "") and "Traceback" not in result.stderr
+    return result.stderr.splitlines()[-1]

@@ -148,7 +148,7 @@ def test_a_bad_call_is_refused_whole_and_names_its_prompt(client):
 
 def test_abort_returns_running_and_queued_rollouts_and_they_can_be_resumed(fleet, client):
     stream = client.stream(prompts(24), **ENDLESS)
-    cases.wait_until_all_generate(client)
+    cases.wait_until_generating(client)
     with ThreadPoolExecutor() as pool:
         scoring = pool.submit(client.score, [[5, 6, 7]])
         wait_until(lambda: client.status().queued_tokens == 48 * 1510 + 3)
@@ -187,10 +187,10 @@ def test_a_sync_waits_for_queued_rollouts_too_and_then_none_is_stale(fleet, clie
 
 def test_rollouts_go_on_through_a_sync_in_flight_or_end_with_it(fleet, client):
     stream = client.stream(prompts(8), **ENDLESS)
-    cases.wait_until_all_generate(client)
+    cases.wait_until_generating(client)
     client.sync_weights(fleet.b, mode="in_flight")
     time.sleep(0.3)  # Until no status from before the sync is left.
-    cases.wait_until_all_generate(client)
+    cases.wait_until_generating(client)
     client.sync_weights(fleet.a, mode="abort")
     rollouts = in_order(stream)
     assert {rollout.finish_reason for rollout in rollouts} == {"abort"}
@@ -265,7 +265,7 @@ def test_a_hung_replicas_work_is_redone_and_it_rejoins_at_the_current_version(fl
     assert client.sync_weights(fleet.b, version=7, delta=True) == 7
     expected = flat(client.generate(prompts(4), **LONG))
     stream = client.stream(prompts(4), **LONG)
-    cases.wait_until_all_generate(client)
+    cases.wait_until_generating(client, [0])
     hung = cases.replica_process(fleet.server, 0)
     hung.suspend()
     rollouts = in_order(stream)

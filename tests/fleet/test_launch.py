@@ -1,0 +1,51 @@
+import psutil
+import pytest
+
+from sampler.errors import StartupError
+from sampler.fleet.launch import FleetOptions, launcher, local_posts
+from sampler.options import EngineOptions
+from tests.fleet import cases
+from tests.servers import serve, wait_until
+from tests.tiny import save_tiny
+
+
+def test_each_replica_gets_its_own_run_of_gpus():
+    engine = EngineOptions(model="m", device="cuda:3,2,1,0", expert_parallel=2)
+    assert [post.engine.device for post in local_posts(2, engine, False)] == [
+        "cuda:3,2",
+        "cuda:1,0",
+    ]
+    engine = EngineOptions(model="m", expert_parallel=2)
+    assert [post.first_gpu for post in local_posts(3, engine, False)] == [0, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "cause"),
+    [
+        ("cuda:0", {}, "must list 2 GPUs"),
+        ("cuda:0,0", {}, "need --kv-tokens"),
+        ("cpu", {"replica_timeout": 0}, "--replica-timeout must be 1 or more"),
+        ("cuda:0,1", {"ray_address": "127.0.0.1:1"}, "Ray assigns the GPUs"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_before_any_start(device, options, cause):
+    with pytest.raises(StartupError, match=cause):
+        launcher(
+            FleetOptions(replicas=2, **options), EngineOptions(model="m", device=device), False
+        )
+
+
+def test_a_replica_that_cannot_start_gives_its_reason(tmp_path):
+    message = cases.failed_start(tmp_path / "absent", "--replicas", 2)
+    assert message.startswith("moe-sampler serve: replica ") and "absent" in message
+
+
+def test_replicas_end_when_the_front_end_is_killed(tmp_path):
+    save_tiny(tmp_path, "mixtral")
+    with serve(tmp_path, "--replicas", 2, wait=False) as server:
+        for index in (0, 1):
+            server.wait_for_log(rf"\[replica {index}\] Loading")
+        children = psutil.Process(server.process.pid).children()
+        server.process.kill()
+        wait_until(lambda: all(map(cases.is_gone, children)))
+    assert len(children) == 2
