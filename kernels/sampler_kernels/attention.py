@@ -24,7 +24,6 @@ from sampler_kernels.tiles import current_gpu
 
 NOTHING = tl.constexpr(-1e30)
 """The maximum of no scores. It is finite so that folding an empty state changes nothing."""
-X = {"tma": 1, "stages": 3, "resident": 1.0}
 
 
 def _tile_rows(dtype: torch.dtype) -> int:
@@ -33,7 +32,7 @@ def _tile_rows(dtype: torch.dtype) -> int:
 
 
 def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype) -> Ints:
-    concurrent = max(1, int(X["resident"] * current_gpu().multiprocessors) // kv_heads)
+    concurrent = max(1, current_gpu().multiprocessors // kv_heads)
     return plan_work(spans, _tile_rows(dtype) // (heads // kv_heads), concurrent)
 
 
@@ -46,11 +45,13 @@ def attention(
     out = torch.empty_like(queries)
     part_sums = queries.new_empty((MAX_PARTS, heads, dim), dtype=torch.float32)
     part_stats = queries.new_empty((MAX_PARTS, heads, 2), dtype=torch.float32)
-    # Programs take further items in strides, so these grids need only be about right.
-    rows, decodes = _tile_rows(queries.dtype), min(tokens, 512)
-    items = max(2 * decodes, tokens * (heads // kv_heads) // rows) + 64
+    # Programs take further items in strides, so the grids need only be about right. A small step
+    # is mostly decodes, at some two items a row; a large one is mostly prefill.
+    rows = _tile_rows(queries.dtype)
+    items = 64 + (2 * tokens if tokens <= 512 else tokens * (heads // kv_heads) // rows)
+    folds = tokens if tokens <= 512 else 128
     roomy = 4 * PAGE * block * queries.itemsize <= current_gpu().shared_bytes // 2
-    tma = bool(X["tma"]) and is_hopper_or_later() and queries.itemsize == 2 and dim == block
+    tma = is_hopper_or_later() and queries.itemsize == 2 and dim == block
     caches = [
         create_ragged_descriptor(cache.view(-1, dim), [PAGE, dim]) if tma else cache
         for cache in (k_cache, v_cache)
@@ -59,10 +60,10 @@ def attention(
         _attend, (items * kv_heads,),
         queries, *caches, out, part_sums, part_stats, batch.positions, batch.work,
         scale * math.log2(math.e), HEADS=heads, KV_HEADS=kv_heads, DIM=dim, BLOCK=block,
-        ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT, TMA=tma, num_warps=4, num_stages=X["stages"] if roomy else 1,
+        ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT, TMA=tma, num_warps=4, num_stages=3 if roomy else 1,
     )  # fmt: skip
     launch(
-        _fold_parts, (decodes, triton.cdiv(heads, 8)), out, part_sums, part_stats, batch.work,
+        _fold_parts, (folds, triton.cdiv(heads, 8)), out, part_sums, part_stats, batch.work,
         HEADS=heads, DIM=dim, BLOCK=block, HEAD_BLOCK=8, num_warps=4,
     )  # fmt: skip
     return out

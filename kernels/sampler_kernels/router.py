@@ -7,9 +7,7 @@ from torch import Tensor
 
 from sampler_kernels.launch import await_inputs, jit, launch, prefetch
 from sampler_kernels.operands import Routing
-from sampler_kernels.tiles import current_gpu
 
-X = {"rrows": 32, "rstages": 4}
 SPLIT = 256
 """The product is too narrow to fill the GPU, so its depth is cut here at every batch size."""
 COUNT_STRIDE = 32
@@ -35,13 +33,12 @@ def route(
     splits, block = triton.cdiv(hidden, SPLIT), triton.next_power_of_2(count)
     partial = x.new_empty((tokens, splits, block), dtype=torch.float32)
     counts = slots.new_empty((count, COUNT_STRIDE))
-    rows = 16 if tokens <= 32 or x.dtype != torch.bfloat16 else X["rrows"] if tokens <= 512 else 128
-    roomy = current_gpu().shared_bytes >= 128 * 1024
+    rows = 16 if tokens <= 32 or x.dtype != torch.bfloat16 else 32 if tokens <= 512 else 128
     launch(
         _router_logits, (triton.cdiv(tokens, rows), triton.cdiv(block, 64), splits),
         x.contiguous(), weight, partial, counts, tokens,
         HIDDEN=hidden, EXPERTS=count, BLOCK=block, SPLIT=SPLIT, ROWS=rows,
-        COUNT_STRIDE=COUNT_STRIDE, num_warps=4, num_stages=X["rstages"] if rows < 128 and roomy else 2,
+        COUNT_STRIDE=COUNT_STRIDE, num_warps=4, num_stages=3 if rows < 128 else 2,
     )  # fmt: skip
     experts = slots.new_empty((tokens, top_k))
     gates = torch.empty_like(experts, dtype=torch.float32)

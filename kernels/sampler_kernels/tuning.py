@@ -17,7 +17,14 @@ from sampler_kernels.experts import grouped_product
 from sampler_kernels.launch import compile_only, is_hopper_or_later, overlapped
 from sampler_kernels.linear import linear
 from sampler_kernels.router import route
-from sampler_kernels.tiles import Product, Tile, candidates, current_gpu, estimated_seconds
+from sampler_kernels.tiles import (
+    Product,
+    Tile,
+    candidates,
+    choose_tile,
+    current_gpu,
+    estimated_seconds,
+)
 
 BASELINE = Tile(32, 64, 64, warps=4, stages=2)
 """Every other tile must give this one's bits."""
@@ -61,7 +68,8 @@ def tune(problems: Sequence[Problem], breadth: int) -> Iterator[tuple[Problem, l
         }
         for problem, tiles in first.items():
             tma = is_hopper_or_later() and problem.product.depth % 8 == 0
-            tiles[:] = [replace(tile, tma=tma) for tile in tiles]
+            current = choose_tile(problem.product, problem.tokens, problem.dtype)
+            tiles[:] = dict.fromkeys([current, *(replace(tile, tma=tma) for tile in tiles)])
         compile_all(first)
         for problem, tiles in first.items():
             timings[problem] = _time_exact_tiles(problem, tiles)

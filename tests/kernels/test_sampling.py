@@ -52,6 +52,12 @@ def test_truncation_keeps_what_transformers_keeps(sample, top_p, top_k, shift):
 
 
 @both
+def test_neighbouring_floats_far_below_the_peak_are_told_apart(sample):
+    logits = torch.tensor([[1e30, 0, 1e-45, 3e-45, -1e-45, -1e30]], device=DEVICE)
+    assert sample(logits, draws_for(1, top_k=3), True).support_sizes.item() == 3
+
+
+@both
 def test_ties_with_the_last_kept_token_are_kept(sample):
     logits = torch.tensor([[-1.0, 0.0, 3.0, -0.0, -torch.inf]], device=DEVICE)
     assert sample(logits, draws_for(1, top_k=2), True).support_sizes.item() == 3
