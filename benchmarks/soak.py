@@ -174,7 +174,7 @@ class Soak:
         shapes = {name: tuple(value.shape) for name, value in self._models[0].state_dict().items()}
         # Forks of a process that has imported torch but opened no channel start at once.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["benchmarks.soak", "trainer_bridge.sync"])
+        context.set_forkserver_preload(["benchmarks.fleet", "trainer_bridge.sync"])
         while not self._over:
             mode: Any = rng.choices(["wait", "in_flight", "abort"], [3, 3, 1])[0]
             staging: Any = rng.choice(["host", "kv_pool"])

@@ -43,7 +43,9 @@ class FleetBackend:
         tasks = [asyncio.create_task(duty) for duty in duties]
         while not (ended := (await asyncio.wait(tasks, timeout=POLL_SECONDS))[0]):
             self._queue.drop_slow_readers()
-        error = ended.pop().exception()
+        for task in tasks:
+            task.cancel()
+        error, *_ = [task.exception() for task in ended]
         assert error
         self._queue.fail_all(grpc.StatusCode.INTERNAL, f"the fleet failed: {error!r}")
         return error

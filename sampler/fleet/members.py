@@ -174,8 +174,12 @@ async def each(
     replicas: Iterable[Replica], call: Callable[[Replica], Awaitable[T]]
 ) -> dict[Replica, T]:
     """Calls all at once, and leaves out those that are lost. A refusal waits for the others."""
-    asked = {r: r.ask(call(r), PATIENCE * r.timeout) for r in replicas if r.alive}
-    outcomes = await asyncio.gather(*asked.values(), return_exceptions=True)
+
+    async def ask(replica: Replica) -> T:
+        return await replica.ask(call(replica), PATIENCE * replica.timeout)
+
+    asked = [replica for replica in replicas if replica.alive]
+    outcomes = await asyncio.gather(*map(ask, asked), return_exceptions=True)
     answers = {}
     for replica, outcome in zip(asked, outcomes, strict=True):
         if not isinstance(outcome, BaseException):

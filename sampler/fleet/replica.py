@@ -32,6 +32,8 @@ TOTALS = (
     "recomputed_tokens",
     "preemptions",
 )
+# The second is what grpc.aio reports, in place of the status, for a write to a closed connection.
+_FATAL = ("the engine crashed", "Internal error from Core")
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +127,7 @@ class Replica:
             self.lose(f"it gave no answer for {timeout} s")
         except SamplerError as error:
             gone = error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-            if not gone and not error.message.startswith("the engine crashed"):
+            if not gone and not error.message.startswith(_FATAL):
                 raise
             self.lose(error.message)
         finally:

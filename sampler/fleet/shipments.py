@@ -102,6 +102,8 @@ class _Rollouts(Shipment):
                     head = joined.parts[0]
                     group = self.unreturned.pop((head.prompt_index, head.sample_index))
                     receive(group, self._result(group, joined))
+                if not self.unreturned:
+                    self._recalled.put_nowait(None)
         finally:
             call.cancel()
             self._recalled.put_nowait(None)

@@ -16,8 +16,6 @@ from sampler_protos.replica_pb2 import Empty
 from sampler_protos.v1 import weights_pb2 as pb
 
 MAX_LEASE_SECONDS = 3600
-_CHUNKS_IN_FLIGHT = 2
-_VERIFY = pb.UpdateRequest(verify=pb.Verify()).SerializeToString()
 
 log = logging.getLogger(__name__)
 
@@ -27,23 +25,19 @@ class _Stream:
 
     def __init__(self, replica: Replica) -> None:
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
-        self._unanswered = 0
-        self._response = pb.UpdateResponse()
         method: Any = replica.channel.stream_stream(
             "/moe_sampler.v1.Weights/Update", None, pb.UpdateResponse.FromString
         )
         self._call = method(self._messages(), metadata=replica.metadata)
         self._reading: asyncio.Future[Any] | None = None
 
-    async def send(self, message: bytes, unanswered: int = 0) -> pb.UpdateResponse:
+    async def send(self, message: bytes) -> pb.UpdateResponse:
+        """One at a time: gRPC would lose the reason for a refusal that crossed the next write."""
         self._outbox.put_nowait(message)
-        self._unanswered += 1
-        while self._unanswered > unanswered:
-            # Cancelling a read would cancel the call, and `close` could not await the rollback.
-            self._reading = asyncio.ensure_future(self._call.read())
-            self._response = await asyncio.shield(self._reading)
-            self._unanswered -= 1
-        return self._response
+        # Cancelling a read would cancel the call, and `close` could not await the rollback.
+        self._reading = asyncio.ensure_future(self._call.read())
+        response: pb.UpdateResponse = await asyncio.shield(self._reading)
+        return response
 
     async def close(self) -> None:
         """Returns once the replica has committed or rolled back."""
@@ -78,12 +72,11 @@ class Transaction:
 
         return [response.begun for response in (await self._each(send)).values()]
 
-    async def store(self, chunk: bytes) -> None:
-        """A chunk that is refused may be reported only by a later call."""
-        await self._each(lambda replica: self._streams[replica].send(chunk, _CHUNKS_IN_FLIGHT))
-
-    async def verify(self, message: bytes = _VERIFY) -> None:
+    async def relay(self, message: bytes) -> None:
         await self._each(lambda replica: self._streams[replica].send(message))
+
+    async def verify(self, tensors: Iterable[pb.TensorInfo] = ()) -> None:
+        await self.relay(pb.UpdateRequest(tensors=tensors, verify=pb.Verify()).SerializeToString())
 
     async def commit(self, version: int) -> dict[Replica, pb.Committed]:
         """Call `verify` first. If some commit and others refuse all the same, those are lost."""
@@ -151,7 +144,7 @@ async def _copy(source: Replica, joiners: list[Replica], version: int) -> None:
     try:
         await transaction.begin(pb.UpdateRequest(begin=pb.Begin(staging=pb.STAGING_IN_PLACE)))
         while chunk := await source.ask(export.read(), PATIENCE * source.timeout):
-            await transaction.store(chunk)
+            await transaction.relay(chunk)
         await transaction.verify()
         await transaction.commit(version)
     finally:

@@ -53,10 +53,13 @@ class WeightsService:
             try:
                 # The trainer's lease also covers a reply that it does not read.
                 await _within(lease, reply(begun=await update.begin()))
-                while not (step := await _next(messages, lease))[0].HasField("commit"):
-                    await update.relay(*step)
+                while True:
+                    request, message = await _next(messages, lease)
+                    if request.HasField("commit"):
+                        break
+                    await update.transaction.relay(message)
                     await _within(lease, reply())
-                committed = await update.commit(step[0])
+                committed = await update.commit(request)
             finally:
                 await update.transaction.close()
         await reply(committed=committed)
@@ -124,15 +127,8 @@ class _Update:
             begun = await self._open()
         return begun
 
-    async def relay(self, request: pb.UpdateRequest, message: bytes) -> None:
-        if request.HasField("chunk"):
-            await self.transaction.store(message)
-        else:
-            await self.transaction.verify(message)
-
     async def commit(self, request: pb.UpdateRequest) -> pb.Committed:
-        check = pb.UpdateRequest(tensors=request.tensors, verify=pb.Verify())
-        await self.transaction.verify(check.SerializeToString())
+        await self.transaction.verify(request.tensors)
         if not self._fleet.dispatcher.frozen:
             await self._pause()
         given = request.commit.HasField("version")

@@ -75,7 +75,8 @@ class ReplicaBackend(EngineBackend):
 
     async def Run(self, orders: AsyncIterator[replica_pb2.Order], context: Context) -> None:
         orders = aiter(orders)
-        request = (await anext(orders)).request
+        if (first := await anext(orders, None)) is None:  # Cancelled on its way.
+            return
         submitted: asyncio.Future[Job] = asyncio.Future()
 
         async def recall() -> None:
@@ -88,9 +89,11 @@ class ReplicaBackend(EngineBackend):
 
         recalling = asyncio.create_task(recall())
         try:
-            async with aclosing(self.generate(request, submitted.set_result)) as responses:
+            async with aclosing(self.generate(first.request, submitted.set_result)) as responses:
                 async for response in responses:
                     await context.write(response)
+            # The caller hangs up first: gRPC would turn a recall that came too late into an error.
+            await recalling
         except grpc.aio.InternalError:  # The caller has gone.
             pass
         except Exception as error:

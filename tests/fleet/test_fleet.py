@@ -166,6 +166,16 @@ def test_abort_returns_running_and_queued_rollouts_and_they_can_be_resumed(fleet
     assert_follow(whole, {0: fleet.a})
 
 
+def test_an_abort_that_crosses_the_end_of_a_call_harms_nothing(client):
+    with ThreadPoolExecutor(4) as pool:
+        calls = [pool.submit(client.generate, prompts(2), max_new_tokens=1) for _ in range(100)]
+        while not calls[-1].done():
+            client.abort()
+            time.sleep(0.02)
+    reasons = {rollout.finish_reason for call in calls for rollout in flat(call.result())}
+    assert reasons <= {"length", "abort"} and not total(client, "restarts").any()
+
+
 def test_a_cancelled_call_frees_every_replica(client):
     with refused("DEADLINE_EXCEEDED"):
         client.generate(prompts(40), **ENDLESS, timeout=0.5)
