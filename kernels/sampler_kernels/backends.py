@@ -8,7 +8,7 @@ AttentionBackend, which raises UnsupportedError where it cannot run.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from typing import TypeVar
 
@@ -100,7 +100,8 @@ def _load(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Backend:
-    plugins = {plugin.name: plugin for plugin in entry_points(group=f"moe_sampler.{kind}_backends")}
+    found = entry_points(group=f"moe_sampler.{kind}_backends")
+    plugins: dict[str, EntryPoint] = {plugin.name: plugin for plugin in found}
 
     def build(name: str) -> Backend:
         if name in built_in:
