@@ -16,7 +16,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from multiprocessing.synchronize import Event
 from typing import Any
 
@@ -57,7 +57,7 @@ class Soak:
         self._checker = ThreadPoolExecutor(1)
         self._committed = self._begun = 0
         self._aborts_begun = self._aborts_ended = 0
-        self._over = False
+        self._over = asyncio.Event()
 
     async def run(self) -> None:
         async with AsyncSamplerClient(self._address) as own, asyncio.TaskGroup() as tasks:
@@ -68,7 +68,7 @@ class Soak:
             for _ in range(self._args.kills):
                 period = self._args.seconds / self._args.kills
                 await asyncio.gather(asyncio.sleep(period), self._kill_replica(own, period / 3))
-            self._over = True
+            self._over.set()
         async with AsyncSamplerClient(self._address) as own:
             await asyncio.sleep(0.5)
             status = await own.status()
@@ -79,10 +79,14 @@ class Soak:
         ]
         self.counts["rollouts moved"] = sum(r.moved_rollouts for r in status.replicas)
 
+    async def _goes_on(self, pause: float) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._over.wait(), pause)
+        return not self._over.is_set()
+
     async def _client(self, rng: random.Random) -> None:
         async with AsyncSamplerClient(self._address) as client:
-            while not self._over:
-                await asyncio.sleep(rng.expovariate(1 / self._args.pause))
+            while await self._goes_on(rng.expovariate(1 / self._args.pause)):
                 prompts = [
                     rng.choices(range(VOCAB_SIZE), k=rng.randint(2, 80))
                     for _ in range(rng.randint(1, 3))
@@ -175,7 +179,7 @@ class Soak:
         # Forks of a process that has imported torch but opened no channel start at once.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["benchmarks.fleet", "trainer_bridge.sync"])
-        while not self._over:
+        while not self._over.is_set():
             mode: Any = rng.choices(["wait", "in_flight", "abort"], [3, 3, 1])[0]
             staging: Any = rng.choice(["host", "kv_pool"])
             self._begun += 1
@@ -215,7 +219,7 @@ class Soak:
 
     async def _watch_memory(self) -> None:
         survivor = self._replica(0)
-        while not self._over:
+        while not self._over.is_set():
             self.memory.append((self._front.memory_info().rss, survivor.memory_info().rss))
             await asyncio.sleep(1)
 

@@ -132,6 +132,8 @@ class Replica:
             self.lose(error.message)
         finally:
             answer.cancel()
+            # It may yet fail, for the cause that is known by now, and asyncio would log that.
+            answer.add_done_callback(lambda done: done.cancelled() or done.exception())
         raise ReplicaLostError
 
     async def refresh(self) -> pb.StatusResponse:
