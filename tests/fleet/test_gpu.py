@@ -13,7 +13,7 @@ from trainer_bridge import SamplerClient
 pytestmark = pytest.mark.gpu
 
 SHAPE = {"max_position_embeddings": 8192}
-CALL = {"n": 4, "max_new_tokens": 2000, "seed": 1, "ignore_eos": True, "routes": True}
+CALL = {"n": 4, "max_new_tokens": 4000, "seed": 1, "ignore_eos": True, "routes": True}
 
 
 def assert_same_bits(rollouts, expected):
