@@ -121,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("model", type=Path, help="a folder with a config.json")
-    parser.add_argument("--layers", type=int, help="fewer layers than the model has")
+    parser.add_argument("--layers", type=int, help="fewer layers, and as much less vocabulary")
     parser.add_argument("--hogs", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--rollouts", type=int, default=32)
     parser.add_argument("--max-experts", type=int, default=26)
@@ -131,7 +131,9 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
 
     config = json.loads((args.model / "config.json").read_text())
-    config["num_hidden_layers"] = args.layers or config["num_hidden_layers"]
+    if args.layers:
+        config["vocab_size"] = config["vocab_size"] * args.layers // config["num_hidden_layers"]
+        config["num_hidden_layers"] = args.layers
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).joinpath("config.json").write_text(json.dumps(config))
         with two_ranks(folder) as before:
