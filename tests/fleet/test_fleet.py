@@ -167,8 +167,9 @@ def test_abort_returns_running_and_queued_rollouts_and_they_can_be_resumed(fleet
 
 
 def test_an_abort_that_crosses_the_end_of_a_call_harms_nothing(client):
+    one_token = {"max_new_tokens": 1, "ignore_eos": True}
     with ThreadPoolExecutor(4) as pool:
-        calls = [pool.submit(client.generate, prompts(2), max_new_tokens=1) for _ in range(100)]
+        calls = [pool.submit(client.generate, prompts(2), **one_token) for _ in range(100)]
         while not calls[-1].done():
             client.abort()
             time.sleep(0.02)
