@@ -17,7 +17,11 @@ def linear(
     dtype = dtype or x.dtype
     if x.is_cpu and x.itemsize == 2 and len(x) > 4:  # Most CPUs only emulate 16-bit products.
         x, weight = x.float(), weight.float()
-    out = functional.linear(x, weight).to(dtype)
+    if x.is_cpu and x.dim() == 2 and 1 < len(x) <= 128:
+        # Swap-AB pays on a CPU too: with few rows, BLAS is faster with the weights on the left.
+        out = (weight @ x.T).T.contiguous().to(dtype)
+    else:
+        out = functional.linear(x, weight).to(dtype)
     if gated:
         gate, up = out.chunk(2, dim=-1)
         out = functional.silu(gate) * up
