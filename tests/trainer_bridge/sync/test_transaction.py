@@ -189,11 +189,12 @@ def test_tied_weights_may_come_under_either_name_but_must_agree(tied):
         client.sync_weights({k: v for k, v in state.items() if k != dropped}, bucket_bytes=4096)
         assert_identical(probe(client), weights.fresh)
 
+    cached = probe(client)  # In bfloat16 on a CPU, a cache hit can flip a rounding.
     head = state["lm_head.weight"].clone()
     head[-1, -1] += 1
     with refused("INVALID_ARGUMENT", "lm_head.weight differs from model.embed_tokens.weight"):
         client.sync_weights({**state, "lm_head.weight": head})
-    assert_identical(probe(client), weights.fresh)
+    assert_identical(probe(client), cached)
 
 
 def test_a_stage_without_room_is_refused(tied):
