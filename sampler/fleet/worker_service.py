@@ -17,8 +17,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from sampler.control.lifecycle import Lifecycle
 from sampler.engine import Job
-from sampler.lifecycle import Lifecycle
 from sampler.options import EngineOptions
 from sampler.runtime.updates.assembly import Assembly
 from sampler.serving.backend import EngineBackend

@@ -7,9 +7,9 @@ from contextlib import nullcontext, suppress
 
 import grpc
 
+from sampler.control.rank_lifecycle import lifecycle_for
 from sampler.engine import Engine, Job
 from sampler.options import EngineOptions
-from sampler.rank_lifecycle import lifecycle_for
 from sampler.scheduling.requests import Completion, Request
 from sampler.serving import limits
 from sampler.serving.placement import PlacementService

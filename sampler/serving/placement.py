@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from google.protobuf.message import DecodeError, Message
 
+from sampler.control.lifecycle import Lifecycle
+from sampler.control.placer import Placer
+from sampler.control.rebalancer import Rebalancer
 from sampler.errors import InvalidRequestError, NotServingError
-from sampler.lifecycle import Lifecycle
 from sampler.placement.records import PlacementError, Plan
-from sampler.placer import Placer
-from sampler.rebalancer import Rebalancer
 from sampler.serving.service import Context
 from sampler_protos.errors import shorten
 from sampler_protos.v1 import placement_pb2 as pb

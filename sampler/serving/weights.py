@@ -9,8 +9,8 @@ from typing import Any
 import grpc
 import torch
 
+from sampler.control.lifecycle import Lifecycle
 from sampler.errors import NotServingError, WeightError
-from sampler.lifecycle import Lifecycle
 from sampler.serving.weights_update import Exchange, Receiver, parse_mode
 from sampler_protos.errors import SamplerError, invalid, shorten
 from sampler_protos.transfer import nccl

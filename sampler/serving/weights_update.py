@@ -9,7 +9,7 @@ import grpc
 import torch
 from torch import Tensor
 
-from sampler.lifecycle import Lifecycle, Mode
+from sampler.control.lifecycle import Lifecycle, Mode
 from sampler.runtime.updates.assembly import Assembly
 from sampler.runtime.updates.memory import Staging
 from sampler_protos.channels import MAX_MESSAGE_BYTES

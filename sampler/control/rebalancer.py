@@ -5,10 +5,10 @@ import threading
 
 import numpy as np
 
+from sampler.control.placer import Placer
 from sampler.errors import NotServingError
 from sampler.placement.rebalance import Reading, propose, repays
 from sampler.placement.records import Plan
-from sampler.placer import Placer
 
 _STEPS = 64
 _TIMING_SHARE = 0.005

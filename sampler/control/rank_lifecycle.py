@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from sampler.control.lifecycle import Lifecycle, Mode, Update
 from sampler.engine import Engine
-from sampler.lifecycle import Lifecycle, Mode, Update
 from sampler.model.weights import allocate_weights
 from sampler.runtime.ranks.runner import LeadRunner
 from sampler.runtime.ranks.updates import SharedAssembly, SharedStages, SharedStorage

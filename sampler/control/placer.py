@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from sampler.control.lifecycle import Lifecycle
 from sampler.errors import InvalidRequestError, NotServingError
-from sampler.lifecycle import Lifecycle
 from sampler.parallel.shard import experts_held
 from sampler.placement.records import Device, PlacementError, Plan, Profile, Trace
 from sampler.runtime.expert_timing import kernel_tile, mean_count, time_experts

@@ -1,0 +1,1 @@
+"""What changes a running engine between its steps: weight updates, sleep and expert moves."""
