@@ -25,10 +25,11 @@ from sampler_kernels import attention
 from sampler_kernels.combine import combine
 from sampler_kernels.experts import grouped_product
 from sampler_kernels.launch import compile_only, overlapped
-from sampler_kernels.operands import PAGE, AttentionBatch, Mix, Spans
+from sampler_kernels.operands import PAGE, AttentionBatch, ExpertExtras, Mix, Spans
 from sampler_kernels.router import route
 from sampler_kernels.tiles import Product, choose_tile, row_bucket
 from sampler_kernels.tuning import graph_microseconds
+from sampler_kernels.variants import Gating
 
 HIDDEN, INNER, EXPERTS, TOP_K, HEADS, KV_HEADS, DIM = 2048, 768, 128, 8, 32, 4, 128
 TOKENS = (1, 2, 8, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
@@ -68,9 +69,11 @@ def our_moe(
     routes = torch.full((len(x), TOP_K), -1, dtype=torch.int16, device="cuda")
 
     def layer() -> Tensor:
-        routing = route(x, wide, routes, slots, renormalize=True)
-        inner = grouped_product(x, routing, weights[0], gated=True, tile=tiles[0])
-        terms = grouped_product(inner, routing, weights[1], gated=False, tile=tiles[1])
+        routing = route(x, wide, routes, slots, Gating())
+        inner = grouped_product(x, routing, weights[0], ExpertExtras(), gated=True, tile=tiles[0])
+        terms = grouped_product(
+            inner, routing, weights[1], ExpertExtras(), gated=False, tile=tiles[1]
+        )
         return combine(Mix(terms, routing.gates))
 
     return layer

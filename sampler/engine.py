@@ -190,10 +190,12 @@ class Engine:
     def status(self) -> EngineStatus:
         scheduler, kernels = self.scheduler, self.runner.decoder.kernels
         pool, parked = scheduler.pool, list(self._parked or ())
+        dtype = str(self.runner.weights.norm.dtype).removeprefix("torch.")
         return EngineStatus(
             model=self.options.model,
             device=self.runner.device.type,
-            dtype=str(self.runner.weights.norm.dtype).removeprefix("torch."),
+            dtype=dtype,
+            expert_dtype="fp8" if self.options.expert_dtype == "fp8" else dtype,
             moe_backend=kernels.moe_name,
             attention_backend=kernels.attention_name,
             bit_exact=kernels.exact and self.runner.device.type == "cuda",

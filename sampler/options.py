@@ -10,6 +10,8 @@ class EngineOptions:
     """A hub name or a folder."""
     device: str = "auto"
     dtype: str = "auto"
+    expert_dtype: str = "auto"
+    """Either "fp8", or "auto" for the same as `dtype`."""
     max_model_len: int | None = None
     """Prompt plus completion; by default the checkpoint's limit."""
     kv_tokens: int | None = None

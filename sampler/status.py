@@ -8,6 +8,7 @@ class EngineStatus:
     model: str
     device: str
     dtype: str
+    expert_dtype: str
     moe_backend: str
     attention_backend: str
     bit_exact: bool

@@ -45,10 +45,43 @@ FAMILIES = {
     },
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "olmoe": {"num_experts": 8, "num_experts_per_tok": 4},
+    "gpt_oss": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+        "sliding_window": 20,
+    },
+    "glm4_moe": {
+        "num_hidden_layers": 3,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_group": 3,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "moe_intermediate_size": 32,
+        "n_shared_experts": 2,
+        "head_dim": 32,
+        "use_qk_norm": True,
+        "attention_bias": True,
+    },
+    "llama4_text": {
+        "num_hidden_layers": 3,
+        "moe_layers": [0, 2],
+        "no_rope_layer_interval": 2,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "intermediate_size_mlp": 80,
+        "head_dim": 16,
+        "attention_chunk_size": 40,
+        "floor_scale": 16,
+    },
+    "hunyuan_v1_moe": {"num_experts": 6, "moe_topk": 2, "head_dim": 16},
     "llama": {"attention_bias": True},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
 }
-MOE_FAMILIES = [name for name, config in FAMILIES.items() if "num_experts_per_tok" in config]
+MOE_FAMILIES = [
+    name for name, config in FAMILIES.items() if any("experts" in key for key in config)
+]
 
 
 def tiny_model(family, seed=0, **overrides):
@@ -60,6 +93,11 @@ def tiny_model(family, seed=0, **overrides):
         for name, weight in model.named_parameters():
             mean, std = (1, 0.2) if "norm" in name else (0, weight.shape[-1] ** -0.5)
             weight.normal_(mean, std, generator=generator)
+            if name.endswith("gate_up_proj_bias"):  # So that gpt-oss's clamps come into play.
+                weight[:, :8] *= 60
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.normal_(0, 0.1, generator=generator)
     return model
 
 
@@ -77,13 +115,31 @@ class Reference:
     margins: np.ndarray  # [length - 1, MoE layers], last chosen logit minus first rejected
 
 
+def choice_scores(router, hidden):
+    """The scores, in float64, whose top k the router chooses; and the margin among its groups."""
+    scores = hidden.double() @ getattr(router, "wg", router).weight.double().T
+    margin = torch.full_like(scores[:, 0], torch.inf)
+    if getattr(router, "bias", None) is not None:
+        scores += router.bias
+    if hasattr(router, "e_score_correction_bias"):
+        scores = scores.sigmoid() + router.e_score_correction_bias
+        if router.topk_group < router.num_group:
+            groups = scores.view(len(scores), router.num_group, -1)
+            merits = groups.topk(2).values.sum(-1)
+            last, rejected = merits.topk(router.topk_group + 1).values[:, -2:].T
+            groups[merits < last[:, None]] = -torch.inf
+            margin = last - rejected
+    return scores, margin
+
+
 @torch.no_grad()
 def reference(model, token_ids, temperature=1.0):
-    router_logits = []
+    router_logits, group_margins = [], []
 
     def record(router, inputs):
-        hidden = inputs[0].reshape(len(token_ids), -1)
-        router_logits.append(hidden.double() @ router.weight.double().T)
+        scores, margin = choice_scores(router, inputs[0].reshape(len(token_ids), -1))
+        router_logits.append(scores)
+        group_margins.append(margin[:-1])
 
     routers = [m for name, m in model.named_modules() if name.endswith((".gate", ".router"))]
     hooks = [router.register_forward_pre_hook(record) for router in routers]
@@ -97,6 +153,8 @@ def reference(model, token_ids, temperature=1.0):
     scores = torch.stack(router_logits, 1) if routers else torch.zeros(len(ids), 0, 1)
     ranked = torch.nn.functional.pad(scores[:-1], (0, 1), value=-torch.inf).topk(top_k + 1)
     margins = ranked.values[..., top_k - 1] - ranked.values[..., top_k]
+    if routers:
+        margins = margins.minimum(torch.stack(group_margins, 1))
     arrays = logits, logprobs, ranked.indices[..., :top_k], margins
     return Reference(*(array.cpu().numpy() for array in arrays))
 

@@ -19,11 +19,12 @@ from sampler_kernels.attention_plan import (
     plan_work,
 )
 from sampler_kernels.launch import await_inputs, is_hopper_or_later, jit, launch
-from sampler_kernels.operands import PAGE, AttentionBatch, Ints, Spans
+from sampler_kernels.operands import PAGE, AttentionBatch, AttentionExtras, Ints, Spans
 from sampler_kernels.tiles import current_gpu
 
 NOTHING = tl.constexpr(-1e30)
 """The maximum of no scores. It is finite so that folding an empty state changes nothing."""
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def _tile_rows(dtype: torch.dtype) -> int:
@@ -37,9 +38,15 @@ def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype) -> Ints:
 
 
 def attention(
-    queries: Tensor, k_cache: Tensor, v_cache: Tensor, batch: AttentionBatch, scale: float
+    queries: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    batch: AttentionBatch,
+    scale: float,
+    extras: AttentionExtras | None = None,
 ) -> Tensor:
     """[T, heads, D]. The grids depend on T alone; padding rows are left unset."""
+    window, chunk, sinks = extras or AttentionExtras()
     tokens, heads, dim = queries.shape
     kv_heads, block = k_cache.shape[1], max(16, triton.next_power_of_2(dim))
     out = torch.empty_like(queries)
@@ -58,12 +65,13 @@ def attention(
     ]
     launch(
         _attend, (items * kv_heads,),
-        queries, *caches, out, part_sums, part_stats, batch.positions, batch.work,
-        scale * math.log2(math.e), HEADS=heads, KV_HEADS=kv_heads, DIM=dim, BLOCK=block,
-        ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT, TMA=tma, num_warps=4, num_stages=3 if roomy else 1,
+        queries, *caches, sinks, out, part_sums, part_stats, batch.positions, batch.work,
+        scale * LOG2_E.value, HEADS=heads, KV_HEADS=kv_heads, DIM=dim, BLOCK=block,
+        WINDOW=window, CHUNK=chunk, ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT, TMA=tma,
+        num_warps=4, num_stages=3 if roomy else 1,
     )  # fmt: skip
     launch(
-        _fold_parts, (folds, triton.cdiv(heads, 8)), out, part_sums, part_stats, batch.work,
+        _fold_parts, (folds, triton.cdiv(heads, 8)), sinks, out, part_sums, part_stats, batch.work,
         HEADS=heads, DIM=dim, BLOCK=block, HEAD_BLOCK=8, num_warps=4,
     )  # fmt: skip
     return out
@@ -86,7 +94,11 @@ def _fold(
 
 
 @jit
-def _normalized(mass: tl.tensor, total: tl.tensor) -> tl.tensor:
+def _normalized(
+    peak: tl.tensor, mass: tl.tensor, total: tl.tensor, sinks: tl.tensor, head: tl.tensor
+) -> tl.tensor:
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - peak)
     return total * (1 / mass)[:, None]
 
 
@@ -101,6 +113,7 @@ def _attend(
     queries: tl.tensor,
     k_cache: tl.tensor,
     v_cache: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     part_sums: tl.tensor,
     part_stats: tl.tensor,
@@ -111,6 +124,8 @@ def _attend(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
     PAGE: tl.constexpr,
     SEGMENT: tl.constexpr,
@@ -132,7 +147,13 @@ def _attend(
         # Rows may share keys beyond the item's end, but never see beyond their own position.
         last_seen = tl.minimum(position, end - 1)
         seen_by_all = tl.min(last_seen) + 1
-        page = tl.load(table + first // PAGE)
+        if WINDOW + CHUNK > 0:
+            # Pages that no row sees would change no bit, so the plan need not know of windows.
+            first_seen = position - (WINDOW - 1 if WINDOW > 0 else position % CHUNK)
+            unseen_by_some = tl.max(first_seen)
+            unseen = tl.min(tl.where(live, first_seen, 2**30))
+            first = tl.maximum(first, unseen // PAGE * PAGE)
+        page = tl.load(table + first // PAGE, first < end, 0)
         await_inputs(OVERLAP)
         at = (row.to(tl.int64) * HEADS + head)[:, None] * DIM + dims
         inside = live[:, None] & (dims < DIM)
@@ -156,6 +177,10 @@ def _attend(
             if start + PAGE > seen_by_all:
                 visible = (start + offsets)[None, :] <= last_seen[:, None]
                 scores = tl.where(visible, scores, -float("inf"))
+            if WINDOW + CHUNK > 0:  # noqa: SIM102
+                if start < unseen_by_some:
+                    visible = (start + offsets)[None, :] >= first_seen[:, None]
+                    scores = tl.where(visible, scores, -float("inf"))
             if (start % SEGMENT == 0) & (start > first):
                 all_peak, all_mass, all_total = _fold(
                     all_peak, all_mass, all_total, peak, mass, total
@@ -169,7 +194,7 @@ def _attend(
         peak, mass, total = _fold(all_peak, all_mass, all_total, peak, mass, total)
 
         if part < 0:
-            tl.store(out + at, _normalized(mass, total), inside)
+            tl.store(out + at, _normalized(peak, mass, total, sinks, head), inside)
         else:
             cell = (part + token).to(tl.int64) * HEADS + head
             tl.store(part_sums + cell[:, None] * DIM + dims, total, inside)
@@ -180,6 +205,7 @@ def _attend(
 
 @jit
 def _fold_parts(
+    sinks: tl.tensor,
     out: tl.tensor,
     part_sums: tl.tensor,
     part_stats: tl.tensor,
@@ -210,5 +236,6 @@ def _fold_parts(
                     tl.load(part_stats + 2 * cell + 1, real, 0.0),
                     tl.load(part_sums + cell[:, None] * DIM + dims, real[:, None] & inside, 0.0),
                 )  # fmt: skip
-        tl.store(out + (row * HEADS + head)[:, None] * DIM + dims, _normalized(mass, total), inside)
+        total = _normalized(peak, mass, total, sinks, tl.minimum(head, HEADS - 1))
+        tl.store(out + (row * HEADS + head)[:, None] * DIM + dims, total, inside)
     await_inputs(OVERLAP)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sampler_kernels.operands import PAGE, AttentionBatch, Ints, Spans
+from sampler_kernels.operands import PAGE, AttentionBatch, AttentionExtras, Ints, Spans
 
 GATHER_ELEMENTS = 1 << 20
 """Spans are batched while their gathered keys stay this small, and so in the CPU's cache."""
@@ -16,8 +16,14 @@ def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype) -> Ints:
 
 
 def attention(
-    queries: Tensor, k_cache: Tensor, v_cache: Tensor, batch: AttentionBatch, scale: float
+    queries: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    batch: AttentionBatch,
+    scale: float,
+    extras: AttentionExtras | None = None,
 ) -> Tensor:
+    window, chunk, sinks = extras or AttentionExtras()
     spans, device = batch.spans, queries.device
     _, kv_heads, _, dim = k_cache.shape
     group = queries.shape[1] // kv_heads
@@ -37,8 +43,18 @@ def attention(
 
             rows = torch.from_numpy(first_rows[chosen, None] + np.arange(count)).to(device)
             q = queries[rows].unflatten(2, (kv_heads, group)).transpose(1, 2).flatten(2, 3)
-            positions = batch.positions[rows].repeat_interleave(group, dim=1)
-            visible = torch.arange(len(keys), device=device) <= positions[:, None, :, None]
-            result = functional.scaled_dot_product_attention(q, k, v, visible, scale=scale)
+            own = batch.positions[rows].repeat_interleave(group, dim=1)[:, None, :, None]
+            seen = torch.arange(len(keys), device=device)
+            mask = seen <= own
+            if window:
+                mask &= seen > own - window
+            if chunk:
+                mask &= seen >= own // chunk * chunk
+            if sinks is not None:  # A last key and value of zeros, whose score comes as a mask.
+                k, v = (functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
+                scores = sinks.view(kv_heads, group, 1).repeat(len(chosen), 1, int(count), 1)
+                others = torch.where(mask, 0, -torch.inf).to(q.dtype).expand(-1, kv_heads, -1, -1)
+                mask = torch.cat([others, scores], dim=-1)
+            result = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
             out[rows] = result.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
     return out

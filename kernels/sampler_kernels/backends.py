@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from sampler_kernels import attention_ref, experts_ref
-from sampler_kernels.operands import AttentionBatch, Drawn, Draws, Ints, Mix, Routing, Spans
+from sampler_kernels.operands import Drawn, Draws, Ints, Mix, Routing, Spans
 
 
 class UnsupportedError(Exception):
@@ -25,22 +25,25 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class MoeBackend:
-    experts: Callable[[Tensor, Routing, Tensor, Tensor], Mix]
-    """(x, routing, gate_up, down)."""
+    experts: Callable[..., Mix]
+    """(x, routing, gate_up, down), and then `ExpertExtras` if the model has any."""
     exact: bool = False
     """A token's result does not depend on its batch."""
     capturable: bool = False
     """It never waits for the host, so a CUDA graph can hold it."""
+    extras: bool = False
+    """It takes that last argument. Otherwise it is refused for the models that need one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionBackend:
     plan: Callable[[Spans, int, int, torch.dtype], Ints]
     """(spans, heads, KV heads, dtype), once a step; becomes `batch.work`."""
-    attention: Callable[[Tensor, Tensor, Tensor, AttentionBatch, float], Tensor]
-    """(queries, k_cache, v_cache, batch, scale)."""
+    attention: Callable[..., Tensor]
+    """(queries, k_cache, v_cache, batch, scale), and then `AttentionExtras` if there are any."""
     exact: bool = False
     capturable: bool = False
+    extras: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,13 +71,19 @@ class Kernels:
 
 
 def select_kernels(
-    device: torch.device, dtype: torch.dtype, moe: str = "auto", attention: str = "auto"
+    device: torch.device,
+    dtype: torch.dtype,
+    moe: str = "auto",
+    attention: str = "auto",
+    *,
+    expert_extras: bool = False,
+    attention_extras: bool = False,
 ) -> Kernels:
     """`auto` is Triton on a GPU and torch on a CPU; it never falls back from one to the other."""
     default = "triton" if device.type == "cuda" else "torch"
     moe, attention = (default if name == "auto" else name for name in (moe, attention))
-    moe_backend = _load("moe", moe, _MOE, device, dtype)
-    attention_backend = _load("attention", attention, _ATTENTION, device, dtype)
+    moe_backend = _load("moe", moe, _MOE, device, dtype, expert_extras)
+    attention_backend = _load("attention", attention, _ATTENTION, device, dtype, attention_extras)
     triton = "triton" in (moe, attention) or (default == "triton" and {moe, attention} != {"torch"})
     if triton:
         _require_triton(device)
@@ -99,19 +108,20 @@ def _load(
     built_in: Mapping[str, Callable[[torch.device, torch.dtype], Backend]],
     device: torch.device,
     dtype: torch.dtype,
+    extras: bool,
 ) -> Backend:
     found = entry_points(group=f"moe_sampler.{kind}_backends")
     plugins: dict[str, EntryPoint] = {plugin.name: plugin for plugin in found}
 
     def build(name: str) -> Backend:
-        if name in built_in:
-            return built_in[name](device, dtype)
-        if name not in plugins:
+        if name not in built_in and name not in plugins:
             raise UnsupportedError("there is no such back end")
         try:
-            backend: Backend = plugins[name].load()(device, dtype)
+            backend: Backend = (built_in.get(name) or plugins[name].load())(device, dtype)
         except ImportError as error:
             raise UnsupportedError(str(error)) from error
+        if extras and not backend.extras:
+            raise UnsupportedError(f"this model needs {_EXTRAS[kind]}, which it lacks")
         return backend
 
     def runs(name: str) -> bool:
@@ -146,7 +156,7 @@ def _triton_moe(device: torch.device, dtype: torch.dtype) -> MoeBackend:
     _require_triton(device)
     from sampler_kernels.experts import experts
 
-    return MoeBackend(experts=experts, exact=True, capturable=True)
+    return MoeBackend(experts=experts, exact=True, capturable=True, extras=True)
 
 
 def _grouped_mm_moe(device: torch.device, dtype: torch.dtype) -> MoeBackend:
@@ -161,19 +171,25 @@ def _triton_attention(device: torch.device, dtype: torch.dtype) -> AttentionBack
     _require_triton(device)
     from sampler_kernels.attention import attention, plan
 
-    return AttentionBackend(plan=plan, attention=attention, exact=True, capturable=True)
+    return AttentionBackend(
+        plan=plan, attention=attention, exact=True, capturable=True, extras=True
+    )
 
 
 def _torch_moe(device: torch.device, dtype: torch.dtype) -> MoeBackend:
-    return MoeBackend(experts=experts_ref.experts)
+    return MoeBackend(experts=experts_ref.experts, extras=True)
 
 
 def _torch_attention(device: torch.device, dtype: torch.dtype) -> AttentionBackend:
-    return AttentionBackend(plan=attention_ref.plan, attention=attention_ref.attention)
+    return AttentionBackend(plan=attention_ref.plan, attention=attention_ref.attention, extras=True)
 
 
 _MOE = {"triton": _triton_moe, "grouped-mm": _grouped_mm_moe, "torch": _torch_moe}
 _ATTENTION = {"triton": _triton_attention, "torch": _torch_attention}
+_EXTRAS = {
+    "moe": "FP8, biases, a clamped activation or scaled inputs",
+    "attention": "windows, chunks or sinks",
+}
 _OPERATIONS = {
     "linear": "linear",
     "norm": "add_norm",

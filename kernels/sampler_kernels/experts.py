@@ -5,25 +5,41 @@ import triton.language as tl
 from torch import Tensor
 
 from sampler_kernels.launch import await_inputs, jit, launch
-from sampler_kernels.operands import Mix, Routing
-from sampler_kernels.product import tile_arguments, tile_product
+from sampler_kernels.operands import ExpertExtras, Mix, Routing
+from sampler_kernels.product import swiglu, tile_arguments, tile_product
 from sampler_kernels.tiles import Product, Tile, choose_tile, row_bucket
 
 
-def experts(x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Mix:
+def experts(
+    x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, extras: ExpertExtras | None = None
+) -> Mix:
     """x [T, H], gate_up [E, 2 I, H], down [E, H, I]."""
-    inner = grouped_product(x, routing, gate_up, gated=True)
-    return Mix(grouped_product(inner, routing, down, gated=False), routing.gates)
+    extras = extras or ExpertExtras()
+    inner = grouped_product(x, routing, gate_up, extras, gated=True)
+    terms = grouped_product(inner, routing, down, extras, gated=False)
+    return Mix(terms, routing.gates.sign() if extras.scale_input else routing.gates)
 
 
 def grouped_product(
-    x: Tensor, routing: Routing, weight: Tensor, *, gated: bool, tile: Tile | None = None
+    x: Tensor,
+    routing: Routing,
+    weight: Tensor,
+    extras: ExpertExtras,
+    *,
+    gated: bool,
+    tile: Tile | None = None,
 ) -> Tensor:
     """[T, K, cols]: each pair's row of x, [T, depth] or [T, K, depth], times its expert."""
     assert routing.counts is not None and routing.pairs is not None
     tokens, top_k = routing.gates.shape
     count, width, depth = weight.shape
-    product = Product(width // (1 + gated), depth, gated, len(routing.counts), top_k)
+    scales = extras.gate_up_scales if gated else extras.down_scales
+    bias = extras.gate_up_bias if gated else extras.down_bias
+    input_gates = routing.gates if gated and extras.scale_input else None
+    alpha, limit = extras.activation if gated and extras.activation else (None, None)
+    product = Product(
+        width // (1 + gated), depth, gated, len(routing.counts), top_k, scales is not None
+    )
     tile = tile or choose_tile(product, row_bucket(tokens), x.dtype)
     out = x.new_empty((tokens, top_k, product.cols))
     if count == 0:
@@ -33,12 +49,33 @@ def grouped_product(
     row_tiles = min(used + (tokens * top_k - used) // tile.rows, used * -(-tokens // tile.rows))
     launch(
         _grouped_product, (row_tiles * triton.cdiv(product.cols, tile.cols),),
-        x.contiguous(), out, routing.counts, routing.pairs, tokens,
+        x.contiguous(), out, routing.counts, routing.pairs, scales, bias, input_gates, tokens,
         EXPERTS=product.experts, EXPERT_BLOCK=triton.next_power_of_2(product.experts),
         COUNT_STRIDE=routing.counts.stride(0), PAIRS_PER_ROW=top_k if x.dim() == 2 else 1,
-        **tile_arguments(weight, product, tile),
+        ALPHA=alpha, LIMIT=limit, **tile_arguments(weight, product, tile),
     )  # fmt: skip
     return out
+
+
+@jit
+def _adjusted(
+    total: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    input_gates: tl.tensor,
+    weight_rows: tl.tensor,
+    inside: tl.tensor,
+    pair: tl.tensor,
+    live: tl.tensor,
+) -> tl.tensor:
+    """A product is linear, so factors on its weights and inputs can wait until it is done."""
+    if scales is not None:
+        total *= tl.load(scales + weight_rows, inside, 0.0)[None, :]
+    if input_gates is not None:
+        total *= tl.load(input_gates + pair, live, 0.0)[:, None]
+    if bias is not None:
+        total += tl.load(bias + weight_rows, inside, 0.0).to(tl.float32)[None, :]
+    return total
 
 
 @jit
@@ -47,12 +84,17 @@ def _grouped_product(
     out: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    input_gates: tl.tensor,
     tokens: tl.int32,
     weight: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
     COUNT_STRIDE: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
     GATED: tl.constexpr,
@@ -61,6 +103,7 @@ def _grouped_product(
     TILE_DEPTH: tl.constexpr,
     SWAP: tl.constexpr,
     TMA: tl.constexpr,
+    HOPPER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     col_tiles = tl.cdiv(COLS, TILE_COLS)
@@ -78,9 +121,14 @@ def _grouped_product(
     places = (row_tile - tiles_before) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     pair = tl.load(pairs + expert.to(tl.int64) * tokens + places, places < tokens, 0)
     live = places < tl.load(counts + expert * COUNT_STRIDE)
-    total = tile_product(
+    total, up = tile_product(
         x, pair // PAIRS_PER_ROW, live, weight, expert, first_col,
-        COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA,
+        COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA, HOPPER,
     )  # fmt: skip
     cols = first_col + tl.arange(0, TILE_COLS)
-    tl.store(out + pair.to(tl.int64)[:, None] * COLS + cols, total, live[:, None] & (cols < COLS))
+    weight_rows, inside = expert * (COLS * (1 + GATED)) + cols, cols < COLS
+    total = _adjusted(total, scales, bias, input_gates, weight_rows, inside, pair, live)
+    if GATED:
+        up = _adjusted(up, scales, bias, input_gates, weight_rows + COLS, inside, pair, live)
+        total = swiglu(total, up, ALPHA, LIMIT)
+    tl.store(out + pair.to(tl.int64)[:, None] * COLS + cols, total, live[:, None] & inside)

@@ -4,26 +4,50 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sampler_kernels.fp8 import dequantize
 from sampler_kernels.linear_ref import linear
-from sampler_kernels.operands import Mix, Routing
+from sampler_kernels.operands import ClampedSwiglu, ExpertExtras, Mix, Routing
 
 
-def experts(x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Mix:
+def experts(
+    x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, extras: ExpertExtras | None = None
+) -> Mix:
+    extras = extras or ExpertExtras()
     tokens, top_k = routing.gates.shape
     order, ends = _sort_pairs(routing, len(gate_up))
     terms = x.new_empty((tokens * top_k, down.shape[1]))
     for expert, pairs in enumerate(order.tensor_split(ends.tolist())[:-1]):
         if len(pairs):
-            inner = linear(x[pairs // top_k], gate_up[expert], gated=True)
-            terms[pairs] = linear(inner, down[expert])
-    return Mix(terms.view(tokens, top_k, -1), routing.gates)
+            rows = x[pairs // top_k]
+            if extras.scale_input:
+                rows *= routing.gates.flatten()[pairs, None]
+            both = _product(rows, expert, gate_up, extras.gate_up_scales, extras.gate_up_bias)
+            inner = swiglu(both, extras.activation)
+            terms[pairs] = _product(inner, expert, down, extras.down_scales, extras.down_bias)
+    gates = routing.gates.sign() if extras.scale_input else routing.gates
+    return Mix(terms.view(tokens, top_k, -1), gates)
+
+
+def swiglu(gate_and_up: Tensor, clamped: ClampedSwiglu | None = None) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    if clamped is None:
+        return functional.silu(gate) * up
+    gate, up = gate.clamp(max=clamped.limit), up.clamp(-clamped.limit, clamped.limit)
+    return gate * (clamped.alpha * gate).sigmoid() * (up + 1)
+
+
+def _product(
+    x: Tensor, expert: int, stack: Tensor, scales: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    weight = stack[expert] if scales is None else dequantize(stack[expert], scales[expert], x.dtype)
+    return linear(x, weight, None if bias is None else bias[expert])
 
 
 def grouped_mm_experts(x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Mix:
     tokens, top_k = routing.gates.shape
     order, ends = _sort_pairs(routing, len(gate_up))
-    gate, up = functional.grouped_mm(x[order // top_k], gate_up.mT, offs=ends).chunk(2, dim=-1)
-    in_order = functional.grouped_mm(functional.silu(gate) * up, down.mT, offs=ends)
+    inner = swiglu(functional.grouped_mm(x[order // top_k], gate_up.mT, offs=ends))
+    in_order = functional.grouped_mm(inner, down.mT, offs=ends)
     terms = torch.empty_like(in_order).index_copy_(0, order, in_order)
     return Mix(terms.view(tokens, top_k, -1), routing.gates)
 

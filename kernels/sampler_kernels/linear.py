@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sampler_kernels.launch import await_inputs, jit, launch
-from sampler_kernels.product import tile_arguments, tile_product
+from sampler_kernels.product import swiglu, tile_arguments, tile_product
 from sampler_kernels.tiles import Product, Tile, choose_tile, row_bucket
 
 
@@ -57,6 +57,7 @@ def _linear(
     TILE_DEPTH: tl.constexpr,
     SWAP: tl.constexpr,
     TMA: tl.constexpr,
+    HOPPER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     # Programs sweep the columns in bands of 16 row tiles, so that both operands stay in L2.
@@ -69,10 +70,12 @@ def _linear(
     rows = row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
     cols = first_col + tl.arange(0, TILE_COLS)
     live = rows < row_count
-    total = tile_product(
+    total, up = tile_product(
         x, row_tile * TILE_ROWS if TMA else rows, None if TMA else live, weight, 0, first_col,
-        COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA,
+        COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA, HOPPER,
     )  # fmt: skip
+    if GATED:
+        total = swiglu(total, up, None, None)
     total *= scale
     if bias is not None:
         total += tl.load(bias + cols, cols < COLS, 0.0).to(tl.float32)[None, :]

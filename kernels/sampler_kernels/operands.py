@@ -40,11 +40,22 @@ class AttentionBatch(NamedTuple):
     """What the back end's `plan` made of the spans, on the device."""
 
 
-class HeadNorms(NamedTuple):
-    """RMS norms of queries and keys: per head if the weights have size D, else over all heads."""
+class AttentionExtras(NamedTuple):
+    """What some layers add to causal attention."""
 
-    query: Tensor
-    key: Tensor
+    window: int = 0
+    """A row sees only this many keys, its own included; 0 is off."""
+    chunk: int = 0
+    """A row sees only keys with its own `position // chunk`; 0 is off, as it is with a window."""
+    sinks: Tensor | None = None
+    """[heads]: a further score in every softmax, whose value is zero."""
+
+
+class HeadNorms(NamedTuple):
+    """RMS norms of queries and keys: over all heads if the gains are that long, else per head."""
+
+    query: Tensor | None
+    key: Tensor | None
     eps: float
 
 
@@ -58,6 +69,28 @@ class Routing:
     """[E] int32, strided: how many (token, choice) pairs each expert has."""
     pairs: Tensor | None = None
     """[E, T] int32: each expert's pairs, as token * K + choice, in no particular order."""
+
+
+class ClampedSwiglu(NamedTuple):
+    """gate * sigmoid(alpha * gate) * (up + 1), with gate <= limit and |up| <= limit."""
+
+    alpha: float
+    limit: float
+
+
+class ExpertExtras(NamedTuple):
+    """What some experts add to two products with SwiGLU between them."""
+
+    gate_up_bias: Tensor | None = None
+    """[E, 2 I]."""
+    down_bias: Tensor | None = None
+    """[E, H]."""
+    gate_up_scales: Tensor | None = None
+    """[E, 2 I] float32, if the weights are FP8: a factor on each row."""
+    down_scales: Tensor | None = None
+    activation: ClampedSwiglu | None = None
+    scale_input: bool = False
+    """A gate weighs its expert's input, and the gates of the `Mix` are then 1."""
 
 
 class Mix(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -13,6 +14,8 @@ from sampler_kernels.tiles import Product, Tile
 def tile_arguments(weight: Tensor, product: Product, tile: Tile) -> dict[str, Any]:
     """What a kernel needs to call `tile_product`."""
     tma = tile.tma and is_hopper_or_later()
+    if product.fp8:  # As bytes, which every GPU can load.
+        weight = weight.view(torch.int8)
     matrix = weight.view(-1, product.depth)
     return {
         "weight": TensorDescriptor.from_tensor(matrix, [tile.cols, tile.depth]) if tma else weight,
@@ -24,13 +27,39 @@ def tile_arguments(weight: Tensor, product: Product, tile: Tile) -> dict[str, An
         "TILE_DEPTH": tile.depth,
         "SWAP": tile.swap,
         "TMA": tma,
+        "HOPPER": is_hopper_or_later(),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
 
 
 @jit
-def _accumulate(total: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+def _widened(codes: tl.tensor, dtype: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
+    """E4M3 values, exactly: the bits move to their places, and a product corrects the exponent."""
+    if HOPPER and dtype == tl.bfloat16:
+        return tl.inline_asm_elementwise(
+            """{
+            .reg .b32 pair, two_to_120;
+            mov.b32 pair, {$1, $1};
+            mov.b32 two_to_120, 0x7B807B80;
+            prmt.b32 pair, pair, 0, 0x9180;
+            shl.b32 pair, pair, 4;
+            and.b32 pair, pair, 0x87F087F0;
+            mul.rn.bf16x2 $0, pair, two_to_120;
+            }""",
+            "=r,h", [codes], tl.bfloat16, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        bits = (codes.to(tl.int16) << 7) & ~0x4000
+        return (bits.to(tl.int16).to(tl.float16, bitcast=True) * 256).to(dtype)
+
+
+@jit
+def _accumulate(
+    total: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr, HOPPER: tl.constexpr
+) -> tl.tensor:
+    if w.dtype == tl.int8:
+        w = _widened(w, x.dtype, HOPPER)
     if SWAP:
         total = tl.dot(w, x.T, total, input_precision="ieee")
     else:
@@ -46,7 +75,7 @@ def _load_rows(
     mask = live[:, None]
     if DEPTH % TILE != 0:
         mask = mask & (inner < DEPTH)
-    return tl.load(rows[:, None] + inner, mask, 0.0)
+    return tl.load(rows[:, None] + inner, mask, 0)
 
 
 @jit
@@ -65,11 +94,12 @@ def tile_product(
     TILE_DEPTH: tl.constexpr,
     SWAP: tl.constexpr,
     TMA: tl.constexpr,
-) -> tl.tensor:
-    """[TILE_ROWS, TILE_COLS] float32, for the `live` ones of `x_rows`.
+    HOPPER: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Two [TILE_ROWS, TILE_COLS] float32, for the `live` ones of `x_rows`.
 
     Without `live`, x is a TMA descriptor and `x_rows` the first of consecutive rows.
-    A gated weight has COLS gate rows and then COLS up rows, and gives silu(gate) * up.
+    A gated weight has COLS gate rows and then COLS up rows; otherwise the second result is zero.
     """
     first = expert * (COLS * (1 + GATED)) + first_col
     if not TMA:
@@ -87,15 +117,24 @@ def tile_product(
             w = weight.load([first, start])
         else:
             w = _load_rows(w_rows, inside, start, DEPTH, TILE_DEPTH)
-        total = _accumulate(total, xs, w, SWAP)
+        total = _accumulate(total, xs, w, SWAP, HOPPER)
         if GATED:
             if TMA:
                 w = weight.load([first + COLS, start])
             else:
                 w = _load_rows(w_rows + COLS * DEPTH, inside, start, DEPTH, TILE_DEPTH)
-            up = _accumulate(up, xs, w, SWAP)
-    if GATED:
-        total = tl.fdiv(total, 1 + tl.exp(-total)) * up
+            up = _accumulate(up, xs, w, SWAP, HOPPER)
     if SWAP:
-        total = total.T
-    return total
+        total, up = total.T, up.T
+    return total, up
+
+
+@jit
+def swiglu(gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    """`ClampedSwiglu` if there is a LIMIT."""
+    if LIMIT is None:
+        return tl.fdiv(gate, 1 + tl.exp(-gate)) * up
+    else:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)  # Unlike `minimum`, this keeps a NaN.
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        return tl.fdiv(gate, 1 + tl.exp(-ALPHA * gate)) * (up + 1)

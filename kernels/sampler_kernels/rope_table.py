@@ -9,12 +9,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 
 def rope_table(config: Any, head_dim: int, positions: int) -> Tensor:
-    """[positions, D] float32 on the CPU, cosines first, for a transformers config."""
+    """[positions, dimensions that turn] float32 on the CPU, cosines first."""
     rope = config.rope_parameters
     kind = rope.get("rope_type", "default")
-    if kind == "default":
-        exponents = torch.arange(0, head_dim, 2, device="cpu").float() / head_dim
-        frequencies, gain = 1.0 / rope["rope_theta"] ** exponents, 1.0
+    if kind in ("default", "dynamic"):  # The spec admits "dynamic" only with an alpha.
+        dim, base = int(head_dim * (rope.get("partial_rotary_factor") or 1)), rope["rope_theta"]
+        if kind == "dynamic":
+            base *= rope["alpha"] ** (dim / (dim - 2))
+        frequencies, gain = 1.0 / base ** (torch.arange(0, dim, 2, device="cpu").float() / dim), 1.0
     else:
         scaled: Any = ROPE_INIT_FUNCTIONS[kind]
         frequencies, gain = scaled(config, torch.device("cpu"))

@@ -7,11 +7,14 @@ from torch import Tensor
 
 from sampler_kernels.launch import await_inputs, jit, launch, prefetch
 from sampler_kernels.operands import Routing
+from sampler_kernels.variants import Gating
 
 SPLIT = 256
 """The product is too narrow to fill the GPU, so its depth is cut here at every batch size."""
 COUNT_STRIDE = 32
 """One cache line for each expert's counter keeps atomics from queueing."""
+TAKEN = tl.constexpr(-(2**31))
+"""The rank of what cannot be chosen."""
 
 
 def route(
@@ -19,11 +22,11 @@ def route(
     weight: Tensor,
     routes: Tensor,
     slots: Tensor,
-    *,
-    renormalize: bool,
+    gating: Gating,
+    bias: Tensor | None = None,
     local_ids: Tensor | None = None,
 ) -> Routing:
-    """Choose experts for the rows of x [T, H] with the float32 `weight` [E, H].
+    """Choose experts for the rows of x [T, H] with the float32 `weight` [E, H] and `bias`.
 
     `routes` [T, K] int16 forces a row's experts unless it holds -1, and receives the choice.
     Rows whose slot is negative are padding. `local_ids` [E] gives each expert's index on this
@@ -45,9 +48,11 @@ def route(
     pairs = slots.new_empty((count, tokens))
     launch(
         _top_k, (tokens,),
-        partial, routes, slots, local_ids, experts, gates, counts, pairs, routes.stride(0), tokens,
-        EXPERTS=count, BLOCK=block, SPLITS=splits, TOP_K=top_k,
-        CHOICES=triton.next_power_of_2(top_k), RENORMALIZE=renormalize,
+        partial, bias, routes, slots, local_ids, experts, gates, counts, pairs,
+        routes.stride(0), tokens, EXPERTS=count, BLOCK=block, SPLITS=splits, TOP_K=top_k,
+        CHOICES=triton.next_power_of_2(top_k), SIGMOID=gating.sigmoid,
+        RENORMALIZE=gating.renormalize, SCALE=gating.scale, GROUPS=gating.groups,
+        TOP_GROUPS=gating.top_groups, GROUP_BLOCK=triton.next_power_of_2(gating.groups),
         COUNT_STRIDE=COUNT_STRIDE, num_warps=1,
     )  # fmt: skip
     return Routing(experts, gates, counts[:, 0], pairs)
@@ -97,8 +102,43 @@ def _router_logits(
 
 
 @jit
+def _ranks(scores: tl.tensor, eligible: tl.tensor) -> tl.tensor:
+    """Integers that sort as the scores do. They reduce faster, and give valid ids even for NaN."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return tl.where(eligible, tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), TAKEN + 1), TAKEN)
+
+
+@jit
+def _take_best(ranks: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    best = tl.min(tl.where(ranks == tl.max(ranks), ids, 2**15))
+    return best, tl.where(ids == best, TAKEN, ranks)
+
+
+@jit
+def _in_top_groups(
+    scores: tl.tensor,
+    ids: tl.tensor,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+) -> tl.tensor:
+    groups = tl.arange(0, GROUP_BLOCK)
+    own = tl.where((ids // SIZE)[None, :] == groups[:, None], scores[None, :], -float("inf"))
+    first = tl.max(own, 1)
+    leader = tl.min(tl.where(own == first[:, None], ids[None, :], 2**15), 1)
+    second = tl.max(tl.where(ids[None, :] == leader[:, None], -float("inf"), own), 1)
+    ranks, eligible = _ranks(first + second, groups < GROUPS), ids < 0
+    for _ in tl.static_range(TOP_GROUPS):
+        best, ranks = _take_best(ranks, groups)
+        eligible |= ids // SIZE == best
+    return eligible
+
+
+@jit
 def _top_k(
     partial: tl.tensor,
+    bias: tl.tensor,
     routes: tl.tensor,
     slots: tl.tensor,
     local_ids: tl.tensor,
@@ -113,7 +153,12 @@ def _top_k(
     SPLITS: tl.constexpr,
     TOP_K: tl.constexpr,
     CHOICES: tl.constexpr,
+    SIGMOID: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
     COUNT_STRIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -127,15 +172,19 @@ def _top_k(
     for split in tl.static_range(SPLITS):
         logits += tl.load(partial + (token * SPLITS + split) * BLOCK + ids)
 
-    # Integers that sort as the logits do. They reduce faster, and give valid ids even for NaN.
-    bits = logits.to(tl.int32, bitcast=True)
-    taken: tl.constexpr = -(2**31)
-    ranks = tl.where(ids < EXPERTS, tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), taken + 1), taken)
-    chosen = tl.zeros((CHOICES,), tl.int32)
+    scores, eligible = logits, ids < EXPERTS
+    if bias is not None:
+        if SIGMOID:
+            scores = tl.sigmoid(logits) + tl.load(bias + ids, eligible, 0.0)
+        else:
+            logits += tl.load(bias + ids, eligible, 0.0)
+            scores = logits
+    if TOP_GROUPS < GROUPS:
+        eligible = _in_top_groups(scores, ids, EXPERTS // GROUPS, GROUPS, TOP_GROUPS, GROUP_BLOCK)
+    ranks, chosen = _ranks(scores, eligible), tl.zeros((CHOICES,), tl.int32)
     for choice in tl.static_range(TOP_K):
-        best = tl.min(tl.where(ranks == tl.max(ranks), ids, BLOCK))
+        best, ranks = _take_best(ranks, ids)
         chosen = tl.where(choices == choice, best, chosen)
-        ranks = tl.where(ids == best, taken, ranks)
     chosen = tl.where(forced >= 0, forced, chosen)
 
     local = chosen
@@ -147,10 +196,15 @@ def _top_k(
     place = tl.atomic_add(counts + local * COUNT_STRIDE, 1, here, sem="relaxed")
 
     picked = tl.where(wanted, tl.gather(logits, chosen, 0), -float("inf"))
-    among = picked if RENORMALIZE else tl.where(ids < EXPERTS, logits, -float("inf"))
-    largest = tl.max(among)
-    gate = tl.exp(picked - largest) / tl.sum(tl.exp(among - largest))
+    if SIGMOID:
+        gate = tl.sigmoid(picked)
+        if RENORMALIZE:
+            gate /= tl.sum(gate) + 1e-20
+    else:
+        among = picked if RENORMALIZE else tl.where(ids < EXPERTS, logits, -float("inf"))
+        largest = tl.max(among)
+        gate = tl.exp(picked - largest) / tl.sum(tl.exp(among - largest))
     tl.store(routes + token * route_stride + choices, chosen, wanted)
     tl.store(experts + pair, local, wanted)
-    tl.store(gates + pair, tl.where(here, gate, 0.0), wanted)
+    tl.store(gates + pair, tl.where(here, gate * SCALE, 0.0), wanted)
     tl.store(pairs + local.to(tl.int64) * tokens + place, pair, here)

@@ -33,8 +33,8 @@ class Tile:
     """Swap-AB: the weights take the matrix unit's 64-row side, the few tokens the other."""
     tma: bool = False
 
-    def shared_bytes(self, gated: bool) -> int:
-        return 2 * self.stages * self.depth * (self.rows + self.cols * (1 + gated))
+    def shared_bytes(self, product: "Product") -> int:
+        return self.stages * self.depth * (2 * self.rows + self.cols * product.bytes_per_output)
 
 
 class Product(NamedTuple):
@@ -45,10 +45,16 @@ class Product(NamedTuple):
     gated: bool = False
     experts: int = 1
     top_k: int = 1
+    fp8: bool = False
+
+    @property
+    def bytes_per_output(self) -> int:
+        """Of weights, for each step of depth."""
+        return (1 + self.gated) * (2 - self.fp8)
 
     def __str__(self) -> str:
         routed = f" top {self.top_k} of {self.experts}" if self.experts > 1 else ""
-        return f"{self.depth} to {self.cols}{' gated' * self.gated}{routed}"
+        return f"{self.depth} to {self.cols}{' gated' * self.gated}{routed}{' fp8' * self.fp8}"
 
 
 class Gpu(NamedTuple):
@@ -107,13 +113,15 @@ def candidates(product: Product, tokens: int, gpu: Gpu) -> Iterator[Tile]:
             shapes += [(16, 256, False), (32, 256, False), (32, 128, False)]
         if rows >= 64:
             shapes += [(64, 64, False), (64, 128, False), (128, 64, False), (256, 64, False)]
+        if product.fp8:  # Widened in registers, from where only the 64-row side can be fed.
+            shapes = [(cols, depth, True) for cols in (64, 128, 256) for depth in (64, 128, 256)]
         for cols, depth, swap in shapes:
             outputs = rows * cols * (1 + product.gated)
             if outputs > 128 * 256 or (load >= 512 and outputs < 64 * 128):
                 continue
             for stages in (2, 3, 4, 6):
                 tile = Tile(rows, cols, depth, 8 if outputs > 128 * 128 else 4, stages, swap)
-                fits = tile.shared_bytes(product.gated) <= gpu.shared_bytes - 2048
+                fits = tile.shared_bytes(product) <= gpu.shared_bytes - 2048
                 if fits and (stages > 2 or gpu.shared_bytes < 128 * 1024):
                     yield tile
 
@@ -125,10 +133,11 @@ def estimated_seconds(product: Product, tokens: int, tile: Tile, gpu: Gpu) -> fl
     row_tiles = -(-load // tile.rows) if product.experts == 1 else max(1, load / tile.rows + 0.5)
     programs = used * row_tiles * -(-product.cols // tile.cols)
     cols = tile.cols * (1 + product.gated)
-    loads = 2 * product.depth * (cols + min(load, tile.rows)) / 45e9
+    step_bytes = tile.cols * product.bytes_per_output + 2 * min(load, tile.rows)
+    loads = product.depth * step_bytes / 45e9
     arithmetic = 2 * product.depth * cols * tile.rows / (5e12 if tile.rows >= 64 else 2.5e12)
     latency = 2e-6 + 0.8e-6 * -(-product.depth // tile.depth) / (tile.stages - 1)
-    resident = min(4, gpu.shared_bytes // tile.shared_bytes(product.gated))
+    resident = min(4, gpu.shared_bytes // tile.shared_bytes(product))
     each = -(-programs // gpu.multiprocessors)
     return each * max(loads, arithmetic) + max(1, each / resident) * latency / 2
 

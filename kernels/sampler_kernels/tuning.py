@@ -14,8 +14,10 @@ from torch import Tensor
 from triton.errors import TritonError
 
 from sampler_kernels.experts import grouped_product
+from sampler_kernels.fp8 import quantize
 from sampler_kernels.launch import compile_only, is_hopper_or_later, overlapped
 from sampler_kernels.linear import linear
+from sampler_kernels.operands import ExpertExtras
 from sampler_kernels.router import route
 from sampler_kernels.tiles import (
     Product,
@@ -25,8 +27,9 @@ from sampler_kernels.tiles import (
     current_gpu,
     estimated_seconds,
 )
+from sampler_kernels.variants import Gating
 
-BASELINE = Tile(32, 64, 64, warps=4, stages=2)
+BASELINE = Tile(32, 64, 64, warps=4, stages=2, swap=True)
 """Every other tile must give this one's bits."""
 COLD_BYTES = 128 << 20
 """Timed launches rotate through this many bytes of weights, so that none is found in L2."""
@@ -67,7 +70,7 @@ def tune(problems: Sequence[Problem], breadth: int) -> Iterator[tuple[Problem, l
             for problem in problems
         }
         for problem, tiles in first.items():
-            tma = is_hopper_or_later() and problem.product.depth % 8 == 0
+            tma = is_hopper_or_later() and problem.product.depth % 16 == 0
             current = choose_tile(problem.product, problem.tokens, problem.dtype)
             tiles[:] = dict.fromkeys([current, *(replace(tile, tma=tma) for tile in tiles)])
         compile_all(first)
@@ -114,12 +117,12 @@ def _variants(winners: list[Timing]) -> list[Tile]:
 
 def _launcher(problem: Problem, device: str) -> Callable[[int, Tile], Tensor]:
     """Random operands, as a function of (which copy of the weights, tile)."""
-    (cols, depth, gated, experts, top_k), tokens, dtype, out_dtype = problem
+    (cols, depth, gated, experts, top_k, fp8), tokens, dtype, out_dtype = problem
 
     def normal(*shape: int) -> Tensor:
         return torch.empty(shape, device=device, dtype=dtype).normal_(0, 0.2)
 
-    read = min(experts, tokens * top_k) * cols * (1 + gated) * depth * dtype.itemsize
+    read = min(experts, tokens * top_k) * cols * depth * problem.product.bytes_per_output
     copies = min(-(-COLD_BYTES // read), 32)
     weights = normal(copies, experts, cols * (1 + gated), depth).unbind()
     x = normal(tokens, depth)
@@ -129,10 +132,15 @@ def _launcher(problem: Problem, device: str) -> Callable[[int, Tile], Tensor]:
         )
     routes = torch.rand(tokens, experts, device=device).topk(top_k).indices.short()
     slots = torch.zeros(tokens, dtype=torch.int32, device=device)
-    routing = route(x, normal(experts, depth).float(), routes, slots, renormalize=True)
+    routing = route(x, normal(experts, depth).float(), routes, slots, Gating())
     rows = x if gated else normal(tokens, top_k, depth)
+    scales = None
+    if fp8:
+        weights, all_scales = zip(*map(quantize, weights), strict=True)
+        scales = all_scales[0]
+    extras = ExpertExtras(gate_up_scales=scales, down_scales=scales)
     return lambda copy, tile: grouped_product(
-        rows, routing, weights[copy % copies], gated=gated, tile=tile
+        rows, routing, weights[copy % copies], extras, gated=gated, tile=tile
     )
 
 

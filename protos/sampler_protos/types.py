@@ -92,3 +92,4 @@ class Status:
     recomputed_tokens: int
     preemptions: int
     replicas: tuple[ReplicaStatus, ...]
+    expert_dtype: str = ""

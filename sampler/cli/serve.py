@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag = _group(parser, "engine", EngineOptions)
     flag("--device", "auto, cpu, cuda or cuda:N")
     flag("--dtype", "of the weights", choices=["auto", "bfloat16", "float16", "float32"])
+    flag("--expert-dtype", "fp8 halves the experts' bytes", choices=["auto", "fp8"])
     flag("--max-model-len", "prompt plus completion (default: the checkpoint's)", type=_count)
     flag("--kv-tokens", "size of the KV pool (default: what memory allows)", type=_count)
     flag("--memory-fraction", "share of the GPU that all processes may fill", type=float)

@@ -6,6 +6,7 @@ import argparse
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name or a folder; only its config is read")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    parser.add_argument("--expert-dtype", choices=["auto", "fp8"], default="auto")
     parser.add_argument(
         "--breadth", type=int, default=24, help="tiles tried per product and batch size"
     )
@@ -31,7 +32,8 @@ def run(args: argparse.Namespace) -> int:
         table = tiles.read_table(path)
     except tiles.TableError as error:
         raise StartupError(str(error)) from error
-    problems = [Problem(p, rows, dtype) for p in layer_products(spec) for rows in tiles.ROW_BUCKETS]
+    products = layer_products(spec, args.expert_dtype == "fp8")
+    problems = [Problem(p, rows, dtype) for p in products for rows in tiles.ROW_BUCKETS]
     head_rows = [rows for rows in tiles.ROW_BUCKETS if rows <= 512]
     problems += [Problem(head_product(spec), rows, dtype, torch.float32) for rows in head_rows]
     for problem, timings in tune(problems, args.breadth):

@@ -128,13 +128,11 @@ class ReplicaBackend(EngineBackend):
 
     def _batches(self) -> Iterator[tuple[list[weights_pb2.TensorInfo], int]]:
         """Every weight once, under its smallest names, with the bytes that each batch takes."""
-        weight_map, names = self._engine.runner.weight_map, self._engine.spec.names
-        aliases = (*names.router[1:], *names.gate_up, *names.down, *weight_map.ties)
+        weight_map = self._engine.runner.weight_map
         batch: list[weights_pb2.TensorInfo] = []
         size = 0
-        for name, shape in weight_map.shapes.items():
-            if name.endswith(aliases):
-                continue
+        for name in weight_map.smallest_names():
+            shape = weight_map.shapes[name]
             if size >= _READ_BYTES:
                 yield batch, size
                 batch, size = [], 0

@@ -13,11 +13,14 @@ from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
 from sampler.errors import StartupError, WeightError
-from sampler.model.spec import ModelSpec, check_family, read_spec
 from sampler.model.weight_map import WeightMap
+from sampler_specs.reading import check_family, read_spec, require
+from sampler_specs.spec import ModelSpec, SpecError
 
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+TEXT_PREFIXES = {"llama4": "language_model."}
+"""Of these multimodal checkpoints, the language model is served."""
 
 
 class Checkpoint:
@@ -25,26 +28,39 @@ class Checkpoint:
         """Reads the config only, so that a model is refused before its weights are downloaded."""
         self._hub_name = None if Path(model).is_dir() else model
         self.folder = _download(model, SMALL_FILES) if self._hub_name else Path(model)
-        check_family(_read_json(self.folder / "config.json").get("model_type"))
         try:
-            self.config: Any = AutoConfig.from_pretrained(self.folder)
+            self.spec = self._read_spec()
+        except SpecError as error:
+            raise StartupError(str(error)) from error
+
+    def _read_spec(self) -> ModelSpec:
+        model_type = _read_json(self.folder / "config.json").get("model_type")
+        self._prefix = TEXT_PREFIXES.get(str(model_type), "")
+        if not self._prefix:
+            check_family(model_type)
+        try:
+            whole: Any = AutoConfig.from_pretrained(self.folder)
         except Exception as error:  # transformers' validators raise classes of their own
             raise StartupError(f"{self.folder / 'config.json'} is invalid: {error}") from error
+        require("quantization_config", getattr(whole, "quantization_config", None), [None])
+        self.config: Any = whole.get_text_config()
         generation = self.folder / "generation_config.json"
         more_eos = _read_json(generation).get("eos_token_id") if generation.exists() else None
-        self.spec: ModelSpec = read_spec(self.config, more_eos)
+        return read_spec(self.config, more_eos)
 
     def load(self, weight_map: WeightMap, quiet: bool = False) -> None:
         with ExitStack() as stack:
             try:
-                readers: dict[str, Any] = {}
+                slices: dict[str, Any] = {}
                 for path in self._weight_files():
                     reader = stack.enter_context(safe_open(path, "pt"))
-                    readers |= dict.fromkeys(reader.keys(), reader)
+                    for key in reader.keys():  # noqa: SIM118
+                        if key.startswith(self._prefix):
+                            slices[key.removeprefix(self._prefix)] = reader.get_slice(key)
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from error
             try:
-                _copy_tensors(readers, weight_map, quiet)
+                _copy_tensors(slices, weight_map, quiet)
             except WeightError as error:
                 raise StartupError(f"{self.folder} does not fit its config: {error}") from error
 
@@ -63,16 +79,16 @@ class Checkpoint:
         return [self.folder / name for name in names]
 
 
-def _copy_tensors(readers: dict[str, Any], weight_map: WeightMap, quiet: bool) -> None:
-    weight_map.check({name: reader.get_slice(name).get_shape() for name, reader in readers.items()})
-    for name in track(readers, "Loading weights", console=Console(stderr=True), disable=quiet):
+def _copy_tensors(slices: dict[str, Any], weight_map: WeightMap, quiet: bool) -> None:
+    weight_map.check({name: stored.get_shape() for name, stored in slices.items()})
+    for name in track(slices, "Loading weights", console=Console(stderr=True), disable=quiet):
         if not weight_map.pieces(name):
             continue
-        tensor = readers[name].get_tensor(name)
+        tensor = slices[name][...]
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise WeightError(f"{name} is {tensor.dtype}, and quantized weights are not supported")
         twin = weight_map.ties.get(name)
-        if twin in readers and not torch.equal(tensor, readers[twin].get_tensor(twin)):
+        if twin in slices and not torch.equal(tensor, slices[twin][...]):
             raise WeightError(f"{name} is tied to {twin}, but differs from it")
         weight_map.write(name, tensor)
 

@@ -7,11 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sampler.model.spec import ModelSpec
 from sampler.model.weights import Layer, Mlp, Weights
 from sampler.parallel.shard import Shard
 from sampler_kernels.backends import Kernels
-from sampler_kernels.operands import AttentionBatch, HeadNorms, Mix
+from sampler_kernels.operands import (
+    AttentionBatch,
+    AttentionExtras,
+    ExpertExtras,
+    HeadNorms,
+    Mix,
+    Routing,
+)
+from sampler_specs.spec import AttentionSpec, ModelSpec
 
 
 class Rows(NamedTuple):
@@ -43,9 +50,9 @@ class Decoder:
             residual *= spec.embedding_scale
         routes = enumerate(rows.routes.unbind(1))
         delta: Tensor | Mix | None = None
-        for layer, cache in zip(self.weights.layers, kv, strict=False):
+        for index, (layer, cache) in enumerate(zip(self.weights.layers, kv, strict=False)):
             residual, x = add_norm(residual, delta, layer.attention_norm, eps, scale)
-            delta = self._attention(x, layer, rows, cache[0], cache[1])
+            delta = self._attention(x, layer, spec.attention(index), rows, cache[0], cache[1])
             residual, x = add_norm(residual, delta, layer.mlp_norm, eps, scale)
             if layer.router is None:
                 delta = self._mlp(x, layer.mlp)
@@ -57,18 +64,25 @@ class Decoder:
         scale = self.spec.logit_scale
         return self.kernels.linear(hidden, self.weights.head, scale=scale, dtype=torch.float32)
 
+    def run_experts(self, x: Tensor, routing: Routing, mlp: Mlp) -> Mix:
+        extras = ExpertExtras(
+            mlp.gate_up_bias, mlp.down_bias, mlp.gate_up_scales, mlp.down_scales,
+            self.spec.activation, self.spec.gates_scale_input,
+        )  # fmt: skip
+        return self.kernels.moe.experts(x, routing, mlp.gate_up, mlp.down, *_if_any(extras))
+
     def _attention(
-        self, x: Tensor, layer: Layer, rows: Rows, keys: Tensor, values: Tensor
+        self, x: Tensor, layer: Layer, kind: AttentionSpec, rows: Rows, keys: Tensor, values: Tensor
     ) -> Tensor:
-        kernels, batch = self.kernels, rows.attention
-        norms = None
-        if layer.q_norm is not None and layer.k_norm is not None:
-            norms = HeadNorms(layer.q_norm, layer.k_norm, self.spec.norm_eps)
+        spec, kernels, batch = self.spec, self.kernels, rows.attention
+        norms = HeadNorms(layer.q_norm, layer.k_norm, spec.norm_eps) if kind.qk_norm else None
         qkv = kernels.linear(x, layer.qkv, layer.qkv_bias)
         queries = kernels.rope_and_store(
-            qkv, batch.positions, rows.slots, self.cos_sin, norms, keys, values
+            qkv, batch.positions, rows.slots, self.cos_sin, norms, keys, values, kind.rotation
         )
-        mixed = kernels.attention.attention(queries, keys, values, batch, self.spec.attention_scale)
+        extras = _if_any(AttentionExtras(kind.window, kind.chunk, layer.sinks))
+        attend = kernels.attention.attention
+        mixed = attend(queries, keys, values, batch, spec.attention_scale, *extras)
         return kernels.linear(mixed.flatten(1), layer.out, layer.out_bias)
 
     def _mlp(self, x: Tensor, mlp: Mlp) -> Tensor:
@@ -79,10 +93,10 @@ class Decoder:
     ) -> Tensor | Mix:
         kernels, shard = self.kernels, self.shard
         routing = kernels.route(
-            x, layer.router, routes, slots,
-            renormalize=self.spec.renormalize, local_ids=shard and shard.local_ids[index],
+            x, layer.router, routes, slots, self.spec.gating, layer.router_bias,
+            shard and shard.local_ids[index],
         )  # fmt: skip
-        mix = kernels.moe.experts(x, routing, layer.mlp.gate_up, layer.mlp.down)
+        mix = self.run_experts(x, routing, layer.mlp)
         if shard:
             routed = shard.total(kernels.combine(mix, torch.float64), x.dtype)
         elif layer.shared:
@@ -91,5 +105,12 @@ class Decoder:
             return mix  # The next norm sums it.
         if layer.shared is None:
             return routed
-        gate = kernels.linear(x, layer.shared_gate).sigmoid()
-        return routed + gate * self._mlp(x, layer.shared)
+        shared = self._mlp(x, layer.shared)
+        if layer.shared_gate is not None:
+            shared = kernels.linear(x, layer.shared_gate).sigmoid() * shared
+        return routed + shared
+
+
+def _if_any(extras: tuple[object, ...]) -> tuple[object, ...]:
+    """Back ends that take no extras are called without that argument."""
+    return (extras,) if any(isinstance(field, Tensor) or field for field in extras) else ()

@@ -1,79 +1,76 @@
-"""Where each of transformers' tensors goes, on disk or in memory, per expert or stacked.
+"""Where each of transformers' tensors goes.
 
 Loading and weight updates both go through this map. Every name stands for one run of elements
 of one weight, so coverage is a matter of intervals. Where a rank holds only some experts, the
 runs are those of the whole stack, and `pieces` cuts them by the live placement.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from math import prod
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sampler.errors import WeightError
-from sampler.model.spec import ModelSpec
-from sampler.model.weights import Layer, Mlp, Weights
+from sampler.model.forms import Form
+from sampler.model.tensor_names import EMBEDDING, HEAD, name_weights
+from sampler.model.weights import Weights
 from sampler.parallel.shard import Shard
+from sampler_specs.spec import ModelSpec
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 DERIVED = ("rotary_emb.inv_freq", "rotary_emb.original_inv_freq")
 """Buffers that follow from the config."""
 
 
 class Piece(NamedTuple):
-    """The source's flat elements from `start` on fill `view`, a part of a live weight."""
+    """The source's bytes from `start` on fill `targets`, which are parts of live weights."""
 
     start: int
-    view: Tensor
+    targets: tuple[Tensor, ...]
+    """uint8, with a row for each of the form's units."""
+    form: Form
 
-
-class _Run(NamedTuple):
-    weight: Tensor
-    start: int
-    end: int
+    @property
+    def size(self) -> int:
+        """Bytes of the source."""
+        return len(self.targets[0]) * self.form.unit_bytes
 
 
 class WeightMap:
     def __init__(self, spec: ModelSpec, weights: Weights, shard: Shard | None = None) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._runs = {run.name: run for run in name_weights(spec, weights)}
+        self.shapes = {name: run.shape for name, run in self._runs.items()}
         """Every name that is accepted."""
+        self.dtypes = {name: run.form.dtype for name, run in self._runs.items()}
         self.ties: Mapping[str, str] = {HEAD: EMBEDDING} if spec.tied else {}
         """Names that share storage. Either may be sent; if both are, they must be equal."""
-        self._spec, self._shard = spec, shard
-        self._stacks: dict[int, tuple[int, Tensor]] = {}
-        """For each whole stack, which has no memory: its MoE layer, and this rank's stack."""
-        self._runs: dict[str, _Run] = {}
-        self._add(weights.embedding, EMBEDDING)
-        for index, layer in enumerate(weights.layers):
-            if shard and layer.router is not None:
-                layer = replace(layer, mlp=self._whole(layer.mlp, spec.moe_layers.index(index)))
-            self._add_layer(f"model.layers.{index}.", layer)
-        self._add(weights.norm, "model.norm.weight")
-        self._add(weights.head, HEAD)
+        self.lossless = not any(run.form.fp8 for run in self._runs.values())
+        """Whether the bytes that were written can be read back."""
+        self._shard, self._experts = shard, spec.num_experts
+        drafts = range(spec.layers, spec.layers + spec.draft_layers)
+        self._drafts = tuple(f"model.layers.{layer}." for layer in drafts)
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Raise WeightError unless these tensors set every weight exactly once."""
-        given = {name: tuple(shape) for name, shape in shapes.items() if not name.endswith(DERIVED)}
+        given = {name: tuple(shape) for name, shape in shapes.items() if not self._unused(name)}
         known = [name for name in given if name in self.shapes]
-        covering: dict[int, list[str]] = {id(run.weight): [] for run in self._runs.values()}
+        covering: dict[int, list[str]] = {id(run.stored[0]): [] for run in self._runs.values()}
         for name in known:
             if self.ties.get(name) not in given:
-                covering[id(self._runs[name].weight)].append(name)
+                covering[id(self._runs[name].stored[0])].append(name)
         doubled: list[str] = []
         gaps: dict[int, list[tuple[int, int]]] = {}
         for key, names in covering.items():
             reached, last = 0, ""
             for name in sorted(names, key=lambda name: self._runs[name].start):
-                _, start, end = self._runs[name]
+                start, end = self._runs[name].start, self._runs[name].end
                 if start < reached:
                     doubled.append(f"{last} and {name}")
                 elif start > reached:
                     gaps.setdefault(key, []).append((reached, start))
                 if end > reached:
                     reached, last = end, name
-            if not names or reached < self._runs[last].weight.numel():
+            if not names or reached < self._runs[last].total:
                 gaps.setdefault(key, []).append((reached, 2**63))
 
         problems = {
@@ -90,97 +87,51 @@ class WeightMap:
             raise WeightError("; ".join(found))
 
     def pieces(self, name: str) -> list[Piece]:
-        if name.endswith(DERIVED):
+        if self._unused(name):
             return []
         if name not in self._runs:
             raise WeightError(f"unknown tensor: {name}")
-        weight, start, end = self._runs[name]
-        if not self._shard or id(weight) not in self._stacks:
-            return [Piece(0, weight.view(-1)[start:end])]
-        layer, stack = self._stacks[id(weight)]
-        size, pieces = prod(stack.shape[1:]), []
-        for expert, slot in self._shard.held(layer, range(start // size, -(-end // size))):
-            low, high = max(start - expert * size, 0), min(end - expert * size, size)
-            pieces.append(Piece(expert * size + low - start, stack[slot].view(-1)[low:high]))
+        run = self._runs[name]
+        form, start, end = run.form, run.start, run.end
+        size, held = run.total, [(0, run.stored)]
+        if self._shard and run.moe_layer is not None:
+            size //= self._experts
+            slots = self._shard.held(run.moe_layer, range(start // size, -(-end // size)))
+            held = [(e * size, tuple(stack[slot] for stack in run.stored)) for e, slot in slots]
+        pieces = []
+        for first, tensors in held:
+            low, high = max(start - first, 0), min(end - first, size)
+            units = slice(low // form.unit, high // form.unit)
+            targets = (t.view(size // form.unit, -1).view(torch.uint8)[units] for t in tensors)
+            pieces.append(Piece((first + low - start) * form.dtype.itemsize, tuple(targets), form))
         return pieces
 
     def write(self, name: str, tensor: Tensor) -> None:
-        flat = tensor.reshape(-1)
-        for start, view in self.pieces(name):
-            view.copy_(flat[start : start + view.numel()].view(view.shape))
+        for piece in self.pieces(name):
+            start, targets, form = piece
+            first, end = (at // form.dtype.itemsize for at in (start, start + piece.size))
+            source = tensor.reshape(-1)[first:end].to(form.dtype).view(-1, form.unit)
+            form.store(source.view(torch.uint8), targets, targets[0].device)
+
+    def smallest_names(self) -> list[str]:
+        """Names that set every weight once, per expert wherever the family allows it."""
+        smallest = {(id(run.stored[0]), run.start): name for name, run in self._runs.items()}
+        return list(smallest.values())
+
+    def _unused(self, name: str) -> bool:
+        return name.endswith(DERIVED) or name.startswith(self._drafts)
 
     def _names_for(self, gaps: dict[int, list[tuple[int, int]]]) -> list[str]:
-        """Names that would fill the gaps. Stacked ones were added first, and so are preferred."""
+        """Names that would fill the gaps. Stacked ones come first, and so are preferred."""
         names, whole = [], set()
-        for name, (weight, start, end) in self._runs.items():
-            inside = any(low <= start and end <= high for low, high in gaps.get(id(weight), ()))
-            if inside and id(weight) not in whole:
+        for name, run in self._runs.items():
+            key = id(run.stored[0])
+            inside = any(low <= run.start and run.end <= high for low, high in gaps.get(key, ()))
+            if inside and key not in whole:
                 names.append(name)
-                if end - start == weight.numel():
-                    whole.add(id(weight))
+                if run.end - run.start == run.total:
+                    whole.add(key)
         return names
-
-    def _whole(self, mlp: Mlp, layer: int) -> Mlp:
-        def stand_in(stack: Tensor) -> Tensor:
-            whole = stack.new_empty((self._spec.num_experts, *stack.shape[1:]), device="meta")
-            self._stacks[id(whole)] = layer, stack
-            return whole
-
-        return Mlp(stand_in(mlp.gate_up), stand_in(mlp.down))
-
-    def _add(self, weight: Tensor | None, *names: str) -> None:
-        if weight is not None:
-            for name in names:
-                self._add_rows(weight, [(name, tuple(weight.shape))])
-
-    def _add_rows(self, weight: Tensor, parts: Iterable[tuple[str, tuple[int, ...]]]) -> None:
-        """The parts, laid end to end, make up the weight."""
-        start = 0
-        for name, shape in parts:
-            self.shapes[name], self._runs[name] = shape, _Run(weight, start, start + prod(shape))
-            start += prod(shape)
-
-    def _add_layer(self, prefix: str, layer: Layer) -> None:
-        spec, attention = self._spec, prefix + "self_attn."
-        self._add(layer.attention_norm, prefix + "input_layernorm.weight")
-        heads = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}
-        for kind, weight in (("weight", layer.qkv), ("bias", layer.qkv_bias)):
-            if weight is not None:
-                self._add_rows(weight, [
-                    (f"{attention}{part}_proj.{kind}", (count * spec.head_dim, *weight.shape[1:]))
-                    for part, count in heads.items()
-                ])  # fmt: skip
-        self._add(layer.q_norm, attention + "q_norm.weight")
-        self._add(layer.k_norm, attention + "k_norm.weight")
-        self._add(layer.out, attention + "o_proj.weight")
-        self._add(layer.out_bias, attention + "o_proj.bias")
-        self._add(layer.mlp_norm, prefix + "post_attention_layernorm.weight")
-        if layer.router is None:
-            self._add_mlps(layer.mlp, prefix + "mlp.{part}.weight")
-            return
-        names = spec.names
-        self._add(layer.router, *(prefix + name for name in names.router))
-        self._add(layer.mlp.gate_up, *(prefix + name for name in names.gate_up))
-        self._add(layer.mlp.down, *(prefix + name for name in names.down))
-        self._add_mlps(layer.mlp, prefix + names.single, names.single_parts, spec.num_experts)
-        if layer.shared:
-            self._add_mlps(layer.shared, prefix + "mlp.shared_expert.{part}.weight")
-            self._add(layer.shared_gate, prefix + "mlp.shared_expert_gate.weight")
-
-    def _add_mlps(
-        self,
-        mlp: Mlp,
-        pattern: str,
-        parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
-        count: int = 1,
-    ) -> None:
-        hidden, inner = mlp.down.shape[-2:]
-        for weight, own, shape in (
-            (mlp.gate_up, parts[:2], (inner, hidden)),
-            (mlp.down, parts[2:], (hidden, inner)),
-        ):
-            names = (pattern.format(expert=e, part=part) for e in range(count) for part in own)
-            self._add_rows(weight, ((name, shape) for name in names))
 
 
 def _some(names: list[str]) -> str:

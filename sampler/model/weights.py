@@ -7,8 +7,9 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from sampler.model.spec import ModelSpec
 from sampler.parallel.shard import Shard
+from sampler_kernels.fp8 import FP8
+from sampler_specs.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,14 @@ class Mlp:
     """[2 I, H], gate rows first; experts are stacked along a leading axis."""
     down: Tensor
     """[H, I]."""
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    gate_up_scales: Tensor | None = None
+    down_scales: Tensor | None = None
+    """All four as in `ExpertExtras`."""
+
+    def tensors(self) -> list[Tensor]:
+        return list(_walk(self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +35,13 @@ class Layer:
     qkv_bias: Tensor | None
     q_norm: Tensor | None
     k_norm: Tensor | None
+    sinks: Tensor | None
     out: Tensor
     out_bias: Tensor | None
     mlp_norm: Tensor
     router: Tensor | None
     """Float32 whatever the dtype: rounding it would change which experts win."""
+    router_bias: Tensor | None
     mlp: Mlp
     """Stacked experts if there is a router."""
     shared: Mlp | None
@@ -52,10 +63,9 @@ class Weights:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors())
 
-    def expert_stacks(self) -> list[tuple[Tensor, Tensor]]:
-        """(gate_up, down) of each MoE layer."""
-        mlps = [layer.mlp for layer in self.layers if layer.router is not None]
-        return [(mlp.gate_up, mlp.down) for mlp in mlps]
+    def expert_stacks(self) -> list[list[Tensor]]:
+        """For each MoE layer, the tensors that have a slot for each expert."""
+        return [layer.mlp.tensors() for layer in self.layers if layer.router is not None]
 
 
 def _walk(node: object) -> Iterator[Tensor]:
@@ -67,66 +77,55 @@ def _walk(node: object) -> Iterator[Tensor]:
 
 
 def allocate_weights(
-    spec: ModelSpec, device: torch.device, dtype: torch.dtype, shard: Shard | None = None
+    spec: ModelSpec,
+    device: torch.device,
+    dtype: torch.dtype,
+    shard: Shard | None = None,
+    fp8: bool = False,
 ) -> Weights:
     slots = iter(shard.room[:, shard.group.rank].tolist()) if shard else repeat(spec.num_experts)
-    hidden, dim = spec.hidden_size, spec.head_dim
+    hidden, dim, names = spec.hidden_size, spec.head_dim, spec.names
     q_size, kv_size = spec.heads * dim, spec.kv_heads * dim
 
     def new(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
         return torch.empty(shape, device=device, dtype=dtype)
 
-    def mlp(inner: int, *stack: int) -> Mlp:
-        return Mlp(new(*stack, 2 * inner, hidden), new(*stack, hidden, inner))
+    def mlp(inner: int) -> Mlp:
+        return Mlp(new(2 * inner, hidden), new(hidden, inner))
 
-    def layer(sparse: bool) -> Layer:
-        shared, per_head = sparse and spec.shared_size > 0, spec.qk_norm == "head"
+    def experts(count: int) -> Mlp:
+        shapes = (count, 2 * spec.expert_size, hidden), (count, hidden, spec.expert_size)
+        return Mlp(
+            *(new(*shape, dtype=FP8 if fp8 else dtype) for shape in shapes),
+            *(new(*shape[:2]) if names.expert_biases else None for shape in shapes),
+            *(new(*shape[:2], dtype=torch.float32) if fp8 else None for shape in shapes),
+        )
+
+    def layer(index: int) -> Layer:
+        sparse, qk_norm = index in spec.moe_layers, spec.attention(index).qk_norm
+        shared, per_head = sparse and spec.shared_size > 0, qk_norm == "head"
+        gains, biased = qk_norm in ("head", "all"), sparse and names.router_bias
         return Layer(
             attention_norm=new(hidden),
             qkv=new(q_size + 2 * kv_size, hidden),
             qkv_bias=new(q_size + 2 * kv_size) if spec.qkv_bias else None,
-            q_norm=new(dim if per_head else q_size) if spec.qk_norm else None,
-            k_norm=new(dim if per_head else kv_size) if spec.qk_norm else None,
+            q_norm=new(dim if per_head else q_size) if gains else None,
+            k_norm=new(dim if per_head else kv_size) if gains else None,
+            sinks=new(spec.heads) if names.sinks else None,
             out=new(hidden, q_size),
             out_bias=new(hidden) if spec.out_bias else None,
             mlp_norm=new(hidden),
             router=new(spec.num_experts, hidden, dtype=torch.float32) if sparse else None,
-            mlp=mlp(spec.expert_size, next(slots)) if sparse else mlp(spec.dense_size),
+            router_bias=new(spec.num_experts, dtype=torch.float32) if biased else None,
+            mlp=experts(next(slots)) if sparse else mlp(spec.dense_size),
             shared=mlp(spec.shared_size) if shared else None,
-            shared_gate=new(1, hidden) if shared else None,
+            shared_gate=new(1, hidden) if shared and names.shared_gate else None,
         )
 
     embedding = new(spec.vocab_size, hidden)
     return Weights(
         embedding=embedding,
-        layers=[layer(index in spec.moe_layers) for index in range(spec.layers)],
+        layers=[layer(index) for index in range(spec.layers)],
         norm=new(hidden),
         head=embedding if spec.tied else new(spec.vocab_size, hidden),
     )
-
-
-def randomize(weights: Weights, spec: ModelSpec, shard: Shard | None = None) -> None:
-    """Seeded random weights whose routing is as even as a trained model's.
-
-    Small residual writes keep each token's own embedding in charge of its routing. Without
-    that, all tokens drift to the same few experts and a benchmark reads far too few weights.
-    """
-    generator = torch.Generator(weights.norm.device).manual_seed(0)
-    stds = {id(weights.embedding): 0.02 if spec.tied else 1.0}
-    norms = {id(weights.norm)}
-    for layer in weights.layers:
-        writers = layer.out, layer.mlp.down, layer.shared and layer.shared.down
-        stds |= dict.fromkeys(map(id, writers), 0.02 / (2 * spec.layers) ** 0.5)
-        norms |= set(map(id, (layer.attention_norm, layer.mlp_norm, layer.q_norm, layer.k_norm)))
-    layers = {id(stack): i for i, stacks in enumerate(weights.expert_stacks()) for stack in stacks}
-    for tensor in weights.tensors():
-        std = stds.get(id(tensor), 0.02)
-        if id(tensor) in norms:
-            tensor.fill_(1)
-        elif shard and id(tensor) in layers:  # The same model as on one rank.
-            whole = tensor.new_empty(spec.num_experts, *tensor.shape[1:])
-            whole.normal_(0, std, generator=generator)
-            for expert, slot in shard.held(layers[id(tensor)], range(spec.num_experts)):
-                tensor[slot] = whole[expert]
-        else:
-            tensor.normal_(0, std, generator=generator)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sampler.model.weights import Mlp
 from sampler.runtime.runner import Runner
 from sampler_kernels.operands import Routing
 from sampler_kernels.tiles import Product, choose_tile, row_bucket
@@ -51,28 +52,28 @@ def _measure(runner: Runner, tokens: int, busy: list[int], seconds: float) -> li
     spec, kernels = runner.decoder.spec, runner.decoder.kernels
     layers = [layer for layer in runner.weights.layers if layer.router is not None]
     layer = max(layers, key=lambda layer: len(layer.mlp.down))
-    stacks = [layer.mlp.gate_up, layer.mlp.down]
-    if len(stacks[0]) < max(busy):  # A plan may give this rank more experts than it has now.
-        stacks = [stack[:1].repeat(max(busy), 1, 1) for stack in stacks]
+    mlp = layer.mlp
+    if len(mlp.down) < max(busy):  # A plan may give this rank more experts than it has now.
+        stacks = {name: stack for name, stack in vars(mlp).items() if stack is not None}
+        mlp = Mlp(**{name: torch.stack([stack[0]] * max(busy)) for name, stack in stacks.items()})
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(tokens, spec.hidden_size, generator=generator).to(stacks[0])
+    x = torch.randn(tokens, spec.hidden_size, generator=generator).to(layer.mlp_norm)
 
     def routing(count: int, turn: int) -> Routing:
         """Pairs that are left over go to the last expert, which counts as another rank's."""
         slots = np.full(spec.num_experts, -1, np.int32)
-        slots[:count] = (np.arange(count) + turn * count) % len(stacks[0])
+        slots[:count] = (np.arange(count) + turn * count) % len(mlp.down)
         pairs = np.full(spec.top_k * tokens, spec.num_experts - 1, np.int16)
         chosen = np.arange(count).repeat(mean_count(runner, tokens))
         pairs[: len(chosen)] = chosen
         routes = torch.from_numpy(pairs.reshape(-1, tokens).T.copy()).to(x.device)
         return kernels.route(
             x, layer.router, routes, x.new_zeros(tokens, dtype=torch.int32),
-            renormalize=spec.renormalize, local_ids=torch.from_numpy(slots).to(x.device),
+            spec.gating, layer.router_bias, local_ids=torch.from_numpy(slots).to(x.device),
         )  # fmt: skip
 
     timers = [
-        _timer(runner, x, [routing(count, turn) for turn in range(_TURNS)], stacks)
-        for count in busy
+        _timer(runner, x, [routing(count, turn) for turn in range(_TURNS)], mlp) for count in busy
     ]
     # In rounds, and by the mean: a device that is slow now and then is slow.
     rounds: list[list[float]] = []
@@ -83,9 +84,7 @@ def _measure(runner: Runner, tokens: int, busy: list[int], seconds: float) -> li
     return times
 
 
-def _timer(
-    runner: Runner, x: Tensor, routings: list[Routing], stacks: list[Tensor]
-) -> Callable[[], float]:
+def _timer(runner: Runner, x: Tensor, routings: list[Routing], mlp: Mlp) -> Callable[[], float]:
     """A function that runs the routings as a step would, and returns the microseconds."""
     kernels, overlapped = runner.decoder.kernels, nullcontext
     if kernels.triton:
@@ -94,7 +93,7 @@ def _timer(
     def run() -> None:
         with overlapped():
             for routing in routings:
-                kernels.moe.experts(x, routing, *stacks)
+                runner.decoder.run_experts(x, routing, mlp)
 
     def on_host() -> float:
         start = time.perf_counter()

@@ -125,7 +125,7 @@ class Runner:
         shapes = [StepShape(rows, min(rows, limits.draws), True) for rows in sizes]
         shapes += [StepShape(limits.draws, limits.draws, False)]
         if self.decoder.kernels.exact:  # Other back ends would act on results never computed.
-            shallow = replace(self.weights, layers=self.weights.layers[:2])
+            shallow = replace(self.weights, layers=self.weights.layers[:4])
             with compile_only():
                 for shape in shapes:
                     self._compute(replace(self.decoder, weights=shallow), shape, self._idle(shape))

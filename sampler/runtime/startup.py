@@ -10,8 +10,9 @@ import torch
 from sampler.errors import StartupError
 from sampler.model.checkpoint import Checkpoint
 from sampler.model.decoder import Decoder
+from sampler.model.random_weights import randomize
 from sampler.model.weight_map import WeightMap
-from sampler.model.weights import allocate_weights, randomize
+from sampler.model.weights import allocate_weights
 from sampler.options import EngineOptions
 from sampler.parallel.shard import Shard
 from sampler.runtime.memory import GIB, free_bytes, pool_pages
@@ -117,7 +118,15 @@ def _new_decoder(
     shard: Shard | None,
 ) -> Decoder:
     spec = checkpoint.spec
-    kernels = select_kernels(device, dtype, options.moe_backend, options.attention_backend)
+    if options.expert_dtype not in ("auto", "fp8"):
+        raise StartupError(f"--expert-dtype must be auto or fp8, not {options.expert_dtype}")
+    fp8 = options.expert_dtype == "fp8"
+    if fp8 and not spec.moe_layers:
+        raise StartupError("--expert-dtype fp8 needs a model with experts")
+    kernels = select_kernels(
+        device, dtype, options.moe_backend, options.attention_backend,
+        expert_extras=fp8 or spec.expert_extras, attention_extras=spec.attention_extras,
+    )  # fmt: skip
     if kernels.attention_name == "triton" and (
         spec.heads // spec.kv_heads > MAX_GROUP or spec.head_dim > 128
     ):
@@ -125,7 +134,7 @@ def _new_decoder(
             f"Triton attention takes at most {MAX_GROUP} query heads per KV head, of size 128 at "
             "most; --attention-backend torch runs this model, but not bit-exactly"
         )
-    needed = allocate_weights(spec, torch.device("meta"), dtype, shard).nbytes
+    needed = allocate_weights(spec, torch.device("meta"), dtype, shard, fp8).nbytes
     free = free_bytes(device)
     if needed > free:
         raise StartupError(
@@ -133,4 +142,5 @@ def _new_decoder(
             f"and {device} has {free / GIB:.1f} GiB free"
         )
     cos_sin = rope_table(checkpoint.config, spec.head_dim, length).to(dtype).to(device)
-    return Decoder(spec, allocate_weights(spec, device, dtype, shard), kernels, cos_sin, shard)
+    weights = allocate_weights(spec, device, dtype, shard, fp8)
+    return Decoder(spec, weights, kernels, cos_sin, shard)

@@ -129,11 +129,7 @@ async def _abort_on(failure: SamplerError | None, context: Context) -> None:
 
 def describe_weights(lifecycle: Lifecycle) -> pb.DescribeResponse:
     weight_map, dtype = lifecycle.engine.runner.weight_map, lifecycle.engine.status().dtype
-    dtypes = {
-        name: str(piece.view.dtype).removeprefix("torch.")
-        for name in weight_map.shapes
-        for piece in weight_map.pieces(name)[:1]
-    }
+    dtypes = {name: str(own).removeprefix("torch.") for name, own in weight_map.dtypes.items()}
     return pb.DescribeResponse(
         dtype=dtype,
         other_dtypes={name: other for name, other in dtypes.items() if other != dtype},

@@ -97,6 +97,7 @@ class Receiver:
             fetch = stack.enter_context(self._open(begin, exchange.lease))
             update = stack.enter_context(lifecycle.update(mode, _stagings(begin), declare))
             has_base = bool(begin.base_id) and begin.base_id == lifecycle.weights_id
+            has_base &= lifecycle.engine.runner.weight_map.lossless
             staging = pb.Staging.Value(f"STAGING_{update.staging.upper()}")
             self._begin(exchange, begin, pb.Begun(staging=staging, has_base=has_base))
             while True:

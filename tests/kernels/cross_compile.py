@@ -22,8 +22,18 @@ from sampler_kernels import (
     router,
     sampling,
 )
-from sampler_kernels.operands import PAGE, AttentionBatch, Draws, HeadNorms
+from sampler_kernels.fp8 import FP8
+from sampler_kernels.operands import (
+    PAGE,
+    AttentionBatch,
+    AttentionExtras,
+    ClampedSwiglu,
+    Draws,
+    ExpertExtras,
+    HeadNorms,
+)
 from sampler_kernels.tiles import Tile
+from sampler_kernels.variants import Gating, Rotation
 
 
 def launch_everything(tokens):
@@ -37,15 +47,24 @@ def launch_everything(tokens):
     )
     cache, norms = new(2, 1, 2, PAGE, 64), HeadNorms(new(64), new(64), 1e-6)
     queries = rope.rope_and_store(
-        linear.linear(x, new(768, 256)), ids, ids, new(8, 64), norms, *cache
+        linear.linear(x, new(768, 256)), ids, ids, new(8, 64), norms, *cache, Rotation()
     )
     attention.attention(queries, *cache, AttentionBatch(None, ids, ids), 0.1)
     weight, routes = new(60, 256, dtype=torch.float32), new(tokens, 6, dtype=torch.int16)
-    routing = router.route(x, weight, routes, ids, renormalize=True)
+    routing = router.route(x, weight, routes, ids, Gating())
     mix = experts.experts(x, routing, new(60, 256, 256), new(60, 256, 128))
     combine.combine(mix)
     norm.add_norm(x, mix, new(256), 1e-6)
     linear.linear(x, new(512, 256), gated=True, tile=Tile(16, 64, 64, 4, 3, swap=True, tma=True))
+
+    # The same kernels with all that a family can add.
+    rotation = Rotation(interleaved=True, norm_after=True, temperature=(8, 0.1))
+    rope.rope_and_store(new(tokens, 768), ids, ids, new(8, 32), norms, *cache, rotation)
+    extras = AttentionExtras(window=128, sinks=new(8))
+    attention.attention(queries, *cache, AttentionBatch(None, ids, ids), 0.1, extras)
+    router.route(x, weight, routes, ids, Gating(True, True, 2.5, 5, 2), weight[0])
+    extras = ExpertExtras(x, x, weight, weight, ClampedSwiglu(1.702, 7.0), scale_input=True)
+    experts.grouped_product(x, routing, new(60, 256, 256, dtype=FP8), extras, gated=True)
     sampling.sample(
         new(tokens, 2048, dtype=torch.float32), Draws(ids.long(), floats, floats, ids, ids), True
     )

@@ -38,12 +38,12 @@ def spans_for(sequences):
     return Spans(*(np.array(field, np.int32) for field in fields))
 
 
-def attend(module, queries, keys, values, sequences):
+def attend(module, queries, keys, values, sequences, extras=None):
     spans = spans_for(sequences)
     positions = np.concatenate([start + np.arange(count) for start, count, *_ in sequences])
     work = module.plan(spans, queries.shape[1], keys.shape[1], queries.dtype)
     batch = AttentionBatch(spans, ints(positions), ints(work))
-    return module.attention(queries, keys, values, batch, queries.shape[2] ** -0.5)
+    return module.attention(queries, keys, values, batch, queries.shape[2] ** -0.5, extras)
 
 
 def paged_cache(tables_and_lengths, kv_heads, dim, dtype):

@@ -6,7 +6,7 @@ import torch
 
 from sampler_kernels import attention_plan, attention_ref
 from sampler_kernels.attention_plan import SEGMENT, plan_work
-from sampler_kernels.operands import PAGE
+from sampler_kernels.operands import PAGE, AttentionExtras
 from tests.kernels.operands import (
     DTYPES,
     HALF,
@@ -33,11 +33,11 @@ def prefill(pages, start, rows):
     return [(start, rows, [next(pages) for _ in range(-(-(start + rows) // PAGE))], start + rows)]
 
 
-def check(sequences, heads, kv_heads, dim, dtype):
+def check(sequences, heads, kv_heads, dim, dtype, extras=None):
     cache = paged_cache([(table, at + n) for at, n, table, _ in sequences], kv_heads, dim, dtype)
     queries = normal(sum(rows for _, rows, *_ in sequences), heads, dim, dtype=dtype)
-    expected = attend(attention_ref, queries.double(), *cache.double(), sequences)
-    assert_close(attend(attention, queries, *cache, sequences), expected)
+    expected = attend(attention_ref, queries.double(), *cache.double(), sequences, extras)
+    assert_close(attend(attention, queries, *cache, sequences, extras), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -49,6 +49,14 @@ def test_a_mixed_step_over_a_pool_of_nan_matches_float64(dtype, heads, kv_heads,
     check(
         edges + prefill(pages, 240, 30) + shared + prefill(pages, 0, 2), heads, kv_heads, dim, dtype
     )
+
+
+@pytest.mark.parametrize("reach", [{"window": 1}, {"window": 100}, {"chunk": 90}, {}])
+def test_windows_chunks_and_sinks_match_float64(reach):
+    pages, sinks = count(), None if "chunk" in reach else normal(4, std=3.0)
+    decodes = group(pages, 1, [1]) + group(pages, 520, [521, 541, 700])
+    extras = AttentionExtras(**reach, sinks=sinks)
+    check(decodes + prefill(pages, 330, 40) + prefill(pages, 0, 3), 4, 1, 32, HALF, extras)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -88,16 +96,30 @@ def test_a_shared_prompt_is_read_once_for_its_samples():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(32, 4, 128), (16, 8, 64), (7, 1, 80)])
-def test_prefill_decode_and_shared_decode_have_the_same_bits(heads, kv_heads, dim):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "reach"),
+    [
+        (32, 4, 128, {}),
+        (16, 8, 64, {}),
+        (7, 1, 80, {}),
+        (64, 8, 64, {"window": 128}),
+        (40, 8, 128, {"chunk": 700}),
+    ],
+)
+def test_prefill_decode_and_shared_decode_have_the_same_bits(heads, kv_heads, dim, reach):
     length, table = 2300, list(range(36))
     cache = paged_cache([(table, length)], kv_heads, dim, HALF)
     queries = normal(length, heads, dim, std=2.0)
-    whole = attend(attention, queries, *cache, [(0, length, table, length)])
+    extras = AttentionExtras(**reach, sinks=normal(heads) if "window" in reach else None)
+
+    def run(rows, sequences):
+        return attend(attention, rows, *cache, sequences, extras)
+
+    whole = run(queries, [(0, length, table, length)])
     for start in range(0, length, 230):
         rows, expected = queries[start : start + 230], whole[start : start + 230]
-        assert torch.equal(attend(attention, rows, *cache, [(start, 230, table, length)]), expected)
+        assert torch.equal(run(rows, [(start, 230, table, length)]), expected)
         for prompt in (1, start + 1):
             decodes = [(position, 1, table, prompt) for position in range(start, start + 230)]
-            assert torch.equal(attend(attention, rows, *cache, decodes), expected)
-            assert torch.equal(attend(attention, rows[:3], *cache, decodes[:3]), expected[:3])
+            assert torch.equal(run(rows, decodes), expected)
+            assert torch.equal(run(rows[:3], decodes[:3]), expected[:3])

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from sampler_kernels import combine_ref, experts_ref, router_ref
-from sampler_kernels.operands import Mix
+from sampler_kernels.fp8 import quantize
+from sampler_kernels.operands import ClampedSwiglu, ExpertExtras, Mix
+from sampler_kernels.variants import Gating
 from tests.kernels.operands import DEVICE, DTYPES, HALF, assert_close, ints, normal
 
 route = pytest.importorskip("sampler_kernels.router").route
@@ -27,24 +29,33 @@ def layer(count, hidden, inner, dtype=HALF):
 def run_layer(x, weights, routes, slots=None, local_ids=None, dtype=None):
     router, gate_up, down = weights
     slots = ints(range(len(x))) if slots is None else slots
-    routing = route(x, router, routes, slots, renormalize=True, local_ids=local_ids)
+    routing = route(x, router, routes, slots, Gating(), local_ids=local_ids)
     return combine(experts(x, routing, gate_up, down), dtype), routing
 
 
 def reference_layer(x, weights, routes):
     router, gate_up, down = (weight.double() for weight in weights)
-    routing = router_ref.route(x.double(), router, routes, ints(range(len(x))), renormalize=True)
+    routing = router_ref.route(x.double(), router, routes, ints(range(len(x))), Gating())
     return combine_ref.combine(experts_ref.experts(x.double(), routing, gate_up, down))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("renormalize", [True, False])
-def test_router_matches_float64(dtype, renormalize):
+@pytest.mark.parametrize(
+    ("gating", "biased"),
+    [
+        (Gating(), False),
+        (Gating(renormalize=False), True),
+        (Gating(sigmoid=True, renormalize=False), False),
+        (Gating(sigmoid=True, scale=2.5, groups=5, top_groups=2), True),
+    ],
+)
+def test_router_matches_float64(dtype, gating, biased):
     x, weight = normal(19, 328, dtype=dtype), normal(60, 328, dtype=torch.float32, std=0.05)
+    bias = normal(60, dtype=torch.float32, std=0.2) if biased else None
     routes, expected_routes, slots = free(19, 6), free(19, 6), ints(range(19))
     routes[3] = expected_routes[3] = ints([59, 0, 7, 8, 9, 2])
-    routing = route(x, weight, routes, slots, renormalize=renormalize)
-    expected = router_ref.route(x, weight.double(), expected_routes, slots, renormalize=renormalize)
+    routing = route(x, weight, routes, slots, gating, bias)
+    expected = router_ref.route(x, weight.double(), expected_routes, slots, gating, bias)
     assert torch.equal(routes, expected_routes)
     assert torch.equal(routing.experts, expected.experts)
     assert_close(routing.gates, expected.gates)
@@ -54,7 +65,7 @@ def test_router_weights_that_differ_below_half_precision_decide_the_route():
     weight = torch.ones(4, 64, device=DEVICE)
     weight[2] += 2**-16
     routes = free(1, 1)
-    route(torch.ones(1, 64, dtype=HALF, device=DEVICE), weight, routes, ints([0]), renormalize=True)
+    route(torch.ones(1, 64, dtype=HALF, device=DEVICE), weight, routes, ints([0]), Gating())
     assert routes.item() == 2
 
 
@@ -64,6 +75,23 @@ def test_layer_matches_float64(dtype, tokens, count, top_k):
     x, weights = normal(tokens, 72, dtype=dtype), layer(count, 72, 40, dtype)
     out, _ = run_layer(x, weights, free(tokens, top_k))
     assert_close(out, reference_layer(x, weights, free(tokens, top_k)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", ["biased and clamped", "scaled input", "fp8"])
+def test_experts_with_extras_match_float64(dtype, kind):
+    x, (router, *weights) = normal(21, 80, dtype=dtype), layer(5, 80, 48, dtype)
+    biases = [normal(*weight.shape[:2], dtype=dtype) for weight in weights]
+    extras = ExpertExtras(*biases, activation=ClampedSwiglu(1.702, 1.5))
+    if kind == "scaled input":
+        extras = ExpertExtras(scale_input=True)
+    elif kind == "fp8":
+        weights, scales = zip(*map(quantize, weights), strict=True)
+        extras = extras._replace(gate_up_scales=scales[0], down_scales=scales[1])
+    routing = route(x, router, free(21, 2), ints([0] * 20 + [-1]), Gating())
+    wide = weights if kind == "fp8" else [weight.double() for weight in weights]
+    expected = combine_ref.combine(experts_ref.experts(x.double(), routing, *wide, extras))
+    assert_close(combine(experts(x, routing, *weights, extras)), expected)
 
 
 def test_one_expert_can_take_every_token():
@@ -119,6 +147,6 @@ def test_a_token_has_the_same_bits_in_any_batch(count, top_k, hidden, inner):
 @pytest.mark.gpu
 def test_grouped_mm_matches_float64_and_skips_padding():
     x, weights = normal(50, 256), layer(8, 256, 128)
-    routing = route(x, weights[0], free(50, 2), ints([0] * 47 + [-1] * 3), renormalize=True)
+    routing = route(x, weights[0], free(50, 2), ints([0] * 47 + [-1] * 3), Gating())
     out = combine(experts_ref.grouped_mm_experts(x, replace(routing, pairs=None), *weights[1:]))
     assert_close(out[:47], reference_layer(x[:47], weights, free(47, 2)))

@@ -5,6 +5,7 @@ import torch
 
 from sampler_kernels import attention_ref, rope_ref
 from sampler_kernels.operands import PAGE
+from sampler_kernels.variants import Rotation
 from tests.kernels.operands import assert_close, attend, ints, normal
 from tests.kernels.test_attention import attention
 from tests.kernels.test_experts import free, layer, reference_layer, run_layer
@@ -42,9 +43,11 @@ def test_the_last_page():
     pages = 2**31 // (4 * PAGE * 128) + 2
     cache, qkv, cos_sin = normal(2, pages, 4, PAGE, 128), normal(70, 16 * 128), normal(70, 128)
     small, positions = cache[:, -2:].double(), ints(range(70))
-    queries = rope_and_store(qkv, positions, positions + (pages - 2) * PAGE, cos_sin, None, *cache)
+    queries = rope_and_store(
+        qkv, positions, positions + (pages - 2) * PAGE, cos_sin, None, *cache, Rotation()
+    )
     wide = rope_ref.rope_and_store(
-        qkv.double(), positions, positions, cos_sin.double(), None, *small
+        qkv.double(), positions, positions, cos_sin.double(), None, *small, Rotation()
     )
     out = attend(attention, queries, *cache, [(0, 70, [pages - 2, pages - 1], 70)])
     assert_close(out, attend(attention_ref, wide, *small, [(0, 70, [0, 1], 70)]))

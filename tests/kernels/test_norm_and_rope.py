@@ -3,6 +3,7 @@ import torch
 
 from sampler_kernels import norm_ref, rope_ref
 from sampler_kernels.operands import PAGE, HeadNorms, Mix
+from sampler_kernels.variants import Rotation
 from tests.kernels.operands import DTYPES, assert_close, ints, normal
 
 add_norm = pytest.importorskip("sampler_kernels.norm").add_norm
@@ -36,25 +37,36 @@ def test_the_fused_norm_has_the_bits_of_its_steps(hidden):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("norm", [None, "head", "all"])
+@pytest.mark.parametrize(
+    ("norm", "rotation", "share"),
+    [
+        (None, Rotation(), 1),
+        ("head", Rotation(), 1),
+        ("all", Rotation(), 1),
+        ("head", Rotation(norm_after=True), 0.25),
+        ("gainless", Rotation(interleaved=True, norm_after=True), 1),
+        (None, Rotation(rotate=False, temperature=(6, 0.1)), 1),
+    ],
+)
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 2, 32), (21, 3, 80)])
-def test_rope_and_the_kv_write_match_float64(dtype, norm, heads, kv_heads, dim):
-    qkv, cos_sin = (
-        normal(4, (heads + 2 * kv_heads) * dim, dtype=dtype),
-        normal(99, dim, dtype=dtype),
-    )
+def test_rope_and_the_kv_write_match_float64(dtype, norm, rotation, share, heads, kv_heads, dim):
+    qkv = normal(4, (heads + 2 * kv_heads) * dim, dtype=dtype)
+    cos_sin = normal(99, int(dim * share), dtype=dtype)
     positions, slots = ints([0, 98, 5, 5]), ints([PAGE - 1, PAGE, -1, 3 * PAGE - 1])
     gains = [
         normal(dim * (count if norm == "all" else 1), dtype=dtype) for count in (heads, kv_heads)
     ]
     cache = normal(2, 3, kv_heads, PAGE, dim, dtype=dtype)
-    wide_cache, wide_norms = cache.double(), norm and HeadNorms(*(g.double() for g in gains), 1e-6)
+    wide_cache, wide_gains = cache.double(), [gain.double() for gain in gains]
+    if norm == "gainless":
+        gains = wide_gains = None, None
+    wide_norms = norm and HeadNorms(*wide_gains, 1e-6)
 
     queries = rope_and_store(
-        qkv, positions, slots, cos_sin, norm and HeadNorms(*gains, 1e-6), *cache
+        qkv, positions, slots, cos_sin, norm and HeadNorms(*gains, 1e-6), *cache, rotation
     )
     expected = rope_ref.rope_and_store(
-        qkv.double(), positions, slots, cos_sin.double(), wide_norms, *wide_cache
+        qkv.double(), positions, slots, cos_sin.double(), wide_norms, *wide_cache, rotation
     )
     assert_close(queries, expected)
     assert_close(cache.view(-1, dim), wide_cache.view(-1, dim))

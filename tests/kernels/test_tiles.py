@@ -54,7 +54,7 @@ def test_every_product_has_a_tile_that_fits(shared_kib, experts, gated):
         Gpu("", 80, shared_kib << 10),
     )
     for bucket in ROW_BUCKETS:
-        sizes = [tile.shared_bytes(gated) for tile in tiles.candidates(product, bucket, gpu)]
+        sizes = [tile.shared_bytes(product) for tile in tiles.candidates(product, bucket, gpu)]
         assert sizes and max(sizes) <= gpu.shared_bytes
 
 

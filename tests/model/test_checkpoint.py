@@ -106,6 +106,6 @@ def test_random_weights_are_those_that_the_benchmark_gives_other_engines(family,
     with start_engine(tmp_path, random_weights=True) as engine:
         weight_map = engine.runner.weight_map
         for name in weight_map.shapes:
-            values = torch.cat([piece.view for piece in weight_map.pieces(name)])
+            values = weight_map.pieces(name)[0].targets[0].view(torch.float32)
             std = weight_std(name, engine.spec.layers, engine.spec.tied)
             assert (values == 1).all() if std is None else abs(values.std() / std - 1) < 0.15, name

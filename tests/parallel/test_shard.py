@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from sampler.model.checkpoint import Checkpoint
-from sampler.model.weights import allocate_weights, randomize
+from sampler.model.random_weights import randomize
+from sampler.model.weights import allocate_weights
 from sampler.parallel.shard import Shard
 from tests.tiny import tiny_model
 

@@ -484,6 +484,7 @@ class StatusResponse(google.protobuf.message.Message):
     RECOMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     PREEMPTIONS_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
+    EXPERT_DTYPE_FIELD_NUMBER: builtins.int
     state: builtins.str
     """"loading", "serving", "updating", "asleep", "needs_weights", "draining" or "failed".
     While loading, only `model` is set besides.
@@ -520,6 +521,8 @@ class StatusResponse(google.protobuf.message.Message):
     recomputed_tokens: builtins.int
     """Tokens computed again after a preemption."""
     preemptions: builtins.int
+    expert_dtype: builtins.str
+    """"fp8", or the same as `dtype`."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]:
         """Under --replicas. The counts above are then sums over these."""
@@ -552,8 +555,9 @@ class StatusResponse(google.protobuf.message.Message):
         recomputed_tokens: builtins.int = ...,
         preemptions: builtins.int = ...,
         replicas: collections.abc.Iterable[global___ReplicaStatus] | None = ...,
+        expert_dtype: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attention_backend", b"attention_backend", "bit_exact", b"bit_exact", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "device", b"device", "dtype", b"dtype", "generated_tokens", b"generated_tokens", "has_tokenizer", b"has_tokenizer", "kv_tokens", b"kv_tokens", "kv_tokens_used", b"kv_tokens_used", "last_sync_seconds", b"last_sync_seconds", "max_model_len", b"max_model_len", "model", b"model", "moe_backend", b"moe_backend", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "recomputed_tokens", b"recomputed_tokens", "replicas", b"replicas", "running", b"running", "state", b"state", "steps", b"steps", "unread_bytes", b"unread_bytes", "vocab_size", b"vocab_size", "waiting", b"waiting", "weight_version", b"weight_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attention_backend", b"attention_backend", "bit_exact", b"bit_exact", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "device", b"device", "dtype", b"dtype", "expert_dtype", b"expert_dtype", "generated_tokens", b"generated_tokens", "has_tokenizer", b"has_tokenizer", "kv_tokens", b"kv_tokens", "kv_tokens_used", b"kv_tokens_used", "last_sync_seconds", b"last_sync_seconds", "max_model_len", b"max_model_len", "model", b"model", "moe_backend", b"moe_backend", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "recomputed_tokens", b"recomputed_tokens", "replicas", b"replicas", "running", b"running", "state", b"state", "steps", b"steps", "unread_bytes", b"unread_bytes", "vocab_size", b"vocab_size", "waiting", b"waiting", "weight_version", b"weight_version"]) -> None: ...
 
 global___StatusResponse = StatusResponse
 

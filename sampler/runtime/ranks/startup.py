@@ -11,7 +11,6 @@ import torch
 
 from sampler.errors import StartupError
 from sampler.model.checkpoint import Checkpoint
-from sampler.model.spec import ModelSpec
 from sampler.options import EngineOptions
 from sampler.parallel.group import Group
 from sampler.parallel.launch import Seat, start_children, torchrun_seat
@@ -25,6 +24,7 @@ from sampler.runtime.ranks.messages import encode
 from sampler.runtime.ranks.runner import LeadRunner, RankRunner
 from sampler.runtime.runner import Runner
 from sampler.runtime.startup import choose_device, explained, load_model, start_runner
+from sampler_specs.spec import ModelSpec
 
 R = TypeVar("R", bound=RankRunner)
 

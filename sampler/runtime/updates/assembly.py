@@ -2,14 +2,14 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from sampler.errors import WeightError
-from sampler.model.weight_map import WeightMap
+from sampler.model.weight_map import Piece, WeightMap
 from sampler_protos.transfer.chunks import ALIGNMENT, DTYPES, padded
 
 
@@ -19,11 +19,10 @@ class _Segment:
 
     name: str
     start: int
-    live: Tensor
-    """uint8."""
+    piece: Piece
     stage_start: int
     tied_to: str | None = None
-    """The tensor that filled `live` earlier in the stream, and that this one must equal."""
+    """The tensor that filled the piece earlier in the stream, and that this one must equal."""
 
 
 class Assembly:
@@ -40,6 +39,8 @@ class Assembly:
         self._tie_groups: dict[str, list[_Segment]] = {}
         self._declared = self._received = self._staged = 0
         self._checked = False
+        self._unfinished: list[Tensor] = []
+        """The bytes so far of a unit that a chunk ended in."""
 
     def declare(self, name: str, shape: tuple[int, ...], dtype: str) -> None:
         """Appends a tensor to the stream."""
@@ -50,16 +51,12 @@ class Assembly:
         pieces = self._map.pieces(name)
         if shape != (expected := self._map.shapes.get(name, shape)):
             raise WeightError(f"{name} has shape {list(shape)}, not {list(expected)}")
+        if DTYPES[dtype] != (wanted := self._map.dtypes.get(name, DTYPES[dtype])):
+            raise WeightError(f"{name} must be sent as {wanted}, not {dtype}")
         self._shapes[name], self._checked = shape, False
-
-        itemsize, segments = DTYPES[dtype].itemsize, []
-        for piece in sorted(pieces, key=lambda piece: piece.start):
-            if piece.view.dtype != DTYPES[dtype]:
-                raise WeightError(f"{name} must be sent as {piece.view.dtype}, not {dtype}")
-            start = self._declared + piece.start * itemsize
-            segments.append(_Segment(name, start, piece.view.view(-1).view(torch.uint8), 0))
+        segments = [_Segment(name, self._declared + piece.start, piece, 0) for piece in pieces]
         self._segments += self._place(name, segments)
-        self._declared += padded(math.prod(shape) * itemsize)
+        self._declared += padded(math.prod(shape) * DTYPES[dtype].itemsize)
 
     def check_tensors(self) -> None:
         """That the declared tensors cover every weight, once."""
@@ -79,20 +76,24 @@ class Assembly:
     def read_live(self, size: int, device: torch.device) -> Tensor:
         """What the next chunk would be if no weight changed."""
         chunk = torch.zeros(size, dtype=torch.uint8, device=device)
-        for segment, part, source in self._overlaps(chunk):
-            source.copy_(segment.live[part])
+        for segment, offset, data in self._overlaps(chunk):
+            _, targets, form = segment.piece
+            first, skip = divmod(offset, form.unit_bytes)
+            units = slice(first, -(-(offset + len(data)) // form.unit_bytes))
+            data.copy_(form.load([target[units] for target in targets])[skip : skip + len(data)])
         return chunk
 
     def write(self, chunk: Tensor) -> None:
-        for segment, part, source in self._overlaps(chunk):
-            target = self._target(segment)[part]
-            if segment.tied_to is None:
-                self.changed_live_weights |= self.stage is None
-                target.copy_(source)
-            elif not torch.equal(target, source.to(target.device)):
-                raise WeightError(
-                    f"{segment.name} differs from {segment.tied_to}, but they are tied"
-                )
+        for segment, offset, data in self._overlaps(chunk):
+            size = segment.piece.form.unit_bytes
+            if rest := -offset % size:
+                self._unfinished.append(data[:rest].clone())
+                if len(data) < rest:
+                    continue
+                self._store(segment, offset // size, torch.cat(self._unfinished)[None])
+            whole = (len(data) - rest) // size * size
+            self._store(segment, (offset + rest) // size, data[rest : rest + whole].view(-1, size))
+            self._unfinished = [data[rest + whole :].clone()] if rest + whole < len(data) else []
         self._received += len(chunk)
 
     def verify(self) -> None:
@@ -106,7 +107,10 @@ class Assembly:
             self.changed_live_weights = True
             for segment in self._segments:
                 if segment.tied_to is None:
-                    segment.live.copy_(self._target(segment))
+                    for live, staged in zip(
+                        segment.piece.targets, self._targets(segment), strict=True
+                    ):
+                        live.copy_(staged)
 
     def _place(self, name: str, segments: list[_Segment]) -> list[_Segment]:
         """Gives each segment its room in the stage; tied tensors share theirs."""
@@ -118,26 +122,37 @@ class Assembly:
             ]
         placed = self._tie_groups[group] = []
         for segment in segments:
-            placed.append(_Segment(name, segment.start, segment.live, self._staged))
-            self._staged += segment.live.numel()
+            placed.append(_Segment(name, segment.start, segment.piece, self._staged))
+            self._staged += sum(target.numel() for target in segment.piece.targets)
         if self._staged > self._weight_bytes:
             self.check_tensors()  # Some weight is covered twice, and this names it.
         return placed
 
-    def _target(self, segment: _Segment) -> Tensor:
-        if self.stage is None:
-            return segment.live
-        return self.stage[segment.stage_start : segment.stage_start + segment.live.numel()]
+    def _store(self, segment: _Segment, first: int, units: Tensor) -> None:
+        targets = [target[first : first + len(units)] for target in self._targets(segment)]
+        if segment.tied_to is None:
+            self.changed_live_weights |= self.stage is None
+            segment.piece.form.store(units, targets, segment.piece.targets[0].device)
+        elif (targets[0] ^ units.to(targets[0].device)).any():  # On a CPU, `equal` is far slower.
+            raise WeightError(f"{segment.name} differs from {segment.tied_to}, but they are tied")
 
-    def _overlaps(self, chunk: Tensor) -> Iterator[tuple[_Segment, slice, Tensor]]:
-        """Each segment that the next chunk reaches, the part it reaches, and the chunk's bytes."""
+    def _targets(self, segment: _Segment) -> Sequence[Tensor]:
+        if self.stage is None:
+            return segment.piece.targets
+        start, staged = segment.stage_start, []
+        for live in segment.piece.targets:
+            staged.append(self.stage[start : start + live.numel()].view(live.shape))
+            start += live.numel()
+        return staged
+
+    def _overlaps(self, chunk: Tensor) -> Iterator[tuple[_Segment, int, Tensor]]:
+        """Each segment that the next chunk reaches, from which byte on, and the chunk's bytes."""
         start, end = self._received, self._received + len(chunk)
         first = max(bisect_right(self._segments, start, key=lambda segment: segment.start) - 1, 0)
         for index in range(first, len(self._segments)):
             segment = self._segments[index]
             if segment.start >= end:
                 break
-            low, high = max(start, segment.start), min(end, segment.start + segment.live.numel())
+            low, high = max(start, segment.start), min(end, segment.start + segment.piece.size)
             if low < high:
-                part = slice(low - segment.start, high - segment.start)
-                yield segment, part, chunk[low - start : high - start]
+                yield segment, low - segment.start, chunk[low - start : high - start]

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from sampler.model.spec import supported_families
+from sampler_specs.reading import supported_families
 from tests.tiny import tiny_model
 from tests.trainer_bridge.exact.cases import (
     assert_close,

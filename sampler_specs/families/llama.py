@@ -1,6 +1,6 @@
 from typing import Any
 
-from sampler.model.spec import ModelSpec
+from sampler_specs.spec import ModelSpec
 
 
 def refine(spec: ModelSpec, config: Any) -> ModelSpec:

@@ -1,9 +1,9 @@
 from dataclasses import replace
 from typing import Any
 
-from sampler.model.spec import ExpertNames, ModelSpec
+from sampler_specs.spec import ModelSpec, Names
 
-NAMES = ExpertNames(
+NAMES = Names(
     router=("mlp.gate.weight", "block_sparse_moe.gate.weight"),
     single="block_sparse_moe.experts.{expert}.{part}.weight",
     single_parts=("w1", "w3", "w2"),

@@ -1,8 +1,8 @@
 from dataclasses import replace
 from typing import Any
 
-from sampler.model.families.qwen3_moe import with_qwen_experts
-from sampler.model.spec import ModelSpec
+from sampler_specs.families.qwen3_moe import with_qwen_experts
+from sampler_specs.spec import ModelSpec, Names
 
 
 def refine(spec: ModelSpec, config: Any) -> ModelSpec:
@@ -11,4 +11,5 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
         qkv_bias=config.qkv_bias,
         out_bias=False,
         shared_size=config.shared_expert_intermediate_size,
+        names=Names(shared_gate="mlp.shared_expert_gate.weight"),
     )

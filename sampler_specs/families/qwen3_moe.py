@@ -1,11 +1,12 @@
 from dataclasses import replace
 from typing import Any
 
-from sampler.model.spec import ModelSpec
+from sampler_kernels.variants import Gating
+from sampler_specs.spec import AttentionSpec, ModelSpec
 
 
 def refine(spec: ModelSpec, config: Any) -> ModelSpec:
-    return replace(with_qwen_experts(spec, config), qk_norm="head")
+    return replace(with_qwen_experts(spec, config), attentions=(AttentionSpec(qk_norm="head"),))
 
 
 def with_qwen_experts(spec: ModelSpec, config: Any) -> ModelSpec:
@@ -17,5 +18,5 @@ def with_qwen_experts(spec: ModelSpec, config: Any) -> ModelSpec:
         num_experts=config.num_experts,
         top_k=config.num_experts_per_tok,
         expert_size=config.moe_intermediate_size,
-        renormalize=config.norm_topk_prob,
+        gating=Gating(renormalize=config.norm_topk_prob),
     )

@@ -1,10 +1,10 @@
 from dataclasses import replace
 from typing import Any
 
-from sampler.model.families.mixtral import with_experts
-from sampler.model.spec import ExpertNames, ModelSpec
+from sampler_specs.families.mixtral import with_experts
+from sampler_specs.spec import ModelSpec, Names
 
-NAMES = ExpertNames(
+NAMES = Names(
     router=("block_sparse_moe.router.weight", "block_sparse_moe.router.layer.weight"),
     gate_up=("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"),
     down=("block_sparse_moe.experts.down_proj", "block_sparse_moe.output_linear.weight"),

@@ -1,0 +1,30 @@
+"""The ways in which model families vary an operation. The defaults are llama's and Mixtral's."""
+
+from typing import NamedTuple
+
+
+class Gating(NamedTuple):
+    """How a router's logits choose experts and weigh them.
+
+    A router's bias is added to the logits under a softmax. Under a sigmoid it is added to the
+    scores that choose, and leaves the gates alone.
+    """
+
+    sigmoid: bool = False
+    renormalize: bool = True
+    """Whether the chosen experts' gates sum to 1, before `scale`."""
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    """Experts are chosen from this many groups: those whose two best score highest together."""
+
+
+class Rotation(NamedTuple):
+    """How queries and keys learn their position. RoPE turns as many pairs as its table has."""
+
+    rotate: bool = True
+    interleaved: bool = False
+    """Neighbours form the pairs, instead of the two halves."""
+    norm_after: bool = False
+    temperature: tuple[int, float] | None = None
+    """(period, gain): queries grow by 1 + gain * log(1 + (position + 1) // period)."""

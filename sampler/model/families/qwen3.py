@@ -1,8 +1,0 @@
-from dataclasses import replace
-from typing import Any
-
-from sampler.model.spec import ModelSpec
-
-
-def refine(spec: ModelSpec, config: Any) -> ModelSpec:
-    return replace(spec, qk_norm="head")

@@ -1,0 +1,123 @@
+"""Every name that transformers gives a weight, on disk or in memory, per expert or stacked."""
+
+from collections.abc import Iterable, Iterator
+from math import prod
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sampler.model.forms import Form
+from sampler.model.weights import Layer, Mlp, Weights
+from sampler_specs.spec import ModelSpec
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+PARTS = ("gate_proj", "up_proj", "down_proj")
+
+
+class Run(NamedTuple):
+    """The elements of a weight that one name sets, counted as if it held every expert."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    total: int
+    """The weight's size."""
+    stored: tuple[Tensor, ...]
+    """The weight, and its scales if it has any."""
+    form: Form
+    moe_layer: int | None = None
+    """Set for a stack of experts."""
+
+    @property
+    def end(self) -> int:
+        return self.start + prod(self.shape)
+
+
+def name_weights(spec: ModelSpec, weights: Weights) -> Iterator[Run]:
+    """A stack's own names come before its experts'."""
+    yield from _whole(weights.embedding, EMBEDDING)
+    for index, layer in enumerate(weights.layers):
+        runs = [*_attention(spec, layer), *_feed_forward(spec, layer, index)]
+        yield from (run._replace(name=f"model.layers.{index}.{run.name}") for run in runs)
+    yield from _whole(weights.norm, "model.norm.weight")
+    yield from _whole(weights.head, HEAD)
+
+
+def _whole(weight: Tensor | None, *names: str | None) -> Iterator[Run]:
+    if weight is not None:
+        for name in filter(None, names):
+            yield Run(name, tuple(weight.shape), 0, weight.numel(), (weight,), Form(weight.dtype))
+
+
+def _split(whole: Run, parts: Iterable[tuple[str, tuple[int, ...]]]) -> Iterator[Run]:
+    """The parts, laid end to end, make up the whole."""
+    start = 0
+    for name, shape in parts:
+        yield whole._replace(name=name, shape=shape, start=start)
+        start += prod(shape)
+
+
+def _attention(spec: ModelSpec, layer: Layer) -> Iterator[Run]:
+    yield from _whole(layer.attention_norm, "input_layernorm.weight")
+    heads = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}
+    for whole in (*_whole(layer.qkv, "weight"), *_whole(layer.qkv_bias, "bias")):
+        yield from _split(whole, [
+            (f"self_attn.{part}_proj.{whole.name}", (count * spec.head_dim, *whole.shape[1:]))
+            for part, count in heads.items()
+        ])  # fmt: skip
+    yield from _whole(layer.q_norm, spec.names.q_norm)
+    yield from _whole(layer.k_norm, spec.names.k_norm)
+    yield from _whole(layer.sinks, spec.names.sinks)
+    yield from _whole(layer.out, "self_attn.o_proj.weight")
+    yield from _whole(layer.out_bias, "self_attn.o_proj.bias")
+
+
+def _feed_forward(spec: ModelSpec, layer: Layer, index: int) -> Iterator[Run]:
+    names = spec.names
+    yield from _whole(layer.mlp_norm, "post_attention_layernorm.weight")
+    if layer.router is None:
+        yield from _mlp(layer.mlp, names.dense)
+        return
+    yield from _whole(layer.router, *names.router)
+    yield from _whole(layer.router_bias, names.router_bias)
+    yield from _experts(spec, layer, spec.moe_layers.index(index))
+    if layer.shared:
+        yield from _mlp(layer.shared, names.shared)
+        yield from _whole(layer.shared_gate, names.shared_gate)
+
+
+def _mlp(mlp: Mlp, pattern: str) -> Iterator[Run]:
+    (whole,), shape = _whole(mlp.gate_up, pattern), tuple(mlp.down.T.shape)
+    yield from _split(whole, [(pattern.format(part=part), shape) for part in PARTS[:2]])
+    yield from _whole(mlp.down, pattern.format(part=PARTS[2]))
+
+
+def _experts(spec: ModelSpec, layer: Layer, moe_layer: int) -> Iterator[Run]:
+    names, mlp, count = spec.names, layer.mlp, spec.num_experts
+    dtype, transposed = layer.mlp_norm.dtype, spec.transposed_experts
+    stacks = zip(
+        (mlp.gate_up, mlp.down),
+        (mlp.gate_up_scales, mlp.down_scales),
+        (mlp.gate_up_bias, mlp.down_bias),
+        (spec.interleaved_experts, False),
+        strict=True,
+    )
+    for which, (weight, scales, bias, interleaved) in enumerate(stacks):
+        _, outputs, inputs = weight.shape
+        stored = (weight,) if scales is None else (weight, scales)
+        form = Form(dtype) if scales is None else Form(dtype, 1, inputs, fp8=True)
+        shape = (count, outputs, inputs)
+        if transposed:
+            form = Form(dtype, outputs, inputs, True, interleaved, form.fp8)
+            shape = (count, inputs, outputs)
+        whole = Run("", shape, 0, prod(shape), stored, form, moe_layer)
+        yield from (whole._replace(name=name) for name in (names.gate_up, names.down)[which])
+        if not transposed:
+            parts = (names.single_parts[:2], names.single_parts[2:])[which]
+            yield from _split(whole, [
+                (names.single.format(expert=expert, part=part), (outputs // len(parts), inputs))
+                for expert in range(count) for part in parts
+            ])  # fmt: skip
+        if bias is not None and names.expert_biases:
+            form, name = Form(dtype, outputs, interleaved=interleaved), names.expert_biases[which]
+            yield Run(name, (count, outputs), 0, count * outputs, (bias,), form, moe_layer)

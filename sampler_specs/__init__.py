@@ -1,0 +1,1 @@
+"""What a model computes, read from its config. The sampler and the exact trainer both obey it."""

@@ -1,0 +1,38 @@
+from dataclasses import replace
+from typing import Any
+
+from sampler_kernels.variants import Gating
+from sampler_specs.spec import AttentionSpec, ModelSpec, Names, SpecError
+
+READS = ("partial_rotary_factor",)
+NAMES = Names(
+    router_bias="mlp.gate.e_score_correction_bias", shared="mlp.shared_experts.{part}.weight"
+)
+
+
+def refine(spec: ModelSpec, config: Any) -> ModelSpec:
+    share = config.rope_parameters.get("partial_rotary_factor", 1)
+    if int(spec.head_dim * share) not in range(2, spec.head_dim + 1, 2):
+        raise SpecError(f"partial_rotary_factor = {share} does not give whole pairs of a head")
+    experts, top_k = config.n_routed_experts, config.num_experts_per_tok
+    groups, top_groups = config.n_group, config.topk_group
+    if not 0 < top_groups <= groups or experts % groups or experts // groups * top_groups < top_k:
+        raise SpecError(
+            f"n_group = {groups} and topk_group = {top_groups} do not fit "
+            f"top {top_k} of {experts} experts"
+        )
+    return replace(
+        spec,
+        out_bias=False,
+        attentions=(AttentionSpec(qk_norm="head" if config.use_qk_norm else None),),
+        moe_layers=tuple(range(config.first_k_dense_replace, spec.layers)),
+        num_experts=experts,
+        top_k=top_k,
+        expert_size=config.moe_intermediate_size,
+        gating=Gating(
+            True, config.norm_topk_prob, config.routed_scaling_factor, groups, top_groups
+        ),
+        shared_size=config.moe_intermediate_size * config.n_shared_experts,
+        draft_layers=getattr(config, "num_nextn_predict_layers", 0),
+        names=NAMES,
+    )

@@ -1,0 +1,29 @@
+from dataclasses import replace
+from typing import Any
+
+from sampler_kernels.operands import ClampedSwiglu
+from sampler_specs.families.mixtral import with_experts
+from sampler_specs.reading import layer_reaches
+from sampler_specs.spec import AttentionSpec, ModelSpec, Names
+
+READS = ("sliding_window", "layer_types")
+NAMES = Names(
+    router=("mlp.router.weight",),
+    router_bias="mlp.router.bias",
+    expert_biases=("mlp.experts.gate_up_proj_bias", "mlp.experts.down_proj_bias"),
+    sinks="self_attn.sinks",
+)
+
+
+def refine(spec: ModelSpec, config: Any) -> ModelSpec:
+    windows = layer_reaches(config, "sliding_attention", "sliding_window")
+    return replace(
+        with_experts(spec, config),
+        attentions=tuple(AttentionSpec(window=window) for window in windows),
+        activation=ClampedSwiglu(
+            getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
+        ),
+        transposed_experts=True,
+        interleaved_experts=True,
+        names=NAMES,
+    )

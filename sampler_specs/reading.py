@@ -1,0 +1,96 @@
+"""From a transformers config to a spec. A setting that would otherwise be ignored is refused."""
+
+import pkgutil
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from sampler_specs import families
+from sampler_specs.spec import ModelSpec, SpecError
+
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+"""The ones whose angles do not depend on a sequence's length."""
+
+
+def supported_families() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(families.__path__)]
+
+
+def check_family(model_type: object) -> None:
+    if model_type not in supported_families():
+        raise SpecError(
+            f"model_type {model_type!r} is not supported; these are: "
+            + ", ".join(supported_families())
+        )
+
+
+def require(name: str, value: object, supported: Sequence[object]) -> None:
+    if value not in supported:
+        raise SpecError(f"the model's config has {name} = {value!r}, which is not supported")
+
+
+def read_spec(config: Any, more_eos: object = None) -> ModelSpec:
+    check_family(config.model_type)
+    family = import_module(f"{families.__name__}.{config.model_type}")
+    for name, (value, supported) in _settings(config).items():
+        if name not in getattr(family, "READS", ()):
+            require(name, value, supported)
+    spec: ModelSpec = family.refine(_as_llama(config, more_eos), config)
+    if spec.heads % spec.kv_heads or spec.head_dim % 2 or spec.attention_scale <= 0:
+        raise SpecError(
+            f"{spec.heads} heads of size {spec.head_dim} on {spec.kv_heads} KV heads, "
+            f"scaled by {spec.attention_scale}, are not supported"
+        )
+    if spec.moe_layers and not 0 < spec.top_k <= spec.num_experts < 2**15:
+        raise SpecError(f"top {spec.top_k} of {spec.num_experts} experts is not supported")
+    return spec
+
+
+def layer_reaches(config: Any, kind: str, setting: str) -> list[int]:
+    """For each layer, the value of `setting` if the layer is of this kind, or 0 if it is full."""
+    kinds = config.layer_types[: config.num_hidden_layers]
+    for other in kinds:
+        require("layer_types", other, ["full_attention", kind])
+    if kind in kinds:
+        require(setting, getattr(config, setting) or 0, range(1, 2**30))
+    return [getattr(config, setting) if other == kind else 0 for other in kinds]
+
+
+def _as_llama(config: Any, more_eos: object) -> ModelSpec:
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    bias = bool(getattr(config, "attention_bias", False))
+    eos = [ids if isinstance(ids, list) else [ids] for ids in (config.eos_token_id, more_eos)]
+    return ModelSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        layers=config.num_hidden_layers,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads or config.num_attention_heads,
+        head_dim=head_dim,
+        dense_size=config.intermediate_size,
+        norm_eps=config.rms_norm_eps,
+        max_positions=config.max_position_embeddings,
+        tied=config.tie_word_embeddings,
+        eos_token_ids=frozenset(token for token in eos[0] + eos[1] if isinstance(token, int)),
+        attention_scale=head_dim**-0.5,
+        qkv_bias=bias,
+        out_bias=bias,
+    )
+
+
+def _settings(config: Any) -> dict[str, tuple[object, Sequence[object]]]:
+    """Each one's value, and the values that leave a model as llama is."""
+    rope = config.rope_parameters
+    window = getattr(config, "sliding_window", None)
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    return {
+        "quantization_config": (getattr(config, "quantization_config", None), [None]),
+        "hidden_act": (config.hidden_act, ["silu", "swish"]),
+        "rope_type": (rope.get("rope_type", "default"), ROPE_TYPES),
+        "partial_rotary_factor": (rope.get("partial_rotary_factor"), [None, 1]),
+        # Where a config lists its layers, the list says whether the window is used.
+        "sliding_window": (None if layer_types == {"full_attention"} else window, [None, 0]),
+        "layer_types": (layer_types, [set(), {"full_attention"}]),
+        "mlp_bias": (getattr(config, "mlp_bias", False), [False]),
+        "clip_qkv": (getattr(config, "clip_qkv", None), [None]),
+    }
