@@ -14,12 +14,12 @@ from sampler.runtime.updates.assembly import Assembly
 from sampler.runtime.updates.memory import Staging
 from sampler_protos.channels import MAX_MESSAGE_BYTES
 from sampler_protos.errors import SamplerError, invalid
-from sampler_protos.transfer import chunks, ipc, nccl
+from sampler_protos.transfer import chunks, ipc, leases, nccl
+from sampler_protos.transfer.threads import single_threaded
 from sampler_protos.v1 import weights_pb2 as pb
 
 _Fetch = Callable[[pb.Chunk, memoryview], Tensor]
 
-_MAX_LEASE_SECONDS = 3600
 _MODES: dict[int, Mode] = {
     pb.ROLLOUT_MODE_WAIT: "wait",
     pb.ROLLOUT_MODE_IN_FLIGHT: "in_flight",
@@ -44,7 +44,7 @@ class Exchange:
 
     def __init__(self, send: Callable[[bytes], object]) -> None:
         self.inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self.lease = chunks.DEFAULT_LEASE_SECONDS
+        self.lease = leases.DEFAULT_LEASE_SECONDS
         self._send = send
 
     def next(self, check_cancelled: Callable[[], None]) -> tuple[pb.UpdateRequest, memoryview]:
@@ -58,10 +58,7 @@ class Exchange:
             if message is None:
                 raise invalid("the update ended without a commit")
             return chunks.parse(message)
-        raise SamplerError(
-            grpc.StatusCode.DEADLINE_EXCEEDED,
-            f"the update's lease expired: the trainer sent nothing for {self.lease:g} s",
-        )
+        raise leases.lease_expired(self.lease)
 
     def reply(self, response: pb.UpdateResponse) -> None:
         self._send(response.SerializeToString())
@@ -80,13 +77,8 @@ class Receiver:
     def receive(self, exchange: Exchange) -> None:
         lifecycle = self._lifecycle
         first, _ = exchange.next(lifecycle.check_cancelled)
-        if not first.HasField("begin"):
-            raise invalid("an update must start with Begin")
+        exchange.lease = leases.read_lease(first)
         begin, mode = first.begin, parse_mode(first.begin.mode)
-        if begin.HasField("lease_seconds"):
-            if not 0 < begin.lease_seconds <= _MAX_LEASE_SECONDS:
-                raise invalid(f"the lease must be over 0 and at most {_MAX_LEASE_SECONDS} s")
-            exchange.lease = begin.lease_seconds
 
         def declare(assembly: Assembly) -> None:
             _declare(assembly, first)
@@ -139,6 +131,7 @@ class Receiver:
         if joining:
             joining.connect(exchange.lease, self._lifecycle.check_cancelled)
 
+    @single_threaded()
     def _store(self, assembly: Assembly, chunk: pb.Chunk, data: memoryview, fetch: _Fetch) -> None:
         assembly.check_size(chunk.size)
         if chunk.sparse:

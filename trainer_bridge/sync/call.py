@@ -8,7 +8,6 @@ from typing import Any
 import grpc
 
 from sampler_protos.errors import SamplerError, sampler_errors
-from sampler_protos.transfer.chunks import serialize
 from sampler_protos.v1 import weights_pb2 as pb
 
 _ROLLBACK_SECONDS = 5
@@ -27,9 +26,8 @@ class UpdateCall:
         )
         self._call = method(iter(self._outbox.get, None), timeout=timeout)
 
-    def send(self, request: pb.UpdateRequest, data: memoryview | None = None) -> None:
-        """`data` is copied before this returns."""
-        message = serialize(request, data) if data else request.SerializeToString()
+    def send(self, request: pb.UpdateRequest | bytes) -> None:
+        message = request if isinstance(request, bytes) else request.SerializeToString()
         self._outbox.put(message)
         self._unanswered += 1
         self.sent_bytes += len(message)

@@ -5,7 +5,8 @@ from numbers import Integral, Real
 from typing import Literal, TypedDict, get_args
 
 from sampler_protos.errors import invalid
-from sampler_protos.transfer.chunks import DEFAULT_LEASE_SECONDS, MAX_VERSION
+from sampler_protos.transfer.chunks import MAX_VERSION
+from sampler_protos.transfer.leases import DEFAULT_LEASE_SECONDS
 
 Mode = Literal["wait", "in_flight", "abort"]
 Transport = Literal["auto", "ipc", "nccl", "grpc"]

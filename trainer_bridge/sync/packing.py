@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from sampler_protos.transfer.chunks import DTYPES, padded
+from sampler_protos.transfer.threads import single_threaded
 from sampler_protos.v1 import weights_pb2 as pb
 from trainer_bridge.sync.sources import Entry
 
@@ -41,7 +42,8 @@ def pack(
                 chunk, used = Packed(next_slot()), 0
             count = min(flat.numel() - done, (room - used) // dtype.itemsize)
             end = used + count * dtype.itemsize
-            chunk.data[used:end].view(dtype).copy_(flat[done : done + count])
+            with single_threaded():
+                chunk.data[used:end].view(dtype).copy_(flat[done : done + count])
             chunk.layout.append((entry.name, done, count))
             done, used = done + count, padded(end)
             if end < used:

@@ -1,5 +1,7 @@
 """The three ways for a chunk's bytes to reach the sampler. Its header always goes over gRPC."""
 
+import io
+import itertools
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -63,9 +65,7 @@ class Transport:
 class Grpc(Transport):
     def allocate(self, size: int, stack: ExitStack) -> None:
         super().allocate(size, stack)
-        self._pinned = None
-        if self.bucket.is_cuda:
-            self._pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        self._buffers = itertools.cycle([io.BytesIO() for _ in range(_GRPC_CHUNKS_IN_FLIGHT)])
 
     def connect(self, call: UpdateCall, begun: pb.Begun) -> None:
         # Each chunk moves to the new base as it is sent, so there is one copy in all.
@@ -81,10 +81,8 @@ class Grpc(Transport):
             self.kept.base[tuple(chunk.layout)] = data
             if changes is not None:
                 request.chunk.sparse, data = True, changes
-        if self._pinned is not None:
-            data = self._pinned[: len(data)].copy_(data)
         call.wait(_GRPC_CHUNKS_IN_FLIGHT - 1)
-        call.send(request, data.numpy().data)
+        call.send(chunks.serialize(request, data, next(self._buffers)))
 
 
 class Ipc(Transport):

@@ -1,1 +1,1 @@
-"""What both ends of a weight update must agree on. Unlike the rest of this package, needs torch."""
+"""What both ends of a weight update must agree on. All but `leases` needs torch."""

@@ -1,5 +1,6 @@
 """The byte stream of weights.proto: padding, checksums, sparse chunks and framing."""
 
+import io
 import warnings
 import zlib
 
@@ -8,11 +9,11 @@ from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from sampler_protos.errors import invalid
+from sampler_protos.transfer.threads import single_threaded
 from sampler_protos.v1 import weights_pb2 as pb
 
 ALIGNMENT = 16
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-DEFAULT_LEASE_SECONDS = 60.0
 MAX_VERSION = 2**62
 
 # Four times a prime: rows stay aligned for vector loads, yet data that moves by a row, an expert
@@ -28,6 +29,7 @@ def padded(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
+@single_threaded()
 def checksum(chunk: Tensor) -> int:
     """Reads the uint8 `chunk` once, on its own device, and waits for that device's stream."""
     words = chunk.view(torch.int64)
@@ -66,14 +68,27 @@ def apply_changes(base: Tensor, changes: Tensor) -> None:
         words[indices] = changes[4 * count :].view(torch.int16)
 
 
-def serialize(request: pb.UpdateRequest, data: memoryview) -> bytes:
-    """The encoding of `request` with `data` set. Protobuf would copy the data twice more."""
-    length, varint = len(data), bytearray()
+@single_threaded()
+def serialize(request: pb.UpdateRequest, data: Tensor, buffer: io.BytesIO) -> bytes:
+    """The encoding of a chunk's `request` with the uint8 `data`, from any device, set.
+
+    The data is copied once, without the GIL. The result shares the memory of `buffer`, so one that
+    is used again after its last result has been dropped touches no fresh pages.
+    """
+    if not len(data):
+        return request.SerializeToString()
+    length, head = len(data), bytearray(_DATA_TAG)
     while length >= 0x80:
-        varint.append(length & 0x7F | 0x80)
+        head.append(length & 0x7F | 0x80)
         length >>= 7
-    varint.append(length)
-    return b"".join((_DATA_TAG, varint, data, request.SerializeToString()))
+    head.append(length)
+    buffer.seek(0)
+    start = buffer.write(head)
+    end = buffer.seek(start + len(data))
+    buffer.write(request.SerializeToString())
+    buffer.truncate()
+    as_tensor(buffer.getbuffer()[start:end]).copy_(data)
+    return buffer.getvalue()
 
 
 def parse(message: bytes) -> tuple[pb.UpdateRequest, memoryview]:

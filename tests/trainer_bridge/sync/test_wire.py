@@ -1,7 +1,9 @@
 """The Weights service as a client in another language sees it: weights.proto and nothing else."""
 
+import io
 import pickle
 import random
+import tracemalloc
 import zlib
 
 import grpc
@@ -172,12 +174,36 @@ def test_the_checksum_is_as_documented_and_notices_moves(words, device):
         assert chunks.checksum(swapped.view(torch.uint8)) != expected
 
 
-@pytest.mark.parametrize("size", [1, 127, 128, 16384, 2**21 + 5])
+@pytest.mark.parametrize("size", [0, 1, 127, 128, 16384, 2**21 + 5])
 def test_the_copy_free_framing_is_plain_protobuf(size):
     header, data = pb.UpdateRequest(chunk=pb.Chunk(size=size)), random.Random(size).randbytes(size)
     whole = pb.UpdateRequest(data=data, chunk=header.chunk)
-    assert chunks.serialize(header, memoryview(data)) == whole.SerializeToString()
+    tensor = chunks.as_tensor(memoryview(data))
+    assert chunks.serialize(header, tensor, io.BytesIO()) == whole.SerializeToString()
     data_last = header.SerializeToString() + pb.UpdateRequest(data=data).SerializeToString()
     for message in whole.SerializeToString(), data_last:
         request, view = chunks.parse(message)
         assert (request.chunk.size, bytes(view)) == (size, data)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_reusing_a_buffer_leaves_earlier_messages_intact(device):
+    buffer, rng, messages, expected = io.BytesIO(), random.Random(0), [], []
+    for size in 4096, 4096, 16, 100_000, 0, 4096:
+        header, data = pb.UpdateRequest(chunk=pb.Chunk(size=size)), rng.randbytes(size)
+        tensor = chunks.as_tensor(memoryview(data)).to(device)
+        messages.append(chunks.serialize(header, tensor, buffer))
+        expected.append(pb.UpdateRequest(data=data, chunk=header.chunk).SerializeToString())
+    assert messages == expected
+
+
+def test_a_dropped_messages_memory_holds_the_next():
+    header, buffer = pb.UpdateRequest(chunk=pb.Chunk(size=2**20)), io.BytesIO()
+    data = torch.ones(2**20, dtype=torch.uint8)
+    chunks.serialize(header, data, buffer)
+    tracemalloc.start()
+    try:
+        chunks.serialize(header, data, buffer)
+        assert tracemalloc.get_traced_memory()[1] < len(data) / 10
+    finally:
+        tracemalloc.stop()
