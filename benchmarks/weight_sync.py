@@ -13,8 +13,6 @@ import itertools
 import json
 import multiprocessing
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -27,6 +25,7 @@ import grpc
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from examples.local_sampler import local_sampler
 from sampler_protos.channels import Endpoint, create_server, open_channel
 from trainer_bridge import SamplerClient
 from trainer_bridge.sync import SyncReport
@@ -163,15 +162,9 @@ def byte_sink() -> Iterator[Callable[[], grpc.Channel]]:
 def sampler(config: Any, flags: list[str]) -> Iterator[SamplerClient]:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        command = [sys.executable, "-m", "sampler.cli", "serve", folder, "--random-weights"]
-        command += ["--port", "0", "--dtype", "bfloat16", *flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            try:
-                ready = next((line for line in process.stdout or () if "Serving " in line), None)
-                with SamplerClient((ready or sys.exit("No sampler")).split()[-1]) as client:
-                    yield client
-            finally:
-                process.terminate()
+        flags = ["--random-weights", "--dtype", "bfloat16", *flags]
+        with local_sampler(folder, *flags) as address, SamplerClient(address) as client:
+            yield client
 
 
 def main() -> None:
