@@ -40,7 +40,7 @@ def _widened(codes: tl.tensor, dtype: tl.constexpr, HOPPER: tl.constexpr) -> tl.
         return tl.inline_asm_elementwise(
             """{
             .reg .b32 pair, two_to_120;
-            mov.b32 pair, {$1, $1};
+            cvt.u32.u16 pair, $1;
             mov.b32 two_to_120, 0x7B807B80;
             prmt.b32 pair, pair, 0, 0x9180;
             shl.b32 pair, pair, 4;

@@ -29,12 +29,8 @@ def sample(logits: Tensor, draws: Draws, truncate: bool) -> Drawn:
     shape = {"VOCABULARY": vocabulary, "WIDTH": width, "CHUNK": DRAW_CHUNK, "CHUNKS": block}
     summaries = (logits, draws.temperatures, peaks, masses, sizes)
 
-    cutoffs = None
-    if truncate:
-        floors = torch.empty_like(peaks)
-        launch(_summarize, (rows, chunks), *summaries, None, floors, **shape, num_warps=1)
-        cutoffs = find_cutoffs(logits, peaks, floors, draws)
-    launch(_summarize, (rows, chunks), *summaries, cutoffs, None, **shape, num_warps=1)
+    cutoffs = find_cutoffs(logits, draws) if truncate else None
+    launch(_summarize, (rows, chunks), *summaries, cutoffs, **shape, num_warps=1)
     drawn = Drawn(sizes.new_empty(rows), peaks.new_empty(rows), sizes.new_empty(rows))
     launch(
         _draw, (rows,), *summaries, cutoffs, draws.keys, draws.targets, *drawn,
@@ -72,7 +68,6 @@ def _summarize(
     masses: tl.tensor,
     sizes: tl.tensor,
     cutoffs: tl.tensor,
-    floors: tl.tensor,
     VOCABULARY: tl.constexpr,
     WIDTH: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -85,12 +80,9 @@ def _summarize(
     x, kept = _kept_logits(logits, cutoffs, row, cols, VOCABULARY, WIDTH)
     peak = tl.maximum(tl.max(x), -3e38)
     tl.store(peaks + row * CHUNKS + chunk, peak)
-    if floors is not None:  # Only the range is wanted, to start the search for a cutoff.
-        tl.store(floors + row * CHUNKS + chunk, tl.min(tl.where(kept, x, peak)))
-    else:
-        mass = tl.sum(tl.exp((x - peak) * _coldness(tl.load(temperatures + row))))
-        tl.store(masses + row * CHUNKS + chunk, mass)
-        tl.store(sizes + row * CHUNKS + chunk, tl.sum(kept.to(tl.int32)))
+    mass = tl.sum(tl.exp((x - peak) * _coldness(tl.load(temperatures + row))))
+    tl.store(masses + row * CHUNKS + chunk, mass)
+    tl.store(sizes + row * CHUNKS + chunk, tl.sum(kept.to(tl.int32)))
 
 
 @jit

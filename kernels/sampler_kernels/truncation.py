@@ -1,42 +1,34 @@
 """Top-k and top-p without a sort: a search for the smallest logit that is kept.
 
-Each pass tries 16 thresholds, and sums the weight (1 for top-k, the probability for top-p) of the
+Each pass tries 8 thresholds, and sums the weight (1 for top-k, the probability for top-p) of the
 tokens that reach each. The next pass searches between the last threshold that had enough and the
 first that had not. Ties with the smallest kept logit are all kept.
 
-The first pass spreads its thresholds evenly over the row's logits. Later ones spread them over
-keys, integers that sort as floats do, so eight more passes always suffice.
+The first passes spread their thresholds evenly over logits. Later ones spread them over keys,
+integers that sort as floats do, so the search always ends. One program makes all of a row's
+passes, which then find the row in its cache.
 """
 
-import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from sampler_kernels.launch import await_inputs, jit, launch
-from sampler_kernels.operands import DRAW_CHUNK, Draws
+from sampler_kernels.operands import Draws
 
-MAX_SPLITS = 32
-"""Programs that share a row."""
-PASSES = tl.constexpr(9)
+BLOCK, WARPS = 4096, 16
+EVEN_PASSES = tl.constexpr(5)
 
 
-def find_cutoffs(logits: Tensor, chunk_peaks: Tensor, chunk_floors: Tensor, draws: Draws) -> Tensor:
+def find_cutoffs(logits: Tensor, draws: Draws) -> Tensor:
     """[R] float32: top-k first, then top-p among what it kept; -inf where both are off."""
     rows, vocabulary = logits.shape
-    passes, splits = PASSES.value, min(MAX_SPLITS, chunk_peaks.shape[1])
-    cutoffs = logits.new_full((rows,), -torch.inf)
-    sums = logits.new_empty((rows, passes, splits, 16))
-    wanted = logits.new_empty((rows, passes))
-    brackets = logits.new_empty((rows, passes, 2, 16), dtype=torch.int32)
-    for by_mass in (0, 1):
-        for step in range(passes + 1):
-            launch(
-                _narrow, (rows, splits if step < passes else 1),
-                logits, chunk_peaks, chunk_floors, draws.temperatures, draws.top_ps, draws.top_ks,
-                sums, brackets, wanted, cutoffs, by_mass, step,
-                VOCABULARY=vocabulary, WIDTH=logits.stride(0), CHUNK=DRAW_CHUNK,
-                CHUNKS=chunk_peaks.shape[1], SPLITS=splits, num_warps=1,
-            )  # fmt: skip
+    cutoffs = logits.new_empty(rows)
+    launch(
+        _find_cutoffs, (rows,), logits, draws.temperatures, draws.top_ps, draws.top_ks, cutoffs,
+        VOCABULARY=vocabulary, WIDTH=logits.stride(0),
+        BLOCK=min(BLOCK, triton.next_power_of_2(vocabulary)), num_warps=WARPS,
+    )  # fmt: skip
     return cutoffs
 
 
@@ -52,82 +44,87 @@ def _logit(key: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _narrow(
+def _weight(x: tl.tensor, peak: tl.tensor, coldness: tl.tensor, BY_MASS: tl.constexpr) -> tl.tensor:
+    return tl.exp2((x - peak) * coldness) if BY_MASS else tl.full(x.shape, 1.0, tl.float32)
+
+
+@jit
+def _search(
+    row: tl.tensor,
+    cutoff: tl.tensor,
+    enough: tl.tensor,
+    floor: tl.tensor,
+    peak: tl.tensor,
+    coldness: tl.tensor,
+    BY_MASS: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The cutoff, from `cutoff` up, that keeps `enough`: a count, or a share of the mass."""
+    tries, lanes = tl.arange(0, 8), tl.arange(0, BLOCK)[None, :]
+    low, high, step = _key(cutoff), _key(peak) + 1, 0
+    while low + 1 < high:
+        bottom = tl.maximum(_logit(low), floor) if step == 0 else _logit(low)
+        stride = (_logit(high) - bottom) / 8
+        keys = (low + (((high.to(tl.int64) - low) * tries + 7) >> 3)).to(tl.int32)
+        if (step < EVEN_PASSES) & (stride < float("inf")):
+            keys = tl.where(tries == 0, low, _key(bottom + stride * tries))
+        keys = tl.minimum(tl.maximum(keys, low), high - 1)
+
+        thresholds, sums = _logit(keys)[:, None], tl.zeros((8, BLOCK), tl.float32)
+        ahead = tl.load(row + lanes, lanes < WIDTH, 0.0)
+        for start in range(0, VOCABULARY, BLOCK):
+            x = tl.where(start + lanes < VOCABULARY, ahead, float("nan"))
+            ahead = tl.load(row + start + BLOCK + lanes, start + BLOCK + lanes < WIDTH, 0.0)
+            sums = tl.where(x >= thresholds, sums + _weight(x, peak, coldness, BY_MASS), sums)
+        reached = tl.sum(sums, 1)
+
+        if BY_MASS:
+            enough *= tl.where(step == 0, tl.max(reached), 1.0)
+        best = tl.max(tl.where((reached >= enough) & (reached > 0), tries, 0))
+        low = tl.max(tl.where(tries <= best, keys, low))
+        high = tl.min(tl.where(tries > best, keys, high))
+        # If not even the lightest possible token could be spared, this is the cutoff.
+        spare = tl.sum(tl.where(tries == best, reached, 0.0)) - enough
+        high = tl.where(spare < _weight(_logit(low), peak, coldness, BY_MASS), low, high)
+        step += 1
+    return _logit(low)
+
+
+@jit
+def _find_cutoffs(
     logits: tl.tensor,
-    chunk_peaks: tl.tensor,
-    chunk_floors: tl.tensor,
     temperatures: tl.tensor,
     top_ps: tl.tensor,
     top_ks: tl.tensor,
-    sums: tl.tensor,
-    brackets: tl.tensor,
-    wanted: tl.tensor,
     cutoffs: tl.tensor,
-    by_mass: tl.int32,
-    step: tl.int32,
     VOCABULARY: tl.constexpr,
     WIDTH: tl.constexpr,
-    CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    tries, here = tl.arange(0, 16), row * PASSES + step
-    temperature = tl.load(temperatures + row)
-    top_p, top_k = tl.load(top_ps + row), tl.load(top_ks + row)
+    index = tl.program_id(0).to(tl.int64)
+    row, temperature = logits + index * WIDTH, tl.load(temperatures + index)
+    top_p, top_k = tl.load(top_ps + index), tl.load(top_ks + index).to(tl.float32)
     await_inputs(OVERLAP)
-    if (temperature == 0) | tl.where(by_mass == 1, top_p >= 1, top_k <= 0):
-        return
-    # The weight that must be kept; -1 once the search is over.
-    enough = tl.load(wanted + here - 1, step > 0, 0.0)
-    if enough < 0:
-        if (split == 0) & (step < PASSES):
-            tl.store(wanted + here, enough)
-        return
-
-    chunks, coldness = row * CHUNKS + tl.arange(0, CHUNKS), 1 / temperature
-    used = tl.arange(0, CHUNKS) * CHUNK < VOCABULARY
-    peak = tl.max(tl.load(chunk_peaks + chunks, used, -float("inf")))
-    if step == 0:
-        cutoff = tl.load(cutoffs + row)
-        floor = tl.min(tl.load(chunk_floors + chunks, used, float("inf")))
-        floor = tl.maximum(tl.maximum(floor, cutoff), peak - 40 * temperature)
-        stride = (peak - floor) / 16
-        lows = _key(tl.where(tries == 0, cutoff, floor + stride * tries))
-        highs = tl.where(tries == 15, _key(peak) + 1, _key(floor + stride * (tries + 1)))
-    else:
-        cells = ((here - 1) * SPLITS + tl.arange(0, SPLITS))[:, None] * 16 + tries
-        reached = tl.sum(tl.load(sums + cells), 0)
-        if step == 1:
-            enough = tl.where(by_mass == 1, top_p * tl.max(reached), top_k.to(tl.float32))
-        best = tl.max(tl.where((reached >= enough) & (reached > 0), tries, 0))
-        low = tl.load(brackets + (here - 1) * 32 + best)
-        width = tl.load(brackets + (here - 1) * 32 + 16 + best).to(tl.int64) - low
-        # If not even the lightest possible token could be spared, this is the cutoff.
-        spare = tl.sum(tl.where(tries == best, reached, 0.0)) - enough
-        lightest = tl.where(by_mass == 1, tl.exp((_logit(low) - peak) * coldness), 1.0)
-        if (spare < lightest) | (width <= 1) | (step == PASSES):
-            enough = tl.full((), -1.0, tl.float32)
-            if split == 0:
-                tl.store(cutoffs + row, _logit(low))
-        lows = (low + ((width * tries + 15) >> 4)).to(tl.int32)
-        highs = (low + ((width * (tries + 1) + 15) >> 4)).to(tl.int32)
-    if (split == 0) & (step < PASSES):
-        tl.store(wanted + here, enough)
-        tl.store(brackets + here * 32 + tries, lows)
-        tl.store(brackets + here * 32 + 16 + tries, highs)
-    if enough < 0:
-        return
-
-    totals = tl.zeros((16,), tl.float32)
-    for start in range(split * CHUNK, VOCABULARY, SPLITS * CHUNK):
-        cols = start + tl.arange(0, CHUNK)
-        x = tl.load(logits + row * WIDTH + cols, cols < WIDTH, 0.0)
-        weight = tl.where(by_mass == 1, tl.exp((x - peak) * coldness), 1.0)
-        weight = tl.where(cols < VOCABULARY, weight, 0.0)
-        for index in tl.static_range(16):
-            threshold = _logit(tl.sum(tl.where(tries == index, lows, 0)))
-            total = tl.sum(tl.where(x >= threshold, weight, 0.0))
-            totals = tl.where(tries == index, totals + total, totals)
-    tl.store(sums + (here * SPLITS + split) * 16 + tries, totals)
+    cutoff = tl.full((), -float("inf"), tl.float32)
+    if (temperature > 0) & ((top_p < 1) | (top_k > 0)):
+        peaks = tl.full((BLOCK,), -float("inf"), tl.float32)
+        floors = -peaks
+        for start in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
+            cols = start + tl.arange(0, BLOCK)
+            x = tl.load(row + cols, cols < WIDTH, 0.0)
+            peaks = tl.where((cols < VOCABULARY) & (x > peaks), x, peaks)
+            floors = tl.where((cols < VOCABULARY) & (x < floors), x, floors)
+        peak, coldness = tl.max(peaks), 1.4426950408889634 / temperature
+        floor = tl.maximum(tl.min(floors), peak - 40 * temperature)
+        if top_k > 0:
+            cutoff = _search(
+                row, cutoff, top_k, floor, peak, coldness, False, VOCABULARY, WIDTH, BLOCK
+            )
+        if top_p < 1:
+            cutoff = _search(
+                row, cutoff, top_p, floor, peak, coldness, True, VOCABULARY, WIDTH, BLOCK
+            )
+    tl.store(cutoffs + index, cutoff)
