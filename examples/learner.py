@@ -48,7 +48,8 @@ class Learner:
     def match(self, sampler: Status) -> None:
         """On a GPU, compute with the sampler's own kernels, which leaves no mismatch at all."""
         if sampler.bit_exact and self.accelerator.device.type == "cuda":
-            make_exact(self.model, dtype=getattr(torch, sampler.dtype))
+            dtype = getattr(torch, sampler.dtype)
+            make_exact(self.model, dtype=dtype, expert_dtype=sampler.expert_dtype)
             self.exact = True
 
     def step(self, groups: list[list[Rollout]], rewards: list[list[float]]) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Make an unmodified transformers model use the experts that the sampler used."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
@@ -9,18 +9,28 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from sampler_kernels.router_ref import weigh
+from sampler_kernels.variants import Gating
+from trainer_bridge import layout_faults
+
 __all__ = ["replay_routes"]
 
-# Router class -> whether the gate weights of a token's chosen experts are scaled to sum to 1.
-_NORMALIZES: dict[str, Callable[[Any], bool]] = {
-    "GraniteMoeTopKRouter": lambda router: True,
-    "MixtralTopKRouter": lambda router: True,
-    "OlmoeTopKRouter": lambda router: router.norm_topk_prob,
-    "Qwen2MoeTopKRouter": lambda router: router.norm_topk_prob,
-    "Qwen3MoeTopKRouter": lambda router: router.norm_topk_prob,
+_Router = Callable[..., tuple[Tensor, ...]]
+
+# Router class -> how such a router weighs the experts that it has chosen.
+_GATINGS: dict[str, Callable[[Any], Gating]] = {
+    "Glm4MoeTopkRouter": lambda r: Gating(True, r.norm_topk_prob, r.routed_scaling_factor),
+    "GptOssTopKRouter": lambda r: Gating(),
+    "GraniteMoeTopKRouter": lambda r: Gating(),
+    "HunYuanMoEV1Gate": lambda r: Gating(),
+    "Llama4Router": lambda r: Gating(sigmoid=True, renormalize=False),
+    "MixtralTopKRouter": lambda r: Gating(),
+    "OlmoeTopKRouter": lambda r: Gating(renormalize=r.norm_topk_prob),
+    "Qwen2MoeTopKRouter": lambda r: Gating(renormalize=r.norm_topk_prob),
+    "Qwen3MoeTopKRouter": lambda r: Gating(renormalize=r.norm_topk_prob),
 }
 
-_Router = Callable[..., tuple[Tensor, ...]]
+_LAYER = r"\blayers\.(\d+)\."
 _replaying: WeakSet[nn.Module] = WeakSet()
 
 
@@ -48,37 +58,44 @@ def replay_routes(
     with ExitStack() as undo:
         _replaying.add(router)
         undo.callback(_replaying.discard, router)
+        for module in () if _is_exact(router.forward) else model.modules():
+            if _class_among(module, layout_faults.DECODERS):
+                check = layout_faults.check_layout
+                undo.enter_context(module.register_forward_pre_hook(check, with_kwargs=True))
         for layer, routers in enumerate(layers):
             recorded = routes[:, :, layer].flatten(0, 1) if force else None
-            for module, normalizes in routers:
+            for module, gating in routers:
                 # Not a forward hook: code that torch.compile made earlier would skip a hook.
                 if "forward" in vars(module):
                     undo.callback(setattr, module, "forward", module.forward)
                 else:
                     undo.callback(delattr, module, "forward")
-                module.forward = _rerouted(
-                    module.forward, recorded, choices[:, :, layer], normalizes
-                )
+                module.forward = _rerouted(module, gating, recorded, choices[:, :, layer])
         if force:
             undo.enter_context(_refusing_late_backward(model))
         yield choices
 
 
-def _rerouted(
-    route: _Router, recorded: Tensor | None, choices: Tensor, normalizes: bool
-) -> _Router:
+def _rerouted(router: Any, gating: Gating, recorded: Tensor | None, choices: Tensor) -> _Router:
+    route: _Router = router.forward
+
     def forward(hidden_states: Tensor) -> tuple[Tensor, ...]:
         output = route(hidden_states)
         # Granite's router returns its three results in reverse in older transformers.
         order = 1 if output[0].is_floating_point() else -1
-        logits, gates, own = output[::order]
+        if dense := len(output) == 2:  # Llama 4's gives every expert a gate, mostly 0.
+            scores, logits = output
+            own = logits.topk(router.top_k).indices
+            gates = scores.gather(1, own)
+        else:
+            logits, gates, own = output[::order]
         rows, length, _ = choices.shape
         if len(own) != rows * length:
             raise ValueError(f"the model got {len(own)} tokens, but routes for {rows} x {length}")
         choices.copy_(own.view(choices.shape))
         if recorded is None:
             return output
-        if getattr(route, "takes_experts", False):  # Exact mode weighs them as the sampler does.
+        if _is_exact(route):
             return route(hidden_states, recorded)
 
         forced = recorded.to(own)
@@ -86,25 +103,33 @@ def _rerouted(
         agrees = (forced.sort().values == own.sort().values).all(dim=1, keepdim=True)
         keep = agrees | (forced[:, :1] < 0)
         experts = torch.where(keep, own, forced)
-        if normalizes:
-            replayed = logits.float().gather(1, experts.long()).softmax(dim=1)
-        else:
-            replayed = logits.float().softmax(dim=1).gather(1, experts.long())
-        return (logits, torch.where(keep, gates, replayed.to(gates.dtype)), experts)[::order]
+        replayed = weigh(logits.float(), experts.long(), gating)
+        gates = torch.where(keep, gates, replayed.to(gates.dtype))
+        if dense:
+            return torch.zeros_like(scores).scatter(1, experts, gates), logits
+        return (logits, gates, experts)[::order]
 
     return forward
 
 
-def _routers_by_layer(model: nn.Module) -> list[list[tuple[nn.Module, bool]]]:
+def _is_exact(route: _Router) -> bool:
+    """Exact mode's routers take the recorded experts, and weigh them as the sampler does."""
+    return hasattr(route, "takes_experts")
+
+
+def _class_among(module: nn.Module, names: Container[str]) -> str | None:
+    """FSDP2 and parametrizations swap a module's class for a subclass."""
+    return next((c.__name__ for c in type(module).__mro__ if c.__name__ in names), None)
+
+
+def _routers_by_layer(model: nn.Module) -> list[list[tuple[nn.Module, Gating]]]:
     """A layer has several routers when PEFT keeps a trainable copy beside the original."""
-    layers: dict[int, list[tuple[nn.Module, bool]]] = {}
+    layers: dict[int, list[tuple[nn.Module, Gating]]] = {}
     for name, module in model.named_modules():
-        # FSDP2 and parametrizations swap a module's class for a subclass.
-        rules = [_NORMALIZES[c.__name__] for c in type(module).__mro__ if c.__name__ in _NORMALIZES]
-        if rules and (match := re.search(r"\blayers\.(\d+)\.", name)):
-            layers.setdefault(int(match[1]), []).append((module, rules[0](module)))
+        if (kind := _class_among(module, _GATINGS)) and (match := re.search(_LAYER, name)):
+            layers.setdefault(int(match[1]), []).append((module, _GATINGS[kind](module)))
     if not layers:
-        known = ", ".join(_NORMALIZES)
+        known = ", ".join(_GATINGS)
         raise ValueError(f"{type(model).__name__} has no router that can be replayed ({known})")
     return [layers[index] for index in sorted(layers)]
 

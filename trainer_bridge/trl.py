@@ -111,9 +111,10 @@ class SamplerGRPOTrainer(GRPOTrainer):
         status = self.client.status()
         if not status.bit_exact:
             raise ValueError("exact=True needs a bit-exact sampler: its Triton kernels, on a GPU")
+        dtypes = {"dtype": getattr(torch, status.dtype), "expert_dtype": status.expert_dtype}
         for model in (self.model, self.ref_model):
             if model is not None:
-                self._exact_modes.append(make_exact(model, dtype=getattr(torch, status.dtype)))
+                self._exact_modes.append(make_exact(model, **dtypes))
 
     def _leave_exact_mode(self) -> None:
         while self._exact_modes:

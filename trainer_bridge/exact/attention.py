@@ -4,63 +4,67 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sampler_kernels.backends import Kernels
-from sampler_kernels.operands import PAGE, HeadNorms
+from sampler_kernels import rope_ref
+from sampler_kernels.operands import PAGE, AttentionExtras, HeadNorms
+from sampler_kernels.variants import Rotation
+from sampler_specs.spec import AttentionSpec
 from trainer_bridge.exact.dense import recomputed
+from trainer_bridge.exact.flash import causal_attention
 from trainer_bridge.exact.layout import Layout
+from trainer_bridge.exact.support import Setup
 
 
 def attend(
-    kernels: Kernels,
-    layout: Layout,
-    qkv: Tensor,
-    kv_heads: int,
-    norms: HeadNorms | None,
-    scale: float,
+    setup: Setup, kind: AttentionSpec, layout: Layout, qkv: Tensor, *parameters: Tensor | None
 ) -> Tensor:
-    """[T, heads, D], from qkv [T, (heads + 2 KV heads) * D]."""
-    dim, positions = layout.cos_sin.shape[1], layout.batch.positions
-    eps = norms.eps if norms else 0.0
+    """[T, heads, D], from qkv [T, (heads + 2 KV heads) * D].
 
-    def kernel(qkv: Tensor, *gains: Tensor) -> Tensor:
-        keys, values = qkv.new_empty((2, layout.pages, kv_heads, PAGE, dim))
-        norms = HeadNorms(gains[0], gains[1], eps) if gains else None
+    `parameters` are the gains of the queries' and keys' norms, and the sinks; None where absent.
+    """
+    kernels, spec, positions = setup.kernels, setup.spec, layout.batch.positions
+    dim, scale, sequences = spec.head_dim, spec.attention_scale, layout.sequences[kind.chunk]
+
+    def norms(q_gain: Tensor | None, k_gain: Tensor | None) -> HeadNorms | None:
+        return HeadNorms(q_gain, k_gain, spec.norm_eps) if kind.qk_norm else None
+
+    def kernel(qkv: Tensor, q_gain: Tensor, k_gain: Tensor, sinks: Tensor) -> Tensor:
+        keys, values = qkv.new_empty((2, layout.pages, spec.kv_heads, PAGE, dim))
         queries = kernels.rope_and_store(
-            qkv, positions, layout.slots, layout.cos_sin, norms, keys, values
-        )
-        return kernels.attention.attention(queries, keys, values, layout.batch, scale)
+            qkv, positions, layout.slots, layout.cos_sin,
+            norms(q_gain, k_gain), keys, values, kind.rotation,
+        )  # fmt: skip
+        extras = AttentionExtras(kind.window, kind.chunk, sinks)
+        return kernels.attention.attention(queries, keys, values, layout.batch, scale, extras)
 
-    def twin(qkv: Tensor, *gains: Tensor) -> Tensor:
-        heads = qkv.shape[1] // dim - 2 * kv_heads
-        q, k, v = qkv.unflatten(1, (-1, dim)).split([heads, kv_heads, kv_heads], dim=1)
-        if gains:
-            q, k = _norm(q, gains[0], eps), _norm(k, gains[1], eps)
-        cos, sin = layout.cos_sin[positions, None].chunk(2, dim=-1)
-        cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-        q, k = (torch.addcmul(x * cos, x.roll(dim // 2, -1), sin) for x in (q, k))
-        return _causal_attention(q, k, v.contiguous(), layout, scale)
+    def twin(qkv: Tensor, q_gain: Tensor, k_gain: Tensor, sinks: Tensor) -> Tensor:
+        q, k, v = qkv.unflatten(1, (-1, dim)).split([spec.heads, *[spec.kv_heads] * 2], dim=1)
+        q, k = _positioned(q, k, positions, layout.cos_sin, norms(q_gain, k_gain), kind.rotation)
+        q, k, v = (x.contiguous() for x in (q, k, v))
+        return causal_attention(q, k, v, sinks, sequences, kind.window, scale)
 
-    return recomputed(kernel, twin, qkv, *(norms[:2] if norms else ()))
+    return recomputed(kernel, twin, qkv, *parameters)
 
 
-def _norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x.reshape(-1, len(gain)), gain.shape, gain, eps).view(x.shape)
+def _positioned(
+    q: Tensor,
+    k: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    norms: HeadNorms | None,
+    rotation: Rotation,
+) -> tuple[Tensor, Tensor]:
+    """The reference's result, in fewer passes for llama's kind of RoPE."""
+    dim = q.shape[2]
+    if rotation != Rotation() or cos_sin.shape[1] != dim:
+        return rope_ref.positioned(q, k, positions, cos_sin, norms, rotation)
+    if norms:
+        q, k = _norm(q, norms.query, norms.eps), _norm(k, norms.key, norms.eps)
+    cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
+    cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+    q, k = (torch.addcmul(x * cos, x.roll(dim // 2, -1), sin) for x in (q, k))
+    return q, k
 
 
-def _causal_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:
-    if q.is_cuda and q.dtype != torch.float32:
-        # What torch.nn.attention.varlen calls; its own arguments change with every release.
-        # A longest sequence of 1 would select a decoding path that has no backward.
-        bounds, longest = layout.bounds, max(*layout.lengths, 2)
-        out: Tensor = torch.ops.aten._flash_attention_forward(
-            q, k, v, bounds, bounds, longest, longest, 0.0, True, False, scale=scale
-        )[0]
-        return out
-    sequences = (x.transpose(0, 1)[None].split(layout.lengths, dim=2) for x in (q, k, v))
-    results = [
-        functional.scaled_dot_product_attention(
-            a, b, c, is_causal=True, scale=scale, enable_gqa=True
-        )
-        for a, b, c in zip(*sequences, strict=True)
-    ]
-    return torch.cat(results, dim=2)[0].transpose(0, 1)
+def _norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    width = x.shape[2] if gain is None else len(gain)
+    return functional.rms_norm(x.reshape(-1, width), [width], gain, eps).view(x.shape)

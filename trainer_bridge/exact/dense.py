@@ -6,6 +6,7 @@ and autograd widens their gradients.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from sampler_kernels.backends import Kernels
 
 
 def recomputed(
-    kernel: Callable[..., Tensor], twin: Callable[..., Tensor], *inputs: Tensor
+    kernel: Callable[..., Tensor], twin: Callable[..., Tensor], *inputs: Tensor | None
 ) -> Tensor:
     """`kernel(*inputs)`, with the gradients of `twin(*inputs)`. Only the inputs are kept."""
     result: Tensor = _Recomputed.apply(kernel, twin, *inputs)  # type: ignore[no-untyped-call]
@@ -62,12 +63,13 @@ class _Recomputed(Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[2:]
-        inputs = [
-            x.detach().requires_grad_(n) for x, n in zip(ctx.saved_tensors, needs, strict=True)
+        inputs: list[Any] = [
+            x if x is None else x.detach().requires_grad_(needed)
+            for x, needed in zip(ctx.saved_tensors, needs, strict=True)
         ]
         with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
             output = ctx.twin(*inputs)
-        grads = iter(torch.autograd.grad(output, [x for x in inputs if x.requires_grad], grad))
+        grads = iter(torch.autograd.grad(output, list(compress(inputs, needs)), grad))
         return None, None, *(next(grads) if needed else None for needed in needs)
 
 

@@ -1,5 +1,9 @@
-"""Routing and the experts: the sampler's forward, and torch's grouped products backward."""
+"""The experts: the sampler's forward, and torch's grouped products backward.
 
+Stacks are [experts, outputs, inputs] here, which may be a transposed view of the parameter.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,93 +11,142 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 from torch.nn import functional
 
-from sampler_kernels.backends import Kernels
-from sampler_kernels.operands import Routing
-
-
-def route(
-    kernels: Kernels, x: Tensor, weight: Tensor, master: Tensor, routes: Tensor, renormalize: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """(logits, gates, experts). `master` decides the bits, and `weight` gets the gradient.
-
-    `routes` is [T, K] int16, with -1 where the router chooses.
-    """
-    with torch.no_grad():
-        slots = torch.zeros(len(x), dtype=torch.int32, device=x.device)
-        routing = kernels.route(x, master.float(), routes, slots, renormalize=renormalize)
-    chosen = routing.experts.long()
-    logits = functional.linear(x, weight.to(x.dtype)).float()
-    if renormalize:
-        gates = logits.gather(1, chosen).softmax(dim=1)
-    else:
-        gates = logits.softmax(dim=1).gather(1, chosen)
-    # The bracket is exactly zero, and carries the gradient.
-    return logits, routing.gates + (gates - gates.detach()), chosen
+from sampler_kernels import fp8
+from sampler_kernels.experts_ref import swiglu
+from sampler_kernels.operands import ExpertExtras, Routing
+from sampler_specs.spec import ModelSpec
+from trainer_bridge.exact.support import Setup
 
 
 def experts(
-    kernels: Kernels, x: Tensor, chosen: Tensor, gates: Tensor, gate_up: Tensor, down: Tensor
+    setup: Setup, x: Tensor, chosen: Tensor, gates: Tensor, *parameters: Tensor | None
 ) -> Tensor:
-    mixed: Tensor = _Experts.apply(kernels, x, chosen, gates, gate_up, down)  # type: ignore[no-untyped-call]
+    """`parameters` are the stacks gate_up and down, and their biases or None."""
+    mixed: Tensor = _Experts.apply(setup, x, chosen, gates, *parameters)  # type: ignore[no-untyped-call]
     return mixed
 
 
 class _Experts(Function):
-    """Keeps nothing that has a row per (token, expert) pair but the pairs' order."""
+    """Keeps no copy of a weight, and nothing that has a row per (token, expert) pair but the
+    pairs' order."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        kernels: Kernels,
-        x: Tensor,
-        chosen: Tensor,
-        gates: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
+        ctx: Any, setup: Setup, x: Tensor, chosen: Tensor, gates: Tensor, *parameters: Any
     ) -> Tensor:
+        spec = setup.spec
         # The lists are made here, not taken from the router, since replay may change its choice.
         ids, order = chosen.flatten().short().sort()
-        every = torch.arange(len(down) + 1, dtype=ids.dtype, device=x.device)
+        every = torch.arange(spec.num_experts + 1, dtype=ids.dtype, device=x.device)
         bounds = torch.searchsorted(ids, every, out_int32=True)
         # Each expert's list is a window on the sorted pairs; the kernel reads only its count.
         windows = functional.pad(order.int(), (0, len(x))).unfold(0, len(x), 1)
         pairs = windows.index_select(0, bounds[:-1])
         routing = Routing(chosen.int(), gates.contiguous(), bounds.diff(), pairs)
-        ctx.save_for_backward(x, gates, gate_up, down, order, bounds[1:].clone())
-        mix = kernels.moe.experts(x, routing, gate_up.to(x.dtype), down.to(x.dtype))
-        return kernels.combine(mix)
+        ctx.setup = setup
+        ctx.save_for_backward(x, chosen, gates, order, bounds[1:].clone(), *parameters)
+
+        narrow: list[Any] = [p if p is None else p.to(x.dtype) for p in parameters]
+        gate_up, down, gate_up_bias, down_bias = narrow
+        gate_up, down = _gates_first(spec, gate_up).contiguous(), down.contiguous()
+        if gate_up_bias is not None:
+            gate_up_bias = _gates_first(spec, gate_up_bias)
+        gate_up_scales = down_scales = None
+        if setup.fp8:
+            (gate_up, gate_up_scales), (down, down_scales) = map(fp8.quantize, (gate_up, down))
+        extras = ExpertExtras(
+            gate_up_bias, down_bias, gate_up_scales, down_scales,
+            spec.activation, spec.gates_scale_input,
+        )  # fmt: skip
+        return setup.kernels.combine(setup.kernels.moe.experts(x, routing, gate_up, down, extras))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, gates, gate_up, down, order, ends = ctx.saved_tensors
-        *_, needs_gate_up, needs_down = ctx.needs_input_grad
-        tokens, top_k = gates.shape
+        x, chosen, gates, order, ends, gate_up, down, gate_up_bias, down_bias = ctx.saved_tensors
+        needs_gate_up, needs_down, needs_gate_up_bias, needs_down_bias = ctx.needs_input_grad[4:]
+        spec, (tokens, top_k) = ctx.setup.spec, gates.shape
         owners = order // top_k
         unsort = torch.empty_like(order).scatter_(
             0, order, torch.arange(len(order), device=x.device)
         )
         shares = gates.flatten()[order, None].to(x.dtype)
+        on_input = spec.gates_scale_input
+
+        def as_used(stack: Tensor) -> Tensor:
+            """Gradients pass straight through quantization, and are taken at its result."""
+            stack = stack.to(x.dtype)
+            return fp8.dequantize(*fp8.quantize(stack), x.dtype) if ctx.setup.fp8 else stack
 
         def grouped(left: Tensor, right: Tensor) -> Tensor:
             return functional.grouped_mm(left, right, offs=ends)
 
-        gate_up, xs, grads = gate_up.to(x.dtype), x[owners], grad[owners]
-        gate, up = grouped(xs, gate_up.mT).chunk(2, dim=1)
-        active = functional.silu(gate)
-        inner = active * up
-        # Weighting the narrow inner rows, not the outputs, saves computing the outputs again.
-        d_inner = grouped(grads, down.to(x.dtype))
-        d_gates = (d_inner * inner).sum(dim=1, dtype=torch.float32)[unsort].view(tokens, top_k)
-        d_down = grouped(grads.T, inner.mul_(shares)) if needs_down else None
+        def stack_gradient(d_outputs: Tensor, inputs: Tensor) -> Tensor:
+            if spec.transposed_experts:  # In the parameter's own order, so that it is not copied.
+                return grouped(inputs.T, d_outputs).mT
+            return grouped(d_outputs.T, inputs)
+
+        gate_up, xs, grads = as_used(gate_up), x[owners], grad[owners]
+        if on_input:
+            xs *= shares
+        both = grouped(xs, gate_up.mT)
+        if gate_up_bias is not None:
+            both += gate_up_bias.to(x.dtype)[chosen.flatten()[order]]
+        inner, through_activation = _activate(spec, both)
+        d_inner = grouped(grads, as_used(down))
+        if not on_input:
+            # Weighting the narrow inner rows, not the outputs, saves computing the outputs again.
+            d_shares = (d_inner * inner).sum(dim=1, dtype=torch.float32)
+            inner *= shares
+            d_inner *= shares
+        d_down = stack_gradient(grads, inner) if needs_down else None
         del grads, inner
 
-        d_inner *= shares
-        d_both = d_inner.new_empty((len(order), gate_up.shape[1]))
+        d_both = through_activation(d_inner)
+        d_gate_up = stack_gradient(d_both, xs) if needs_gate_up else None
+        del xs, both, through_activation, d_inner
+        d_xs = grouped(d_both, gate_up)
+        if on_input:
+            d_shares = (d_xs * x[owners]).sum(dim=1, dtype=torch.float32)
+            d_xs *= shares
+        d_x = d_xs[unsort].view(tokens, top_k, -1).sum(dim=1)
+        d_gates = d_shares[unsort].view(tokens, top_k)
+
+        d_gate_up_bias = d_down_bias = None
+        if needs_gate_up_bias:
+            members = d_both.new_zeros((len(order), len(ends)))
+            d_gate_up_bias = members.scatter_(1, chosen.flatten()[order, None], 1).T @ d_both
+        if down_bias is not None:
+            d_gates += (grad @ down_bias.to(x.dtype).T).gather(1, chosen)
+        if needs_down_bias:
+            every_gate = gates.new_zeros((tokens, len(ends))).scatter_(1, chosen, gates)
+            d_down_bias = every_gate.to(x.dtype).T @ grad
+        return None, d_x, None, d_gates, d_gate_up, d_down, d_gate_up_bias, d_down_bias
+
+
+def _gates_first(spec: ModelSpec, tensor: Tensor) -> Tensor:
+    """Along the second axis."""
+    if not spec.interleaved_experts:
+        return tensor
+    return tensor.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
+def _activate(spec: ModelSpec, both: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The inner rows, and the map from their gradient, which it may overwrite, to `both`'s."""
+    if spec.activation or spec.interleaved_experts:
+        with torch.enable_grad():
+            inner = swiglu(_gates_first(spec, both.requires_grad_()), spec.activation)
+        return inner.detach(), lambda d_inner: torch.autograd.grad(inner, both, d_inner)[0]
+
+    gate, up = both.chunk(2, dim=1)
+    active = functional.silu(gate)
+
+    def backward(d_inner: Tensor) -> Tensor:
+        """Autograd would compute the halves apart, and then copy them together."""
+        d_both = torch.empty_like(both)
         d_gate, d_up = d_both.chunk(2, dim=1)
         torch.mul(d_inner, active, out=d_up)
         torch.ops.aten.silu_backward(d_inner.mul_(up), gate, grad_input=d_gate)
-        d_gate_up = grouped(d_both.T, xs) if needs_gate_up else None
-        del xs, gate, up, active, d_inner
-        d_x = grouped(d_both, gate_up)[unsort].view(tokens, top_k, -1).sum(dim=1)
-        return None, d_x, None, d_gates, d_gate_up, d_down
+        return d_both
+
+    return active * up, backward

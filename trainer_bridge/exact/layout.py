@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sampler_kernels.backends import AttentionBackend
 from sampler_kernels.operands import PAGE, AttentionBatch, Spans
-from trainer_bridge.exact.support import refusal
+from trainer_bridge.exact.flash import Sequences
+from trainer_bridge.exact.support import Setup, refusal
 
 
 class Layout:
@@ -15,17 +15,16 @@ class Layout:
     Not a dataclass, since FSDP2 would look inside one and cast its tensors.
     """
 
-    def __init__(
-        self,
-        lengths: np.ndarray,
-        backend: AttentionBackend,
-        heads: tuple[int, int],
-        cos_sin: Tensor,
-    ) -> None:
-        """`heads` is (query heads, KV heads); `cos_sin` has the model's device and dtype."""
+    def __init__(self, setup: Setup, lengths: np.ndarray, cos_sin: Tensor) -> None:
+        """`cos_sin` is on the model's device."""
+        spec = setup.spec
 
         def send(values: np.ndarray) -> Tensor:
             return torch.from_numpy(values.astype(np.int32)).to(cos_sin.device)
+
+        def cut_at(firsts: np.ndarray) -> Sequences:
+            bounds = np.append(np.flatnonzero(firsts), len(firsts))
+            return Sequences(np.diff(bounds).tolist(), send(bounds))
 
         bounds = np.cumsum([0, *lengths])
         pages = np.cumsum([0, *(-(-lengths // PAGE))])
@@ -33,14 +32,17 @@ class Layout:
         zeros = np.zeros_like(lengths)
         columns = zeros, lengths, pages[:-1], np.arange(pages[-1]), zeros
         spans = Spans(*(column.astype(np.int32) for column in columns))
-        work = backend.plan(spans, *heads, cos_sin.dtype)
+        work = setup.kernels.attention.plan(spans, spec.heads, spec.kv_heads, setup.dtype)
 
         self.batch = AttentionBatch(spans, send(positions), send(work))
         self.slots = send(np.repeat(pages[:-1] * PAGE, lengths) + positions)
         self.pages = int(pages[-1])
-        self.bounds = send(bounds)
-        self.lengths: list[int] = lengths.tolist()
         self.cos_sin = cos_sin
+        self.sequences = {
+            chunk: cut_at((positions % chunk if chunk else positions) == 0)
+            for chunk in {kind.chunk for kind in spec.attentions}
+        }
+        """By chunk size, or 0. To the backward pass a chunk is a sequence of its own."""
 
 
 def sequence_lengths(

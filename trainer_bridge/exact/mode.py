@@ -2,29 +2,33 @@
 
 from contextlib import ExitStack
 from copy import copy
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from sampler_kernels.backends import Kernels, UnsupportedError, select_kernels
+from sampler_kernels.backends import UnsupportedError, select_kernels
 from trainer_bridge.exact import modules
-from trainer_bridge.exact.support import check_model, language_model, refusal
+from trainer_bridge.exact.router import Router
+from trainer_bridge.exact.support import Setup, checked_spec, language_model, refusal
+
+_EXPERTS = "moe_sampler"
 
 
 def make_exact(
     model: nn.Module,
     *,
     dtype: torch.dtype | None = None,
+    expert_dtype: str | None = None,
     backend: Literal["triton", "torch"] = "triton",
 ) -> ExitStack:
     """Make `model` compute with the sampler's kernels until the result is closed or exited.
 
-    `dtype` is the sampler's; by default that of the weights, unless they are float32. The torch
-    `backend` runs anywhere, and is close to the sampler but not equal. Call this once the model
-    is on its device and sharded.
+    `dtype` is the sampler's; by default that of the weights, unless they are float32.
+    `expert_dtype` is its status's: "fp8" quantizes the experts as it does. The torch `backend`
+    runs anywhere, and is close to the sampler but not equal. Call this once the model is on its
+    device and sharded.
     """
     inner = language_model(model)
     if isinstance(inner.lm_head.forward, modules.Head):
@@ -32,13 +36,16 @@ def make_exact(
     for module in model.modules():
         if hasattr(module, "reshard"):  # FSDP2 then shows its full-precision parameters.
             module.reshard()  # type: ignore[operator]
-    check_model(inner)
+    spec = checked_spec(inner)
     weight = inner.lm_head.weight
     if dtype is None and weight.dtype == torch.float32:
         raise ValueError("the weights are float32, so pass the sampler's dtype to make_exact")
     dtype = dtype or weight.dtype
     if dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise refusal(f"dtype {dtype!r}")
+    dtype_name = str(dtype).removeprefix("torch.")
+    if expert_dtype and expert_dtype not in ("fp8", dtype_name):
+        raise ValueError(f"expert_dtype must be 'fp8' or {dtype_name!r}, not {expert_dtype!r}")
     if backend not in ("triton", "torch"):
         raise ValueError(f"backend must be 'triton' or 'torch', not {backend!r}")
     try:
@@ -47,11 +54,11 @@ def make_exact(
         raise refusal(f"a model on {weight.device}: {error.__cause__ or error}") from error
 
     with ExitStack() as undo:
-        _install(inner, kernels, dtype, undo)
+        _install(inner, Setup(spec, kernels, dtype, expert_dtype == "fp8"), undo)
         return undo.pop_all()
 
 
-def _install(model: Any, kernels: Kernels, dtype: torch.dtype, undo: ExitStack) -> None:
+def _install(model: Any, setup: Setup, undo: ExitStack) -> None:
     """Only instances change: other models of the same class or config stay as they are."""
 
     def replace(module: nn.Module, name: str, value: object) -> None:
@@ -61,22 +68,17 @@ def _install(model: Any, kernels: Kernels, dtype: torch.dtype, undo: ExitStack) 
             undo.callback(delattr, module, name)
         setattr(module, name, value)
 
-    implementation = f"moe_sampler_{kernels.moe_name}"
-    ALL_EXPERTS_FUNCTIONS.register(implementation, partial(modules.stacked_experts, kernels))
+    ALL_EXPERTS_FUNCTIONS.register(_EXPERTS, modules.stacked_experts)
     experts_config = copy(model.config)
-    experts_config._experts_implementation = implementation
+    experts_config._experts_implementation = _EXPERTS
 
     for name, module in model.model.named_modules():
-        kind = type(module).__name__
-        if kind.endswith("Experts"):
+        if type(module).__name__.endswith("Experts"):
             replace(module, "config", experts_config)
-        elif kind.endswith("TopKRouter"):
-            if "forward" in vars(module):
+            replace(module, "exact_setup", setup)
+        if forward := modules.forward_for(setup, module):
+            if isinstance(forward, Router) and "forward" in vars(module):
                 raise refusal(f"a replaced forward on {name}: enter replay_routes after make_exact")
-            replace(module, "forward", modules.Router(kernels, module))
-        for ending, forward in modules.FORWARDS.items():
-            if kind.endswith(ending):
-                replace(module, "forward", partial(forward, kernels, module))
-    replace(model.model, "forward", modules.Decoder(kernels, dtype, model.model))
-    scale = 1 / getattr(model.config, "logits_scaling", 1)
-    replace(model.lm_head, "forward", modules.Head(kernels, model.lm_head, scale))
+            replace(module, "forward", forward)
+    replace(model.model, "forward", modules.Decoder(setup, model.model))
+    replace(model.lm_head, "forward", modules.Head(setup, model.lm_head))

@@ -5,27 +5,28 @@ Decoder layers keep their forward: their sums and multipliers round as the sampl
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sampler_kernels.backends import Kernels
-from sampler_kernels.operands import HeadNorms
 from sampler_kernels.rope_table import rope_table
 from trainer_bridge.batching import Batch
 from trainer_bridge.exact import dense, experts, head
 from trainer_bridge.exact.attention import attend
 from trainer_bridge.exact.layout import Layout, sequence_lengths
-from trainer_bridge.exact.support import head_dim, refusal
+from trainer_bridge.exact.router import Llama4Router, Router
+from trainer_bridge.exact.support import Setup, refusal
 from trainer_bridge.exact.weights import merged, whole
 
 
 class Decoder:
     """Around the model's own forward: lays the batch out once, for every attention layer."""
 
-    def __init__(self, kernels: Kernels, dtype: torch.dtype, module: Any) -> None:
-        self.kernels, self.dtype, self.module, self.forward = kernels, dtype, module, module.forward
+    def __init__(self, setup: Setup, module: Any) -> None:
+        self.setup, self.module, self.forward = setup, module, module.forward
         self.cos_sin = torch.empty(0)
 
     def __call__(
@@ -43,92 +44,84 @@ class Decoder:
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("pass either input_ids or inputs_embeds")
         embeds = self.module.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        device, config = embeds.device, self.module.config
+        device, setup = embeds.device, self.setup
         if embeds.is_cuda and device.index != torch.cuda.current_device():
             raise refusal(f"{device} unless it is the current device: call torch.cuda.set_device")
 
         lengths = sequence_lengths(embeds.shape[:2], attention_mask, position_ids)
         if lengths.max() > len(self.cos_sin):
-            table = rope_table(config, head_dim(config), 2 * int(lengths.max()))
-            self.cos_sin = table.to(self.dtype).to(device)
-        heads = config.num_attention_heads, config.num_key_value_heads
+            table = rope_table(self.module.config, setup.spec.head_dim, 2 * int(lengths.max()))
+            self.cos_sin = table.to(setup.dtype).to(device)
         with torch.autocast(device.type, enabled=False):
             return self.forward(
-                inputs_embeds=embeds.to(self.dtype),
+                inputs_embeds=embeds.to(setup.dtype),
                 # transformers passes a 4-D mask on as it is, and so builds none of its own.
                 attention_mask=embeds.new_empty((0, 0, 0, 0), dtype=torch.bool),
                 use_cache=False,
-                layout=Layout(lengths, self.kernels.attention, heads, self.cos_sin),
+                layout=Layout(setup, lengths, self.cos_sin),
                 **options,
             )
 
 
 def attention(
-    kernels: Kernels, module: Any, hidden_states: Tensor, *_: Any, layout: Layout, **__: Any
+    setup: Setup, module: Any, hidden_states: Tensor, *_: Any, layout: Layout, **__: Any
 ) -> tuple[Tensor, None]:
     x, parts = hidden_states.flatten(0, 1), (module.q_proj, module.k_proj, module.v_proj)
-    if x.dtype != layout.cos_sin.dtype:
+    if x.dtype != setup.dtype:
         raise refusal(f"a wrapper, such as FSDP2's policy, that casts activations to {x.dtype}")
     weight = torch.cat([merged(part).to(x.dtype) for part in parts])
     bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
-    norms = None
-    if hasattr(module, "q_norm"):
-        q_gain, k_gain = (whole(n.weight).to(x.dtype) for n in (module.q_norm, module.k_norm))
-        norms = HeadNorms(q_gain, k_gain, module.q_norm.variance_epsilon)
-    qkv = dense.linear(kernels, x, weight, bias)
-    mixed = attend(kernels, layout, qkv, module.config.num_key_value_heads, norms, module.scaling)
+    qkv = dense.linear(setup.kernels, x, weight, bias)
+    names, kind = setup.spec.names, setup.spec.attention(module.layer_idx)
+
+    def parameter(name: str | None) -> Tensor | None:
+        path = (name or "").partition(".")[2]
+        return whole(attrgetter(path)(module)).to(x.dtype) if path else None
+
+    gains = (names.q_norm, names.k_norm) if kind.qk_norm in ("head", "all") else (None, None)
+    mixed = attend(setup, kind, layout, qkv, *map(parameter, (*gains, names.sinks)))
     return module.o_proj(mixed.reshape(*hidden_states.shape[:2], -1)), None
 
 
-def linear(kernels: Kernels, module: Any, x: Tensor) -> Tensor:
-    return dense.linear(kernels, x, merged(module), module.bias)
+def linear(setup: Setup, module: Any, x: Tensor) -> Tensor:
+    return dense.linear(setup.kernels, x, merged(module), module.bias)
 
 
-def norm(kernels: Kernels, module: Any, hidden_states: Tensor) -> Tensor:
-    return dense.norm(kernels, hidden_states, whole(module.weight), module.variance_epsilon)
+def norm(setup: Setup, module: Any, hidden_states: Tensor) -> Tensor:
+    return dense.norm(setup.kernels, hidden_states, whole(module.weight), setup.spec.norm_eps)
 
 
-def mlp(kernels: Kernels, module: Any, x: Tensor) -> Any:
+def mlp(setup: Setup, module: Any, x: Tensor) -> Any:
     gate_up = torch.cat([merged(p).to(x.dtype) for p in (module.gate_proj, module.up_proj)])
-    return module.down_proj(dense.gated_linear(kernels, x, gate_up))
+    return module.down_proj(dense.gated_linear(setup.kernels, x, gate_up))
 
 
 def stacked_experts(
-    kernels: Kernels, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
+    """transformers' registry is global, so the setup is on the module."""
+    setup: Setup = module.exact_setup
     if top_k_weights.dtype != torch.float32:
         raise refusal("FSDP2 narrowing the gates: shard experts with cast_forward_inputs=False")
-    weights = whole(module.gate_up_proj), whole(module.down_proj)
-    return experts.experts(kernels, hidden_states, top_k_index, top_k_weights, *weights)
+    stacks = [whole(module.gate_up_proj), whole(module.down_proj)]
+    if setup.spec.transposed_experts:
+        stacks = [stack.mT for stack in stacks]
+    biases = (getattr(module, f"{name}_proj_bias", None) for name in ("gate_up", "down"))
+    return experts.experts(setup, hidden_states, top_k_index, top_k_weights, *stacks, *biases)
 
 
-def granite_block(kernels: Kernels, module: Any, layer_input: Tensor) -> Any:
+def granite_block(setup: Setup, module: Any, layer_input: Tensor) -> Any:
     """Older transformers reads Granite's router results in reverse."""
     x = layer_input.flatten(0, 1)
     _, gates, chosen = module.router(x)
     return module.experts(x, chosen, gates).view(layer_input.shape)
 
 
-class Router:
-    takes_experts = True
-    """Tells `replay_routes` to pass its routes in, so that their gates are the sampler's too."""
-
-    def __init__(self, kernels: Kernels, module: Any) -> None:
-        self.kernels, self.module, self.master = kernels, module, module.weight
-
-    def __call__(self, hidden_states: Tensor, forced: Tensor | None = None) -> tuple[Tensor, ...]:
-        module, x = self.module, hidden_states.flatten(0, -2)
-        weight = master = whole(module.weight)
-        # FSDP2 narrows what it gathers, but the sampler routes with the float32 master.
-        if weight.itemsize < self.master.itemsize:
-            if not hasattr(self.master, "full_tensor"):
-                raise refusal("a router narrowed after make_exact: call it after fully_shard")
-            master = self.master.detach().full_tensor().to(x.device)
-        routes = torch.full((len(x), module.top_k), -1, dtype=torch.int16, device=x.device)
-        if forced is not None:
-            routes.copy_(forced)
-        renormalize = getattr(module, "norm_topk_prob", True)
-        return experts.route(self.kernels, x, weight, master, routes, renormalize)
+def llama4_block(setup: Setup, module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """transformers sends every token through every expert, mostly as zeros."""
+    x = hidden_states.flatten(0, 1)
+    gates, logits, chosen = module.router(x)
+    return module.experts(x, chosen, gates) + module.shared_expert(x), logits
 
 
 @dataclass
@@ -141,8 +134,8 @@ class Request:
 class Head:
     """Gives float32 logits or, while `request` is set, that batch's log-probabilities."""
 
-    def __init__(self, kernels: Kernels, module: Any, scale: float) -> None:
-        self.kernels, self.module, self.scale = kernels, module, scale
+    def __init__(self, setup: Setup, module: Any) -> None:
+        self.kernels, self.module, self.scale = setup.kernels, module, setup.spec.logit_scale
         self.request: Request | None = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -157,10 +150,24 @@ class Head:
         return logprobs / self.scale  # The model goes on to scale what it takes for logits.
 
 
-FORWARDS: dict[str, Callable[..., Any]] = {
+def forward_for(setup: Setup, module: Any) -> Callable[..., Any] | None:
+    """None for a module that keeps its own."""
+    kind = type(module).__name__
+    if kind.endswith(("Router", "HunYuanMoEV1Gate")):
+        return (Llama4Router if kind.endswith("Llama4Router") else Router)(setup, module)
+    if kind.endswith("Llama4TextExperts"):  # The others use transformers' experts interface.
+        return partial(stacked_experts, module)
+    if kind.endswith("GptOssMLP"):  # Despite its name, a router and experts.
+        return None
+    forward = next((f for ending, f in _FORWARDS.items() if kind.endswith(ending)), None)
+    return forward and partial(forward, setup, module)
+
+
+_FORWARDS: dict[str, Callable[..., Any]] = {
     "Attention": attention,
     "GraniteMoeMoE": granite_block,
     "Linear": linear,
+    "Llama4TextMoe": llama4_block,
     "MLP": mlp,
     "RMSNorm": norm,
 }

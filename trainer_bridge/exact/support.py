@@ -1,13 +1,26 @@
 """Which models exact mode takes. Whatever would change a bit unseen is refused by name."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from sampler_kernels.attention_plan import MAX_GROUP
+from sampler_kernels.backends import Kernels
+from sampler_specs.reading import read_spec
+from sampler_specs.spec import ModelSpec
 
-FAMILIES = ("granitemoe", "llama", "mixtral", "olmoe", "qwen2_moe", "qwen3", "qwen3_moe")
+
+@dataclass(frozen=True)
+class Setup:
+    """What the sampler computes, and with what."""
+
+    spec: ModelSpec
+    kernels: Kernels
+    dtype: torch.dtype
+    fp8: bool
 
 
 def refusal(cause: str) -> ValueError:
@@ -28,8 +41,10 @@ def language_model(model: nn.Module) -> Any:
     return found
 
 
-def check_model(model: Any) -> None:
-    _check_config(model.config)
+def checked_spec(model: Any) -> ModelSpec:
+    spec = read_spec(model.config)
+    _check_trainable(spec, model.config)
+    package = type(model.config).__module__.rpartition(".")[0]
     for name, module in model.named_modules():
         if hasattr(module, "modules_to_save"):
             raise refusal(f"PEFT's modules_to_save, on {name}")
@@ -37,20 +52,19 @@ def check_model(model: Any) -> None:
             _check_adapter(name, module)
         # FSDP2 swaps a module's class for a subclass.
         kind = next(c for c in type(module).__mro__ if not c.__name__.startswith("FSDP"))
-        own = kind.__module__.startswith(f"transformers.models.{model.config.model_type}.")
+        own = kind.__module__.startswith(f"{package}.")
         if list(module.parameters(False)) and not (own or kind in (nn.Linear, nn.Embedding)):
             raise refusal(f"{name}, which is a {kind.__name__}")
     if len(devices := {str(weight.device) for weight in model.parameters()}) > 1:
         raise refusal(f"a model that is spread over {', '.join(sorted(devices))}")
-
-
-def head_dim(config: Any) -> int:
-    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+    return spec
 
 
 def _check_adapter(name: str, layer: Any) -> None:
     if not (hasattr(layer, "lora_A") and type(layer).__name__ == "Linear"):
         raise refusal(f"the adapter on {name}, only LoRA on linear layers")
+    if hasattr(layer.base_layer, "top_k"):
+        raise refusal(f"the adapter on {name}, which is a router")
     unsupported = {
         "a variant such as DoRA": layer.lora_variant,
         "lora_bias": any(layer.lora_bias.values()),
@@ -62,29 +76,17 @@ def _check_adapter(name: str, layer: Any) -> None:
             raise refusal(f"LoRA with {feature}, on {name}")
 
 
-def _check_config(config: Any) -> None:
-    if config.model_type not in FAMILIES:
-        raise refusal(f"model_type {config.model_type!r}, only {', '.join(FAMILIES)}")
-    rope = config.rope_parameters
-    layer_types = set(getattr(config, "layer_types", None) or ())
+def _check_trainable(spec: ModelSpec, config: Any) -> None:
+    """What the sampler takes, but the backward pass or training mode would not."""
     settings: dict[str, tuple[Any, Any]] = {
-        "hidden_act": (config.hidden_act, ["silu", "swish"]),
-        "rope_type": (rope.get("rope_type", "default"), ["default", "linear", "llama3", "yarn"]),
-        "partial_rotary_factor": (rope.get("partial_rotary_factor"), [None, 1]),
-        "layer_types": (layer_types, [set(), {"full_attention"}]),
         # torch's attention and grouped products need rows of whole 16-byte words.
-        "head_dim": (head_dim(config), range(8, 129, 8)),
-        "query heads per KV head": (
-            config.num_attention_heads // config.num_key_value_heads,
-            range(MAX_GROUP + 1),
-        ),
+        "head_dim": (spec.head_dim, range(8, 129, 8)),
+        "query heads per KV head": (spec.heads // spec.kv_heads, range(MAX_GROUP + 1)),
     }
     for name in ("hidden_size", "intermediate_size", "moe_intermediate_size"):
         size = getattr(config, name, 0)
         settings[name] = (size, [size - size % 8])
-    off = ["quantization_config", "mlp_bias", "clip_qkv", "attention_dropout"]
-    # Where a config lists its layers, the list says whether the window is used.
-    for name in [*off, "router_jitter_noise", *([] if layer_types else ["sliding_window"])]:
+    for name in ("attention_dropout", "router_jitter_noise"):
         settings[name] = (getattr(config, name, None), [None, 0])
     for name, (value, supported) in settings.items():
         if value not in supported:
