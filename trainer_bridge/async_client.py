@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import grpc
+from google.protobuf.message import Message
 
 from sampler_protos import channels, codec
 from sampler_protos.errors import SamplerError, sampler_errors
@@ -13,7 +15,16 @@ from sampler_protos.types import Rollout, Score, Status
 from sampler_protos.v1 import sampler_pb2 as pb
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
 from trainer_bridge import calls
-from trainer_bridge.client import BlockingChannel
+from trainer_bridge.client import read_scores
+from trainer_bridge.connection import (
+    CONTROL_SECONDS,
+    POLL_SECONDS,
+    BlockingChannel,
+    Connection,
+    Readiness,
+    connection,
+)
+from trainer_bridge.signatures import takes
 
 if TYPE_CHECKING:
     from trainer_bridge.sync import Source, SyncOptions, SyncReport
@@ -22,8 +33,8 @@ if TYPE_CHECKING:
 class AsyncSamplerClient:
     """`SamplerClient` for one asyncio event loop. Cancelling a task frees its work."""
 
-    @calls.takes(calls.connection)
-    def __init__(self, connection: calls.Connection) -> None:
+    @takes(connection)
+    def __init__(self, connection: Connection) -> None:
         """`async with` waits until the server has loaded its model."""
         self._connection = connection
         self._blocking = BlockingChannel(connection.endpoint)
@@ -33,7 +44,7 @@ class AsyncSamplerClient:
 
     async def __aenter__(self) -> Self:
         try:
-            await self._wait(calls.Readiness(self._connection))
+            await self._wait(Readiness(self._connection))
         except BaseException:
             await self.close()
             raise
@@ -48,35 +59,39 @@ class AsyncSamplerClient:
         if self._channel and not channels.is_forked():
             await self._channel.close()
 
-    @calls.takes(calls.generation)
+    @takes(calls.generation)
     async def generate(self, call: calls.Generation) -> list[list[Rollout]]:
         """Returns one list of `n` rollouts per prompt, in order."""
         return await self._groups(call)
 
-    @calls.takes(calls.generation)
+    @takes(calls.generation)
     def stream(self, call: calls.Generation) -> AsyncGenerator[Rollout, None]:
         """Yields each rollout as it ends. Closing it cancels the rest."""
         return self._rollouts(call)
 
-    @calls.takes(calls.resumption)
+    @takes(calls.resumption)
     async def resume(self, call: calls.Resumption) -> list[Rollout]:
         """Returns `rollouts`, with the aborted ones continued from where they stopped."""
         return call.joined(await self._groups(call.generation))
 
-    @calls.takes(calls.scoring)
+    @takes(calls.scoring)
     async def score(self, call: calls.Scoring) -> list[Score]:
         """Returns the log-probabilities and routes of each sequence, in order."""
-        reader = codec.ScoreReader()
-        with self._call("Score", iter(call.requests), call.timeout) as responses:
-            async for response in responses:
-                reader.read(response)
-        return reader.scores()
+        # grpc.aio reports INTERNAL in place of a refusal that crosses one of its writes. The thread
+        # is this call's own, since in a pool long calls would keep short ones waiting.
+        responses = self._blocking.stub().Score(iter(call.requests), timeout=call.timeout)
+        thread = ThreadPoolExecutor(1)
+        try:
+            return await asyncio.wrap_future(thread.submit(read_scores, responses))
+        finally:
+            responses.cancel()
+            thread.shutdown(wait=False)
 
-    async def status(self, *, timeout: float | None = calls.CONTROL_SECONDS) -> Status:
+    async def status(self, *, timeout: float | None = CONTROL_SECONDS) -> Status:
         with self._call("Status", pb.StatusRequest(), timeout) as response:
             return codec.read_status(await response)
 
-    async def abort(self, *, timeout: float | None = calls.CONTROL_SECONDS) -> int:
+    async def abort(self, *, timeout: float | None = CONTROL_SECONDS) -> int:
         """Ends the rollouts of all clients, whose calls return what they have. Returns how many."""
         with self._call("Abort", pb.AbortRequest(), timeout) as response:
             return int((await response).aborted)
@@ -98,7 +113,7 @@ class AsyncSamplerClient:
         """Has the server take its GPU memory back."""
         await asyncio.to_thread(lambda: self._blocking.sender().wake(**options))
 
-    async def _wait(self, readiness: calls.Readiness) -> None:
+    async def _wait(self, readiness: Readiness) -> None:
         while True:
             try:
                 state = (await self.status(timeout=readiness.timeout)).state
@@ -107,7 +122,7 @@ class AsyncSamplerClient:
             else:
                 if readiness.is_ready(state):
                     return
-            await asyncio.sleep(calls.POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _groups(self, call: calls.Generation) -> list[list[Rollout]]:
         return call.groups([rollout async for rollout in self._rollouts(call)])
@@ -120,7 +135,8 @@ class AsyncSamplerClient:
                     yield rollout
 
     @contextmanager
-    def _call(self, method: str, request: Any, timeout: float | None) -> Iterator[Any]:
+    def _call(self, method: str, request: Message, timeout: float | None) -> Iterator[Any]:
+        """For calls of one request: see `score`."""
         self._blocking.check()
         endpoint = self._connection.endpoint
         if self._channel is None:

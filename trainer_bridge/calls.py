@@ -1,118 +1,19 @@
 """What each call sends and what it makes of the replies, for both clients. No I/O."""
 
-import functools
-import inspect
 import math
-import os
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
-import grpc
 import numpy as np
 
 from sampler_protos import codec
-from sampler_protos.channels import MAX_MESSAGE_BYTES, TOKEN_VARIABLE, Endpoint
-from sampler_protos.errors import SamplerError, invalid
+from sampler_protos.channels import MAX_MESSAGE_BYTES
+from sampler_protos.errors import invalid
 from sampler_protos.types import Rollout
 from sampler_protos.v1 import sampler_pb2 as pb
 from trainer_bridge import arguments
 from trainer_bridge.arguments import Integers, Prompt
-
-CONTROL_SECONDS = 60.0
-"""The default deadline of `status` and `abort`."""
-POLL_SECONDS = 0.1
-
-Arguments = ParamSpec("Arguments")
-Call = TypeVar("Call")
-Client = TypeVar("Client")
-Result = TypeVar("Result")
-
-
-def takes(
-    build: Callable[Arguments, Call],
-) -> Callable[[Callable[[Client, Call], Result]], Callable[Concatenate[Client, Arguments], Result]]:
-    """Gives a method the arguments of `build`, and passes it what `build` makes of them."""
-
-    def decorate(method: Callable[[Client, Call], Result]) -> Any:
-        @functools.wraps(method)
-        def wrapper(self: Client, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            return method(self, build(*args, **kwargs))
-
-        signature = inspect.signature(method)
-        parameters = [signature.parameters["self"], *inspect.signature(build).parameters.values()]
-        vars(wrapper)["__signature__"] = signature.replace(parameters=parameters)
-        wrapper.__doc__ = f"{method.__doc__}\n\n{inspect.getdoc(build)}"
-        return wrapper
-
-    return decorate
-
-
-@dataclass(frozen=True)
-class Connection:
-    endpoint: Endpoint
-    timeout: float
-    wait_for_model: bool
-
-
-def connection(
-    address: str = "127.0.0.1:50051",
-    *,
-    token: str | None = None,
-    tls: bool = False,
-    tls_ca: str | os.PathLike[str] | None = None,
-    connect_timeout: float = 60.0,
-    wait_for_model: bool = True,
-) -> Connection:
-    """`token` defaults to $MOE_SAMPLER_TOKEN. `tls` trusts the public authorities, and `tls_ca`
-    those in a PEM file. `connect_timeout` is how long the server may stay out of reach; one that
-    reports that it is loading is waited for, unless `wait_for_model` is false.
-    """
-    try:
-        roots = None if tls_ca is None else Path(tls_ca).read_bytes()
-    except OSError as error:
-        raise invalid(f"cannot read tls_ca: {error}") from None
-    if roots is not None and b"-----BEGIN" not in roots:
-        raise invalid(f"tls_ca {tls_ca} is not a PEM file")
-    if "://" in arguments.text("address", address) and address.startswith(("http", "grpc")):
-        raise invalid(f"the address must be HOST:PORT, not {address}")
-    if token is None:
-        token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
-    tls = tls or roots is not None
-    endpoint = Endpoint(address=address, token=token, tls=tls, root_certificates=roots)
-    return Connection(endpoint, connect_timeout, wait_for_model)
-
-
-class Readiness:
-    """Decides, from one status call after another, whether to go on waiting for a server."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._last_heard = time.monotonic()
-
-    @property
-    def timeout(self) -> float:
-        return max(1.0, self._last_heard + self._connection.timeout - time.monotonic())
-
-    def is_ready(self, state: str) -> bool:
-        self._last_heard = time.monotonic()
-        return state != "loading" or not self._connection.wait_for_model
-
-    def tolerate(self, error: SamplerError) -> None:
-        """Raises unless waiting may cure `error`."""
-        if error.code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-            raise error
-        waited = time.monotonic() - self._last_heard
-        # gRPC reports a refused certificate with the same code as a closed port.
-        if waited >= self._connection.timeout or "ssl" in error.message.lower():
-            endpoint = self._connection.endpoint
-            raise SamplerError(
-                grpc.StatusCode.UNAVAILABLE,
-                f"no sampler answers at {endpoint.address} {'with' if endpoint.tls else 'without'} "
-                f"TLS after {waited:.0f} s: {error.message}",
-            )
 
 
 @dataclass(frozen=True)

@@ -173,23 +173,17 @@ class RolloutReader:
         return np.concatenate(rows, out=routes.reshape(sum(map(len, rows)), *rows[0].shape[1:]))
 
 
-class ScoreReader:
-    """Collects the responses of one Score call."""
-
-    def __init__(self) -> None:
-        self._pending: list[pb.Score] = []
-        self._scores: dict[int, Score] = {}
-
-    def read(self, response: pb.ScoreResponse) -> None:
-        for joined in join(self._pending, response.parts):
-            self._scores[joined.parts[0].index] = Score(
-                logprobs=joined.array("logprobs", "<f4"),
-                routes=joined.routes().astype(np.int16),
-                versions=joined.array("versions", "<i8"),
-            )
-
-    def scores(self) -> list[Score]:
-        return [self._scores[index] for index in range(len(self._scores))]
+def read_scores(responses: Iterable[pb.ScoreResponse]) -> list[Score]:
+    """The results of one Score call, in the order of its sequences."""
+    scores = {
+        joined.parts[0].index: Score(
+            logprobs=joined.array("logprobs", "<f4"),
+            routes=joined.routes().astype(np.int16),
+            versions=joined.array("versions", "<i8"),
+        )
+        for joined in join([], (part for response in responses for part in response.parts))
+    }
+    return [scores[index] for index in range(len(scores))]
 
 
 def read_status(response: pb.StatusResponse) -> Status:

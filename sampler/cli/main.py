@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from sampler.errors import StartupError
+from sampler.placement.records import PlacementError
 from sampler_protos.errors import SamplerError
 
 # Each is a module here, with `add_arguments(parser)` and `run(args)`; its docstring is its help.
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.getLogger("sampler").setLevel(logging.INFO)
     try:
         return int(args.run(args))
-    except (StartupError, SamplerError) as error:
+    except (StartupError, PlacementError, SamplerError) as error:
         print(f"moe-sampler {args.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

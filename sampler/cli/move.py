@@ -23,21 +23,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not (args.plan or args.save):
         raise invalid("give --plan, --save or both")
-    with calls.checked_files():
-        plan = files.read_plan(args.plan) if args.plan else None
+    plan = files.read_plan(args.plan) if args.plan else None
+    if args.save:
+        files.check_output(args.save, *filter(None, [args.plan]))
+    with calls.placement_service(args) as service:
+        live = service.GetPlan(pb.GetPlanRequest(), timeout=calls.WAIT_SECONDS)
+        ids = np.array(live.rank_of_expert, np.int64).reshape(live.layers, -1)
         if args.save:
-            files.check_output(args.save, *filter(None, [args.plan]))
-        with calls.placement_service(args) as service:
-            live = service.GetPlan(pb.GetPlanRequest(), timeout=calls.WAIT_SECONDS)
-            ids = np.array(live.rank_of_expert, np.int64).reshape(live.layers, -1)
-            if args.save:
-                saved = Plan(device_of_expert=ids, num_devices=live.ranks, model=live.model)
-                files.write_plan(args.save, saved)
-                print(f"Wrote {args.save}.")
-            if plan:
-                layers, experts = ids.shape
-                plan.check(layers=layers, experts=experts, devices=live.ranks, model=live.model)
-                live.rank_of_expert[:] = plan.device_of_expert.ravel().tolist()
-                reply = service.Move(live, timeout=calls.WAIT_SECONDS)
-                print(f"Moved {reply.moved} experts in a pause of {reply.paused_seconds:.3f} s.")
+            saved = Plan(device_of_expert=ids, num_devices=live.ranks, model=live.model)
+            files.write_plan(args.save, saved)
+            print(f"Wrote {args.save}.")
+        if plan:
+            layers, experts = ids.shape
+            plan.check(layers=layers, experts=experts, devices=live.ranks, model=live.model)
+            live.rank_of_expert[:] = plan.device_of_expert.ravel().tolist()
+            reply = service.Move(live, timeout=calls.WAIT_SECONDS)
+            print(f"Moved {reply.moved} experts in a pause of {reply.paused_seconds:.3f} s.")
     return 0

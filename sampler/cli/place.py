@@ -4,6 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
+from sampler.placement import baselines, files
+from sampler.placement.cost import cost, overrun
+from sampler.placement.search import search
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -23,28 +27,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sampler.placement import baselines, files
-    from sampler.placement.cost import cost, overrun
-    from sampler.placement.records import PlacementError
-    from sampler.placement.search import search
-
-    try:
-        files.check_output(args.out, args.trace, args.profile)
-        trace, profile = files.read_trace(args.trace), files.read_profile(args.profile)
-        start = files.read_plan(args.start) if args.start else baselines.linear(trace, profile)
-        plan = search(
-            trace,
-            profile,
-            seed=args.seed,
-            starts=args.starts,
-            max_steps=args.max_steps,
-            start=start,
-            move_microseconds=args.move_microseconds,
-        )
-        files.write_plan(args.out, plan)
-    except PlacementError as error:
-        print(f"moe-sampler place: {error}", file=sys.stderr)
-        return 1
+    files.check_output(args.out, args.trace, args.profile)
+    trace, profile = files.read_trace(args.trace), files.read_profile(args.profile)
+    start = files.read_plan(args.start) if args.start else baselines.linear(trace, profile)
+    plan = search(
+        trace,
+        profile,
+        seed=args.seed,
+        starts=args.starts,
+        max_steps=args.max_steps,
+        start=start,
+        move_microseconds=args.move_microseconds,
+    )
+    files.write_plan(args.out, plan)
 
     if warning := overrun(trace, profile, start, plan):
         print(warning, file=sys.stderr)

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 import grpc
 
 from sampler.cli.connect import connect
-from sampler.placement.records import PlacementError
 from sampler.serving.access import read_token
 from sampler_protos.channels import open_channel
-from sampler_protos.errors import SamplerError, invalid, sampler_errors
+from sampler_protos.errors import SamplerError, sampler_errors
 from sampler_protos.v1.placement_pb2_grpc import PlacementStub
-from trainer_bridge.calls import connection
+from trainer_bridge.connection import connection
 
 WAIT_SECONDS = 1800
 """How long a call may queue behind a weight update."""
@@ -31,14 +30,6 @@ def placement_service(args: argparse.Namespace) -> Iterator[PlacementStub]:
         if error.code != grpc.StatusCode.UNIMPLEMENTED:
             raise
         raise SamplerError(error.code, "this takes a single server, not a fleet") from None
-
-
-@contextmanager
-def checked_files() -> Iterator[None]:
-    try:
-        yield
-    except PlacementError as error:
-        raise invalid(str(error)) from None
 
 
 def count(text: str) -> int:

@@ -28,18 +28,15 @@ def run(args: argparse.Namespace) -> int:
     request = pb.ProfileRequest(
         tokens=args.tokens, max_experts=args.max_experts, seconds=args.seconds
     )
-    with calls.checked_files():
-        files.check_output(args.out)
-        with calls.placement_service(args) as service:
-            reply = service.Profile(request, timeout=calls.WAIT_SECONDS)
-        devices = tuple(
-            Device(name=d.name, max_experts=d.max_experts, microseconds=tuple(d.microseconds))
-            for d in reply.devices
-        )
-        profile = Profile(
-            tile=reply.tile, load=tuple(reply.load), devices=devices, model=reply.model
-        )
-        files.write_profile(args.out, profile)
+    files.check_output(args.out)
+    with calls.placement_service(args) as service:
+        reply = service.Profile(request, timeout=calls.WAIT_SECONDS)
+    devices = tuple(
+        Device(name=d.name, max_experts=d.max_experts, microseconds=tuple(d.microseconds))
+        for d in reply.devices
+    )
+    profile = Profile(tile=reply.tile, load=tuple(reply.load), devices=devices, model=reply.model)
+    files.write_profile(args.out, profile)
     print(f"Wrote {args.out}: tile {profile.tile}, loads up to {profile.load[-1]}.")
     for device in devices:
         print(f"{device.name}: {device.microseconds[-1]:.0f} microseconds at the largest load")

@@ -1,8 +1,10 @@
 """Explain a placement plan in one self-contained HTML page."""
 
 import argparse
-import sys
 from pathlib import Path
+
+from sampler.placement import baselines, files
+from sampler.placement.report import render
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,18 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sampler.placement import baselines, files
-    from sampler.placement.records import PlacementError
-    from sampler.placement.report import render
-
-    try:
-        files.check_output(args.out, args.trace, args.profile, args.plan, args.before or args.plan)
-        trace, profile = files.read_trace(args.trace), files.read_profile(args.profile)
-        before = files.read_plan(args.before) if args.before else baselines.linear(trace, profile)
-        page = render(trace, profile, before, files.read_plan(args.plan))
-        files.write_whole(args.out, page.encode(errors="replace"))
-    except PlacementError as error:
-        print(f"moe-sampler report: {error}", file=sys.stderr)
-        return 1
+    files.check_output(args.out, args.trace, args.profile, args.plan, args.before or args.plan)
+    trace, profile = files.read_trace(args.trace), files.read_profile(args.profile)
+    before = files.read_plan(args.before) if args.before else baselines.linear(trace, profile)
+    page = render(trace, profile, before, files.read_plan(args.plan))
+    files.write_whole(args.out, page.encode(errors="replace"))
     print(f"Wrote {args.out}")
     return 0

@@ -23,11 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     request = pb.TraceRequest(steps=args.steps, seconds=args.seconds, max_tokens=args.max_tokens)
-    with calls.checked_files():
-        files.check_output(args.out)
-        with calls.placement_service(args) as service:
-            reply = service.Trace(request, timeout=args.seconds + calls.WAIT_SECONDS)
-        counts = np.frombuffer(reply.counts, "<i4").reshape(-1, reply.layers, reply.experts)
-        files.write_trace(args.out, Trace(counts=counts.astype(np.int64), model=reply.model))
+    files.check_output(args.out)
+    with calls.placement_service(args) as service:
+        reply = service.Trace(request, timeout=args.seconds + calls.WAIT_SECONDS)
+    counts = np.frombuffer(reply.counts, "<i4").reshape(-1, reply.layers, reply.experts)
+    files.write_trace(args.out, Trace(counts=counts.astype(np.int64), model=reply.model))
     print(f"Wrote {args.out}: {len(counts)} of {args.steps} steps.")
     return 0

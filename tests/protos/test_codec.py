@@ -15,9 +15,8 @@ def test_the_last_expert_survives_and_differs_from_padding(experts, width):
         routes = np.array([[[experts - 1, other]]], np.int16)
         shape, data = codec.pack_routes(routes)
         assert shape.bytes_per_id == expected_width
-        reader = codec.ScoreReader()
-        reader.read(pb.ScoreResponse(parts=[pb.Score(route_shape=shape, routes=data)]))
-        [score] = reader.scores()
+        part = pb.Score(route_shape=shape, routes=data)
+        [score] = codec.read_scores([pb.ScoreResponse(parts=[part])])
         assert score.routes.dtype == np.int16
         assert score.routes.tolist() == [[[experts - 1, other]]]
         assert torch.arange(experts)[torch.from_numpy(score.routes).long()][0, 0, 0] == experts - 1

@@ -97,6 +97,37 @@ def test_the_async_client_mirrors_every_call(chatty):
     asyncio.run(run())
 
 
+def test_an_async_score_gives_the_refusal_that_crossed_its_writes(chatty):
+    async def run():
+        async with AsyncSamplerClient(chatty.server.address) as client:
+            for _ in range(20):
+                with refused("INVALID_ARGUMENT", "sequence 0: 9000 tokens"):
+                    await client.score([[5] * 9000] + [PROMPT] * 200)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("way", ["cancel", "close"])
+def test_an_async_score_that_ends_early_frees_its_work(chatty, way):
+    async def run():
+        async with AsyncSamplerClient(chatty.server.address) as client:
+            scoring = asyncio.create_task(client.score([[5] * 2000] * 1000))
+            while not (await client.status()).running:
+                await asyncio.sleep(0.01)
+            if way == "cancel":
+                scoring.cancel()
+                await asyncio.to_thread(wait_until_idle, chatty.client)
+            else:
+                await client.close()
+                with refused("CANCELLED"):
+                    await scoring
+
+    before = chatty.client.status().computed_tokens
+    asyncio.run(run())
+    wait_until_idle(chatty.client)
+    assert chatty.client.status().computed_tokens - before < 1_000_000
+
+
 def test_an_unreachable_server_is_named():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
