@@ -9,70 +9,22 @@ import argparse
 import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
+from benchmarks.servers import VOCAB_SIZE, serving, tiny_model
 from benchmarks.workloads import long_tailed
 from trainer_bridge import SamplerClient
 
 PACED = (sys.executable, "-m", "benchmarks.fleet", "paced")
 """Takes the arguments of `moe-sampler`. $STEP_MS lists the replicas' step times; a lone server
 takes the last."""
-VOCAB_SIZE = 256
 SAMPLES = 4
-
-
-def tiny_model(seed: int = 0, positions: int = 2048) -> Any:
-    """A Qwen3 MoE in which every weight moves the output."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model(
-        "qwen3_moe",
-        vocab_size=VOCAB_SIZE,
-        hidden_size=64,
-        moe_intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=16,
-        num_experts=4,
-        num_experts_per_tok=2,
-        max_position_embeddings=positions,
-    )
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    generator = torch.Generator().manual_seed(seed)
-    for name, weight in model.state_dict().items():
-        mean, std = (1, 0.2) if "norm" in name else (0, weight.shape[-1] ** -0.5)
-        weight.normal_(mean, std, generator=generator)
-    return model
-
-
-@contextmanager
-def serving(
-    folder: str, *flags: object, command: Sequence[str] = (), **variables: str
-) -> Iterator[tuple[str, int]]:
-    """A server on loopback and on the CPU: its address and its process id."""
-    arguments = ["serve", folder, "--port", 0, "--device", "cpu", "--log-interval", 0, *flags]
-    with subprocess.Popen(
-        [*(command or (sys.executable, "-m", "sampler.cli")), *map(str, arguments)],
-        stdout=subprocess.PIPE,
-        text=True,
-        env={"OMP_NUM_THREADS": "1", **os.environ, **variables},
-    ) as process:
-        try:
-            assert process.stdout
-            if not (announcement := process.stdout.readline()):
-                raise SystemExit("The server did not start")
-            yield announcement.split()[-1], process.pid
-        finally:
-            process.terminate()
 
 
 def pace(replica: int) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.fleet import serving
+from benchmarks.servers import serving
 from benchmarks.workloads import long_tailed
 from trainer_bridge import SamplerClient
 

@@ -26,7 +26,7 @@ import psutil
 import torch
 from numpy.typing import NDArray
 
-from benchmarks.fleet import VOCAB_SIZE, serving, tiny_model
+from benchmarks.servers import VOCAB_SIZE, serving, tiny_model
 from trainer_bridge import AsyncSamplerClient, Rollout, SamplerClient, SamplerError
 
 MODELS = 5
@@ -178,7 +178,7 @@ class Soak:
         shapes = {name: tuple(value.shape) for name, value in self._models[0].state_dict().items()}
         # Forks of a process that has imported torch but opened no channel start at once.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["benchmarks.fleet", "trainer_bridge.sync"])
+        context.set_forkserver_preload(["benchmarks.soak", "trainer_bridge.sync"])
         while not self._over.is_set():
             mode: Any = rng.choices(["wait", "in_flight", "abort"], [3, 3, 1])[0]
             staging: Any = rng.choice(["host", "kv_pool"])
