@@ -1,14 +1,18 @@
 """Real sampler processes for tests."""
 
+import http.client
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
 CLI = (sys.executable, "-m", "sampler.cli")
@@ -34,6 +38,23 @@ class Server:
             if exited or time.monotonic() > deadline:
                 raise AssertionError(f"The server never wrote {pattern!r}:\n{self.log}")
             time.sleep(0.05)
+
+    def metrics(self) -> dict[tuple[str, ...], float]:
+        """By short name and label values."""
+        port = int(self.wait_for_log(r"Metrics at http://127.0.0.1:(\d+)")[1])
+        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", "/metrics")
+            page = connection.getresponse().read().decode()
+        return {
+            (sample.name.removeprefix("moe_sampler_"), *sample.labels.values()): sample.value
+            for family in text_string_to_metric_families(page)
+            for sample in family.samples
+        }
+
+
+def patched(code):
+    """The command line, after `code` has planted a fault."""
+    return sys.executable, "-c", f"{code}\nfrom sampler.cli.main import main\nexit(main())"
 
 
 def environment(**variables: str) -> dict[str, str]:
@@ -74,6 +95,26 @@ def serve(model, *flags, env=None, command=CLI, wait=True):
                 process.wait(60)
             finally:
                 process.kill()
+
+
+def failed_start(*arguments, **variables):
+    """The lines that `serve` writes."""
+    command = [*CLI, "serve", "--port", "0", *map(str, arguments)]
+    env = environment(HF_HUB_OFFLINE="1", **variables)
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stdout) == (1, "") and "Traceback" not in result.stderr
+    return result.stderr.splitlines()
+
+
+def is_gone(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def wait_until_gone(processes):
+    wait_until(lambda: all(map(is_gone, processes)))
 
 
 def wait_until(condition, timeout: float = 60):

@@ -96,6 +96,22 @@ class Tokenized(google.protobuf.message.Message):
 global___Tokenized = Tokenized
 
 @typing.final
+class RankSpeeds(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPEEDS_FIELD_NUMBER: builtins.int
+    @property
+    def speeds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        speeds: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["speeds", b"speeds"]) -> None: ...
+
+global___RankSpeeds = RankSpeeds
+
+@typing.final
 class Order(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

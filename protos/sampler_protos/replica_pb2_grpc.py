@@ -36,6 +36,11 @@ class ReplicaStub(object):
                 request_serializer=sampler__protos_dot_replica__pb2.Empty.SerializeToString,
                 response_deserializer=sampler__protos_dot_v1_dot_weights__pb2.UpdateRequest.FromString,
                 )
+        self.TimeRanks = channel.unary_unary(
+                '/moe_sampler.internal.Replica/TimeRanks',
+                request_serializer=sampler__protos_dot_replica__pb2.Empty.SerializeToString,
+                response_deserializer=sampler__protos_dot_replica__pb2.RankSpeeds.FromString,
+                )
 
 
 class ReplicaServicer(object):
@@ -68,6 +73,12 @@ class ReplicaServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TimeRanks(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ReplicaServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -90,6 +101,11 @@ def add_ReplicaServicer_to_server(servicer, server):
                     servicer.Export,
                     request_deserializer=sampler__protos_dot_replica__pb2.Empty.FromString,
                     response_serializer=sampler__protos_dot_v1_dot_weights__pb2.UpdateRequest.SerializeToString,
+            ),
+            'TimeRanks': grpc.unary_unary_rpc_method_handler(
+                    servicer.TimeRanks,
+                    request_deserializer=sampler__protos_dot_replica__pb2.Empty.FromString,
+                    response_serializer=sampler__protos_dot_replica__pb2.RankSpeeds.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -166,5 +182,22 @@ class Replica(object):
         return grpc.experimental.unary_stream(request, target, '/moe_sampler.internal.Replica/Export',
             sampler__protos_dot_replica__pb2.Empty.SerializeToString,
             sampler__protos_dot_v1_dot_weights__pb2.UpdateRequest.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def TimeRanks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/moe_sampler.internal.Replica/TimeRanks',
+            sampler__protos_dot_replica__pb2.Empty.SerializeToString,
+            sampler__protos_dot_replica__pb2.RankSpeeds.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -46,6 +46,11 @@ class ReplicaStub:
     ]
     """The live weights, as the chunks of an update."""
 
+    TimeRanks: grpc.UnaryUnaryMultiCallable[
+        sampler_protos.replica_pb2.Empty,
+        sampler_protos.replica_pb2.RankSpeeds,
+    ]
+
 class ReplicaAsyncStub:
     Introduce: grpc.aio.UnaryUnaryMultiCallable[
         sampler_protos.replica_pb2.Empty,
@@ -69,6 +74,11 @@ class ReplicaAsyncStub:
         sampler_protos.v1.weights_pb2.UpdateRequest,
     ]
     """The live weights, as the chunks of an update."""
+
+    TimeRanks: grpc.aio.UnaryUnaryMultiCallable[
+        sampler_protos.replica_pb2.Empty,
+        sampler_protos.replica_pb2.RankSpeeds,
+    ]
 
 class ReplicaServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -101,5 +111,12 @@ class ReplicaServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[sampler_protos.v1.weights_pb2.UpdateRequest], collections.abc.AsyncIterator[sampler_protos.v1.weights_pb2.UpdateRequest]]:
         """The live weights, as the chunks of an update."""
+
+    @abc.abstractmethod
+    def TimeRanks(
+        self,
+        request: sampler_protos.replica_pb2.Empty,
+        context: _ServicerContext,
+    ) -> typing.Union[sampler_protos.replica_pb2.RankSpeeds, collections.abc.Awaitable[sampler_protos.replica_pb2.RankSpeeds]]: ...
 
 def add_ReplicaServicer_to_server(servicer: ReplicaServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sampler.fleet.launch import FleetOptions, launcher
+from sampler.imports import without_collections
 from sampler.options import EngineOptions
 from sampler.parallel.launch import torchrun_seat
 from sampler.serving.access import Access, read_token
@@ -73,13 +74,15 @@ def run(args: argparse.Namespace) -> int:
     engine, fleet = _options(EngineOptions, args), _options(FleetOptions, args)
     is_fleet = fleet.replicas > 1 or fleet.ray_address is not None
     if not is_fleet and (seat := torchrun_seat(args.expert_parallel)) and seat.rank:
-        from sampler.runtime.ranks.follower import follow
+        with without_collections():
+            from sampler.runtime.ranks.follower import follow
 
         return follow(seat)
 
     def load() -> Backend:
         # torch takes seconds to import, by which time the port is bound and answers "loading".
-        from sampler.serving.backend import EngineBackend
+        with without_collections():
+            from sampler.serving.backend import EngineBackend
 
         return EngineBackend(engine, _options(QueueLimits, args))
 
@@ -90,7 +93,8 @@ def run(args: argparse.Namespace) -> int:
         return FleetBackend(fleet, launch, _options(QueueLimits, args))
 
     access = _options(Access, args, token=read_token(args.token_file))
-    options = _options(ServerOptions, args, access=access)
+    time_ranks = args.metrics_port is not None and args.expert_parallel > 1
+    options = _options(ServerOptions, args, access=access, time_ranks=time_ranks)
     if is_fleet:
         options = replace(options, backend_services=("moe_sampler.v1.Weights",))
     return serve(args.model, load_fleet if is_fleet else load, options)

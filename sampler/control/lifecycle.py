@@ -86,6 +86,14 @@ class Lifecycle:
         if self._cancelled.is_set():
             raise NotServingError("the caller has gone")
 
+    def finish(self, command: Future[T]) -> T:
+        """Waits for a command that the engine will get to, unless it has crashed."""
+        either: list[Future[Any]] = [command, self.engine.crashed]
+        wait(either, return_when=FIRST_COMPLETED)
+        if not command.done():
+            raise NotServingError(f"the engine has crashed: {self.engine.crashed.result()}")
+        return command.result()
+
     def close(self) -> None:
         self._closed = True
         self._thread.shutdown()
@@ -130,7 +138,7 @@ class Lifecycle:
         self._synchronize()
         self._storage.drop_backup()
         number = self.engine.weight_version + 1 if version is None else version
-        self._finish(self.engine.call(lambda: setattr(self.engine, "weight_version", number)))
+        self.finish(self.engine.call(lambda: setattr(self.engine, "weight_version", number)))
         self._unusable, self.weights_id, update.committed = None, os.urandom(16), True
         log.info("Weight version %d committed, staged: %s", number, update.staging)
 
@@ -139,7 +147,7 @@ class Lifecycle:
             try:
                 self.engine.refuse(_ASLEEP)
                 self._pause(mode)
-                self._finish(self.engine.call(self.engine.runner.release))
+                self.finish(self.engine.call(self.engine.runner.release))
                 self._asleep = True
             finally:
                 self._settle()
@@ -153,9 +161,9 @@ class Lifecycle:
         try:
             self._storage.load()
             self._synchronize()
-            self._finish(self.engine.call(self.engine.runner.restore))
+            self.finish(self.engine.call(self.engine.runner.restore))
         except Exception:  # Most likely the trainer still has the memory; it can try again.
-            self._finish(self.engine.call(self.engine.runner.release))
+            self.finish(self.engine.call(self.engine.runner.release))
             self._put_weights_away()
             raise
         self._storage.drop_backup()
@@ -183,16 +191,16 @@ class Lifecycle:
                 self.engine.abort()
             while not wait([finished], timeout=0.05).done:
                 self.check_cancelled()
-        self._finish(self.engine.suspend())
+        self.finish(self.engine.suspend())
         self._paused_at = time.monotonic()
 
     def _settle(self) -> None:
         reason = _ASLEEP if self._asleep else self._unusable
         self.engine.refuse(reason)
         if reason:  # Whatever was parked or preempted would wait without end.
-            self._finish(self.engine.abort())
+            self.finish(self.engine.abort())
         elif self._paused_at is not None:
-            self._finish(self.engine.resume())
+            self.finish(self.engine.resume())
             self.last_pause_seconds, self._paused_at = time.monotonic() - self._paused_at, None
 
     def _lose_weights(self, reason: str) -> None:
@@ -211,11 +219,3 @@ class Lifecycle:
     def _synchronize(self) -> None:
         if self._stream:
             self._stream.synchronize()
-
-    def _finish(self, command: Future[T]) -> T:
-        """Waits for a command that the engine will get to, unless it has crashed."""
-        either: list[Future[Any]] = [command, self.engine.crashed]
-        wait(either, return_when=FIRST_COMPLETED)
-        if not command.done():
-            raise NotServingError("the engine has crashed")
-        return command.result()

@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from typing import Any, TypeVar
 
@@ -58,12 +57,12 @@ class Placer:
             if len(counts) < steps and not 0 < max_tokens < len(routes):
                 counts.append(np.bincount((routes + offsets).ravel(), minlength=cells))
 
-        self._finish(engine.call(lambda: engine.observers.append(observe)))
+        self._lifecycle.finish(engine.call(lambda: engine.observers.append(observe)))
         end = time.monotonic() + seconds
         while len(counts) < steps and time.monotonic() < end:
             if cancelled.wait(0.02) or engine.crashed.done():
                 break
-        self._finish(engine.call(lambda: engine.observers.remove(observe)))
+        self._lifecycle.finish(engine.call(lambda: engine.observers.remove(observe)))
         if not counts:
             return None
         return Trace(
@@ -103,6 +102,14 @@ class Placer:
         load = (0, *(count * each for count in busy))
         return Profile(tile=tile, load=load, devices=devices, model=self._model), max(moves)
 
+    def rank_speeds(self) -> list[float]:
+        """From one short timing of the same load on every rank. 1 is their geometric mean."""
+        tokens, share = min(32, self.engine.runner.limits.rows), -(-self._experts // self._ranks)
+        profile, _ = self.profile(tokens, share, seconds=0.02, points=1)
+        times = np.array([device.microseconds[-1] for device in profile.devices])
+        speeds: list[float] = (np.exp(np.log(times).mean()) / times).tolist()
+        return speeds
+
     def move(self, plan: Plan) -> tuple[int, float]:
         """Returns how many experts moved, and for how many seconds generation paused."""
         self._require_experts()
@@ -136,16 +143,9 @@ class Placer:
             self._lifecycle.check_cancelled()
             if self._lifecycle.state == "asleep":
                 raise NotServingError("the sampler is asleep; call wake()")
-            return self._finish(self.engine.call(action))
+            return self._lifecycle.finish(self.engine.call(action))
 
         return self._lifecycle.submit(transition, threading.Event()).result()
-
-    def _finish(self, command: Future[T]) -> T:
-        either: list[Future[Any]] = [command, self.engine.crashed]
-        wait(either, return_when=FIRST_COMPLETED)
-        if self.engine.crashed.done():
-            raise NotServingError(f"the engine has crashed: {self.engine.crashed.result()}")
-        return command.result()
 
     def _require_experts(self) -> None:
         if not self._layers:

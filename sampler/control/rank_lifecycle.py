@@ -48,4 +48,4 @@ class RankLifecycle(Lifecycle):
         """Between two steps, since collectives must come in one order on all ranks."""
         self._synchronize()
         own = torch.inference_mode()(own)  # As on this thread, which made some of its tensors.
-        return self._finish(self.engine.call(lambda: self._runner.together(duty, own, **arguments)))
+        return self.finish(self.engine.call(lambda: self._runner.together(duty, own, **arguments)))

@@ -19,7 +19,7 @@ from sampler.serving import limits
 from sampler.serving.queue import Call, CallQueue
 from sampler.serving.replies import RolloutWriter, write_scores
 from sampler.serving.requests import group_requests, score_requests
-from sampler_protos.replica_pb2 import Tokenized
+from sampler_protos.replica_pb2 import Empty, Tokenized
 from sampler_protos.v1 import sampler_pb2 as pb
 
 
@@ -114,6 +114,16 @@ class FleetBackend:
         while any(map(dispatcher.is_away, jobs)):
             await asyncio.sleep(0.005)
         return sum(job.aborted or 0 for job in jobs)
+
+    async def rank_speeds(self) -> dict[int, Sequence[float]]:
+        speeds: dict[int, Sequence[float]] = {}
+        for replica in self._fleet.replicas:
+            # No deadline: it waits for an update under way, however long that takes.
+            with suppress(ReplicaLostError):
+                if replica.ready:
+                    call = replica.internal.TimeRanks(Empty(), metadata=replica.metadata)
+                    speeds[replica.index] = (await replica.ask(call)).speeds
+        return speeds
 
     def close(self) -> None:
         self._fleet.close()

@@ -19,7 +19,7 @@ from typing import Protocol
 
 from sampler.errors import StartupError
 from sampler.options import EngineOptions
-from sampler_protos.channels import Endpoint
+from sampler_protos.channels import TOKEN_VARIABLE, Endpoint
 
 COMMAND: tuple[str, ...] = (sys.executable, "-m", "sampler.fleet.worker")
 
@@ -53,11 +53,12 @@ class LocalProcess:
         self._folder = Path(tempfile.mkdtemp(prefix="moe-sampler-"))
         self._certificate = _write_certificate(self._folder, host) if post.tls else None
         threads = {"OMP_NUM_THREADS": str(post.threads)} if post.threads else {}
+        inherited = {name: text for name, text in os.environ.items() if name != TOKEN_VARIABLE}
         self._child = subprocess.Popen(
             [*COMMAND, str(post.index)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**threads, **os.environ},
+            env=threads | inherited,
             encoding="utf-8",
             errors="replace",
             process_group=0,  # Ctrl-C is for the front end, which needs replicas while it drains.

@@ -13,9 +13,8 @@ from sampler.fleet.members import PATIENCE, Fleet, each, uninterrupted
 from sampler.fleet.replica import POLL_SECONDS, Replica, ReplicaLostError
 from sampler_protos.errors import SamplerError
 from sampler_protos.replica_pb2 import Empty
+from sampler_protos.transfer.leases import MAX_LEASE_SECONDS
 from sampler_protos.v1 import weights_pb2 as pb
-
-MAX_LEASE_SECONDS = 3600
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +122,7 @@ async def catch_up(fleet: Fleet) -> None:
                 continue
             source, started = next(r for r in fleet.replicas if r.ready), time.monotonic()
             try:
-                await _copy(source, joiners, fleet.version)
+                await copy_weights(source, joiners, fleet.version)
             except ReplicaLostError:
                 continue
             except SamplerError as error:
@@ -137,7 +136,7 @@ async def catch_up(fleet: Fleet) -> None:
                 )
 
 
-async def _copy(source: Replica, joiners: list[Replica], version: int) -> None:
+async def copy_weights(source: Replica, joiners: list[Replica], version: int) -> None:
     transaction = Transaction(joiners)
     method: Any = source.channel.unary_stream("/moe_sampler.internal.Replica/Export")
     export = method(Empty().SerializeToString(), metadata=source.metadata)

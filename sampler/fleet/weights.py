@@ -11,14 +11,14 @@ from typing import Any
 import grpc
 
 from sampler.fleet.members import Fleet, uninterrupted
-from sampler.fleet.updates import MAX_LEASE_SECONDS, Transaction
+from sampler.fleet.updates import Transaction
 from sampler.serving.service import Context, explain, parse
 from sampler_protos.errors import SamplerError, invalid, shorten
+from sampler_protos.transfer.leases import DEFAULT_LEASE_SECONDS, lease_expired, read_lease
 from sampler_protos.v1 import weights_pb2 as pb
 
 _NAME: str = pb.DESCRIPTOR.services_by_name["Weights"].full_name
 
-_DEFAULT_LEASE_SECONDS = 60.0
 _PAUSING = (pb.STAGING_KV_POOL, pb.STAGING_IN_PLACE)
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class WeightsService:
             await context.write(pb.UpdateResponse(**step).SerializeToString())
 
         fleet, messages = self._fleet, aiter(messages)
-        first, _ = await _next(messages, _DEFAULT_LEASE_SECONDS)
+        first, _ = await _next(messages, DEFAULT_LEASE_SECONDS)
         lease = _check(first)
         async with fleet.turn():
             update = _Update(fleet, first)
@@ -174,16 +174,11 @@ class _Update:
 
 def _check(first: pb.UpdateRequest) -> float:
     """Checks what the replicas will not see as it was sent, and returns the lease."""
-    begin = first.begin
-    if not first.HasField("begin"):
-        raise invalid("an update must start with Begin")
+    begin, lease = first.begin, read_lease(first)
     if begin.mode not in pb.RolloutMode.values():
         raise invalid(f"unknown rollout mode {begin.mode}")
     if begin.WhichOneof("transport"):
         raise SamplerError(grpc.StatusCode.ABORTED, "a fleet takes weights only over 'grpc'")
-    lease = begin.lease_seconds if begin.HasField("lease_seconds") else _DEFAULT_LEASE_SECONDS
-    if not 0 < lease <= MAX_LEASE_SECONDS:
-        raise invalid(f"the lease must be over 0 and at most {MAX_LEASE_SECONDS} s")
     return lease
 
 
@@ -198,10 +193,7 @@ async def _within(lease: float, step: Awaitable[Any]) -> Any:
     with suppress(TimeoutError):
         async with asyncio.timeout(lease):
             return await step
-    raise SamplerError(
-        grpc.StatusCode.DEADLINE_EXCEEDED,
-        f"the update's lease expired: the trainer sent nothing for {lease:g} s",
-    )
+    raise lease_expired(lease)
 
 
 def _explained(method: Callable[[Any, Context], Awaitable[Any]]) -> Any:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sampler.errors import StartupError
+from sampler.imports import without_collections
 from sampler.options import EngineOptions
 from sampler.serving.access import Access
 from sampler.serving.server import ServerOptions, serve
@@ -33,9 +34,10 @@ def main() -> int:
     logging.getLogger("sampler").setLevel(logging.INFO)
 
     def load() -> Backend:
-        import torch
+        with without_collections():
+            import torch
 
-        from sampler.fleet.worker_service import ReplicaBackend
+            from sampler.fleet.worker_service import ReplicaBackend
 
         device, first = options.device, settings["first_gpu"]
         if device in ("auto", "cuda") and torch.cuda.is_available():

@@ -113,6 +113,9 @@ class ReplicaBackend(EngineBackend):
                 await context.write(request)
                 declared = []
 
+    async def TimeRanks(self, _: replica_pb2.Empty, context: Context) -> replica_pb2.RankSpeeds:
+        return replica_pb2.RankSpeeds(speeds=await self._placement.rank_speeds())
+
     def _tokenize(self, request: pb.GenerateRequest) -> replica_pb2.Tokenized:
         tokenizer, vocab_size = self._tokenizer, self._engine.spec.vocab_size
         groups = group_requests(request, tokenizer, frozenset(), vocab_size, self._max_model_len)

@@ -103,6 +103,9 @@ class EngineBackend:
         aborted: Future[int] = self._engine.abort()
         return await asyncio.shield(asyncio.wrap_future(aborted))
 
+    async def rank_speeds(self) -> dict[int, Sequence[float]]:
+        return {0: await self._placement.rank_speeds()}
+
     def close(self) -> None:
         self._placement.close()
         self._lifecycle.close()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import grpc
 import prometheus_client
@@ -12,10 +12,12 @@ from prometheus_client.registry import Collector
 
 from sampler.errors import StartupError
 from sampler.serving.health import STATES
+from sampler.serving.service import Backend
 from sampler_protos.v1 import sampler_pb2 as pb
 
 _log = logging.getLogger(__name__)
 
+_RANK_TIMING_SECONDS = 60
 _GAUGES = {
     "weight_version": "Version of the weights being served",
     "last_sync_seconds": "Duration of the latest weight update",
@@ -48,6 +50,7 @@ class Metrics(Collector):
 
     def __init__(self, status: Callable[[], pb.StatusResponse]) -> None:
         self._status = status
+        self._rank_speeds: dict[int, Sequence[float]] = {}
         self.registry = prometheus_client.CollectorRegistry()
         self.registry.register(self)
         prometheus_client.ProcessCollector(registry=self.registry)
@@ -73,6 +76,23 @@ class Metrics(Collector):
             for index, replica in enumerate(status.replicas):
                 family.add_metric([str(index)], getattr(replica, name))
             yield family
+        if timed := self._rank_speeds:
+            meaning = "Speed on one load of experts, over the average of its replica's ranks"
+            ranks = GaugeMetricFamily("moe_sampler_rank_speed", meaning, labels=["replica", "rank"])
+            for index, speeds in timed.items():
+                for rank, speed in enumerate(speeds):
+                    ranks.add_metric([str(index), str(rank)], speed)
+            yield ranks
+
+    async def time_ranks(self, backend: Backend) -> None:
+        """Ranks wait for one another in every layer, so their steps cannot tell them apart."""
+        while True:
+            try:
+                self._rank_speeds = await backend.rank_speeds()
+            except Exception as error:
+                self._rank_speeds = {}
+                _log.warning("Could not time the ranks: %r", error)
+            await asyncio.sleep(_RANK_TIMING_SECONDS)
 
     def listen(self, host: str, port: int) -> None:
         try:

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -50,6 +51,12 @@ class PlacementService:
             "Move": self._handler(pb.Plan, self._move),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_NAME, handlers)])
+
+    async def rank_speeds(self) -> list[float]:
+        """Empty while the server sleeps or stops, or has no memory to spare."""
+        with suppress(NotServingError, torch.OutOfMemoryError):
+            return await asyncio.wrap_future(self._threads.submit(self._placer.rank_speeds))
+        return []
 
     def close(self) -> None:
         self._closed.set()

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import grpc
 import psutil
 from grpc_reflection.v1alpha import reflection
 
@@ -32,6 +31,8 @@ class ServerOptions:
     access: Access = field(default_factory=Access)
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = None
+    time_ranks: bool = False
+    """For the metrics."""
     log_interval: float = 30.0
     drain_seconds: float = 20.0
     backend_services: tuple[str, ...] = ("moe_sampler.v1.Weights", "moe_sampler.v1.Placement")
@@ -77,6 +78,8 @@ async def _serve(model: str, load: Callable[[], Backend], options: ServerOptions
         sampler.backend = backend
         if options.log_interval:
             upkeep.append(asyncio.create_task(log_status(sampler.status, options.log_interval)))
+        if options.time_ranks:
+            upkeep.append(asyncio.create_task(metrics.time_ranks(backend)))
         print(f"Serving {model} at {address}", flush=True)
 
         crashed = asyncio.create_task(backend.run())
@@ -89,9 +92,11 @@ async def _serve(model: str, load: Callable[[], Backend], options: ServerOptions
         await checks.refresh()
         return int(crashed.done())
     finally:
-        await _stop(server, sampler)
+        await server.stop(_FAREWELL_SECONDS)
         for task in upkeep:
             task.cancel()
+        if sampler.backend:
+            await asyncio.to_thread(sampler.backend.close)
 
 
 async def _load(load: Callable[[], Backend], signalled: asyncio.Task[bool]) -> Backend:
@@ -121,12 +126,6 @@ async def _drain(
         with suppress(TimeoutError):
             aborted = await asyncio.wait_for(backend.abort(), 60)
             _log.info("Aborted %d rollouts; their calls return what they have", aborted)
-
-
-async def _stop(server: grpc.aio.Server, sampler: SamplerService) -> None:
-    await server.stop(_FAREWELL_SECONDS)
-    if sampler.backend:
-        await asyncio.to_thread(sampler.backend.close)
 
 
 def _kill_children() -> None:

@@ -1,7 +1,7 @@
 """The Sampler service, in front of whatever does the work."""
 
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, Protocol, TypeVar
 
@@ -42,6 +42,9 @@ class Backend(Protocol):
         """Does not block, and may be called from any thread."""
 
     async def abort(self) -> int: ...
+
+    async def rank_speeds(self) -> dict[int, Sequence[float]]:
+        """Times the expert-parallel ranks of each replica, in a short pause."""
 
     def close(self) -> None: ...
 

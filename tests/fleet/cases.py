@@ -1,10 +1,9 @@
 import re
-import subprocess
 
 import numpy as np
 import psutil
 
-from tests.servers import CLI, environment, wait_until
+from tests.servers import wait_until
 from tests.tiny import assert_same_routes, reference
 
 ANNOUNCEMENT = r"Replica {} is process (\d+) on \S+, at (\S+)"
@@ -16,13 +15,6 @@ def replica_process(server, index):
 
 def replica_address(server, index):
     return re.findall(ANNOUNCEMENT.format(index), server.log)[-1][1]
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def wait_until_whole(client):
@@ -81,12 +73,3 @@ def assert_same_draws(rollouts, expected):
     assert list(map(key, rollouts)) == list(map(key, expected))
     tipped = sum(drawn(a) != drawn(b) for a, b in zip(rollouts, expected, strict=True))
     assert tipped <= (len(expected) > 4)
-
-
-def failed_start(*arguments, **variables):
-    """The last line that `serve` writes."""
-    command = [*CLI, "serve", *map(str, arguments), "--port", "0"]
-    env = environment(HF_HUB_OFFLINE="1", **variables)
-    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
-    assert (result.returncode, result.stdout) == (1, "") and "Traceback" not in result.stderr
-    return result.stderr.splitlines()[-1]

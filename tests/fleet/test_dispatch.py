@@ -47,7 +47,8 @@ def test_work_that_hangs_a_replica_is_redone_only_once():
     async def main():
         runs, facts = [], Introduction(seats=8, status={"kv_tokens": 1000})
         async with stuck_server(runs) as endpoint:
-            replicas = [Replica(index, endpoint, facts, 1.5, History()) for index in range(3)]
+            timeouts = enumerate([1.5, 1.5, 60])
+            replicas = [Replica(i, endpoint, facts, each, History()) for i, each in timeouts]
             dispatcher = Dispatcher(replicas)
             duties = [dispatcher.run(), *(replica.watch(lambda: False) for replica in replicas)]
             tasks = list(map(asyncio.create_task, duties))

@@ -5,7 +5,6 @@ A replica takes seconds to start, so these tests share one fleet, and the last o
 
 import signal
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -25,7 +24,7 @@ from sampler_protos.v1.weights_pb2_grpc import WeightsStub
 from tests.engines import run, start_engine
 from tests.fleet import cases
 from tests.fleet.cases import assert_follow, assert_same_draws, flat, in_order, prompts
-from tests.servers import serve, wait_until
+from tests.servers import is_gone, serve, wait_until
 from tests.serving.conftest import refused, wait_until_idle
 from tests.serving.tokenizer import VOCAB_SIZE, byte_level_tokenizer
 from tests.tiny import assert_same_routes, reference, save_tiny, tiny_model
@@ -98,11 +97,8 @@ def test_the_faster_replica_gets_more_and_the_metrics_say_why(fleet, client):
     wait_until_idle(client)
     fast, slow = total(client, "generated_tokens") - before
     assert fast > slow > 0
-    url = fleet.server.wait_for_log(r"Metrics at (\S+)")[1]
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
-        metrics = dict(line.split() for line in page.read().decode().splitlines() if line[0] != "#")
-    speeds = [float(metrics[f'moe_sampler_replica_speed{{replica="{i}"}}']) for i in (0, 1)]
-    assert speeds[0] > 1.1 * speeds[1]
+    metrics = fleet.server.metrics()
+    assert metrics["replica_speed", "0"] > 1.1 * metrics["replica_speed", "1"]
 
 
 def test_a_straggler_moves_to_the_faster_replica_and_continues_unchanged(fleet, client):
@@ -260,11 +256,12 @@ def test_all_replicas_sleep_and_wake(fleet, client):
     assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {2: fleet.a})
 
 
-def test_a_replica_speaks_only_tls_and_not_with_the_operators_certificate(fleet):
+def test_a_replica_speaks_only_tls_and_has_neither_the_operators_token_nor_key(fleet):
     roots = fleet.access["tls_ca"].read_bytes()
     for index, tls in np.ndindex(2, 2):
         address = cases.replica_address(fleet.server, index)
         assert address.startswith("127.0.0.1:")
+        assert TOKEN not in cases.replica_process(fleet.server, index).environ().values()
         endpoint = Endpoint(address=address, token=TOKEN, tls=bool(tls), root_certificates=roots)
         with open_channel(endpoint) as channel, refused("UNAVAILABLE"), sampler_errors():
             SamplerStub(channel).Status(pb.StatusRequest(), timeout=30)
@@ -283,7 +280,7 @@ def test_a_hung_replicas_work_is_redone_and_it_rejoins_at_the_current_version(fl
     assert_same_draws(rollouts, expected)
     assert_follow(rollouts, {7: fleet.b})
     cases.wait_until_whole(client)
-    assert cases.is_gone(hung) and total(client, "restarts").tolist() == [1, 0]
+    assert is_gone(hung) and total(client, "restarts").tolist() == [1, 0]
 
     before = total(client, "generated_tokens")
     assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {7: fleet.b})
@@ -305,5 +302,5 @@ def test_a_sync_outlives_a_replica_and_sigterm_leaves_no_child(fleet, client):
     assert [rollout.finish_reason for rollout in rollouts] == ["abort"] * 24
     assert_follow([rollout for rollout in rollouts if rollout.token_ids], {1: fleet.b})
     assert fleet.server.process.wait(60) == 0
-    assert all(map(cases.is_gone, children))
+    assert all(map(is_gone, children))
     assert "Traceback" not in fleet.server.log

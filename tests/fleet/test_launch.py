@@ -4,8 +4,7 @@ import pytest
 from sampler.errors import StartupError
 from sampler.fleet.launch import FleetOptions, launcher, local_posts
 from sampler.options import EngineOptions
-from tests.fleet import cases
-from tests.servers import serve, wait_until
+from tests.servers import failed_start, serve, wait_until_gone
 from tests.tiny import save_tiny
 
 
@@ -36,7 +35,7 @@ def test_options_that_cannot_work_are_refused_before_any_start(device, options, 
 
 
 def test_a_replica_that_cannot_start_gives_its_reason(tmp_path):
-    message = cases.failed_start(tmp_path / "absent", "--replicas", 2)
+    message = failed_start(tmp_path / "absent", "--replicas", 2)[-1]
     assert message.startswith("moe-sampler serve: replica ") and "absent" in message
 
 
@@ -47,5 +46,5 @@ def test_replicas_end_when_the_front_end_is_killed(tmp_path):
             server.wait_for_log(rf"\[replica {index}\] Loading")
         children = psutil.Process(server.process.pid).children()
         server.process.kill()
-        wait_until(lambda: all(map(cases.is_gone, children)))
+        wait_until_gone(children)
     assert len(children) == 2

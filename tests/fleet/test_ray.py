@@ -9,7 +9,7 @@ import pytest
 
 from tests.fleet import cases
 from tests.fleet.cases import assert_follow, flat, prompts
-from tests.servers import environment, serve, wait_until
+from tests.servers import environment, failed_start, serve, wait_until, wait_until_gone
 from tests.serving.conftest import refused
 from tests.tiny import save_tiny, tiny_model
 from trainer_bridge import SamplerClient
@@ -54,9 +54,9 @@ def test_actors_serve_rejoin_and_end_with_the_front_end(cluster, tmp_path):
 
         replicas = [first, *(cases.replica_process(server, index) for index in (0, 1))]
         server.process.kill()
-        wait_until(lambda: all(map(cases.is_gone, replicas)))
+        wait_until_gone(replicas)
 
 
 def test_a_cluster_that_is_too_small_is_refused(cluster, tmp_path):
-    message = cases.failed_start(tmp_path, "--replicas", 3, "--ray-address", cluster, **LOOPBACK)
+    message = failed_start(tmp_path, "--replicas", 3, "--ray-address", cluster, **LOOPBACK)[-1]
     assert message.endswith("the Ray cluster has room for 2 replicas of 1 CPU, not 3")

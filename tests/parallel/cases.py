@@ -1,6 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -61,11 +61,3 @@ def generating(client):
 
 def descendants(server):
     return psutil.Process(server.process.pid).children(recursive=True)
-
-
-def wait_until_gone(processes):
-    def runs(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    wait_until(lambda: not any(map(runs, processes)))

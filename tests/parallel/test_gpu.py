@@ -14,10 +14,9 @@ from tests.parallel.cases import (
     generate,
     generating,
     move,
-    wait_until_gone,
     write_plan,
 )
-from tests.servers import serve
+from tests.servers import serve, wait_until, wait_until_gone
 from tests.tiny import save_tiny, tiny_model
 from tests.trainer_bridge.sync.cases import failing_halfway, refused
 from tests.trainer_bridge.sync.test_gpu import gpu_mib
@@ -45,7 +44,7 @@ def servers(tmp_path_factory):
     flags = [
         ("--device", "cuda"),
         (*two, "--placement", write_plan(folder / "plan.json", PLANS[1])),
-        (*two, "--max-experts", 8),
+        (*two, "--max-experts", 8, "--metrics-port", 0),
     ]
     with ExitStack() as stack:
         servers = [stack.enter_context(serve(folder, *common, *own, wait=False)) for own in flags]
@@ -135,6 +134,13 @@ def test_the_kernel_is_timed_on_every_rank_between_steps(servers, clients, tmp_p
         assert len(profile.devices) == ranks
         assert all(load % profile.tile == 0 for load in profile.load)
     assert_same_bits(clients[2], clients[0])
+
+
+def test_the_metrics_have_every_ranks_speed(servers):
+    wait_until(lambda: ("rank_speed", "0", "0") in servers[2].metrics(), timeout=70)
+    metrics = servers[2].metrics()
+    assert metrics["rank_speed", "0", "0"] * metrics["rank_speed", "1", "0"] == pytest.approx(1)
+    assert "Could not time" not in servers[2].log
 
 
 def test_a_server_ends_in_order(servers):

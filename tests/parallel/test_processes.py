@@ -15,10 +15,15 @@ from tests.parallel.cases import (
     generate,
     generating,
     live_plan,
-    wait_until_gone,
     write_plan,
 )
-from tests.servers import CLI, environment, serve, wait_until
+from tests.servers import (
+    CLI,
+    environment,
+    serve,
+    wait_until,
+    wait_until_gone,
+)
 from tests.tiny import save_tiny
 from tests.trainer_bridge.sync.cases import refused
 from trainer_bridge import SamplerClient

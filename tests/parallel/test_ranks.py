@@ -27,10 +27,9 @@ from tests.parallel.cases import (
     generating,
     live_plan,
     move,
-    wait_until_gone,
     write_plan,
 )
-from tests.servers import serve, wait_until
+from tests.servers import patched, serve, wait_until, wait_until_gone
 from tests.tiny import reference, save_tiny, tiny_model
 from tests.trainer_bridge.sync.cases import failing_halfway, refused, stalled_sync
 from trainer_bridge import SamplerClient
@@ -40,6 +39,8 @@ UNEQUAL = [[1, 1, 2, 1, 1, 2], [2, 0, 0, 1, 0, 0]]  # Rank 0 has nothing in the 
 FULL_SWAP = [[2, 2, 1, 2, 2, 1], [0, 1, 1, 0, 1, 1]]
 SPREAD = [[0, 1, 2, 0, 1, 2], [2, 2, 2, 1, 2, 0]]
 RANK_TIMEOUT = 8
+SLOW_RANK_0 = "import time; clock = time.perf_counter; time.perf_counter = lambda: 1000 * clock()"
+"""To its own timings, all that rank 0 does takes 1,000 times as long."""
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +61,8 @@ def b():
 @pytest.fixture(scope="module")
 def server(a, folder):
     flags = "--placement", write_plan(folder / "plan.json", UNEQUAL), "--max-experts", 4
-    flags += "--rank-timeout", RANK_TIMEOUT, "--kv-tokens", 16384
-    with serve(folder, "--expert-parallel", 3, *flags) as server:
+    flags += "--rank-timeout", RANK_TIMEOUT, "--kv-tokens", 16384, "--metrics-port", 0
+    with serve(folder, "--expert-parallel", 3, *flags, command=patched(SLOW_RANK_0)) as server:
         yield server
 
 
@@ -78,6 +79,14 @@ def client(server, a, tmp_path):
 def test_a_checkpoint_loaded_by_a_plan_matches_transformers(server, client, a, tmp_path):
     assert live_plan(server, tmp_path) == UNEQUAL
     assert_follow(generate(client), a)
+
+
+def test_the_metrics_show_which_rank_is_slow(server):
+    wait_until(lambda: ("rank_speed", "0", "0") in server.metrics())
+    metrics = server.metrics()
+    speeds = [metrics["rank_speed", str(rank), "0"] for rank in range(3)]  # Labels sort by name.
+    assert 10 * speeds[0] < min(speeds[1:])
+    assert np.prod(speeds) == pytest.approx(1)
 
 
 def test_rollouts_do_not_depend_on_the_placement(server, client, tmp_path):

@@ -1,18 +1,14 @@
 """A server from start to end: start-up errors, health, metrics, the log, drain and crash."""
 
-import http.client
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from prometheus_client.parser import text_string_to_metric_families
 
 from sampler.serving.health import STATES
 from sampler_protos.channels import Endpoint, open_channel
-from tests.servers import CLI, environment, serve, wait_until
+from tests.servers import failed_start, patched, serve, wait_until, wait_until_gone
 from tests.serving.conftest import refused, wait_until_idle
 from tests.serving.test_sampling import PROMPT
 from trainer_bridge import SamplerClient
@@ -32,26 +28,13 @@ def healthy(address):
         }
 
 
-def patched(code):
-    """The command line, after `code` has planted a fault."""
-    return sys.executable, "-c", f"{code}\nfrom sampler.cli.main import main\nexit(main())"
-
-
-def failed_start(*arguments):
-    command = [*CLI, "serve", *map(str, arguments)]
-    env = environment(HF_HUB_OFFLINE="1")
-    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
-    assert (result.returncode, result.stdout) == (1, "")
-    return result.stderr.splitlines()
-
-
 def test_a_taken_port_is_found_before_the_model_loads(chatty):
     host, port = chatty.server.address.split(":")
     assert host == "127.0.0.1"
     assert failed_start(chatty.folder, "--port", port) == [
         f"moe-sampler serve: cannot listen at 127.0.0.1:{port}: Address already in use"
     ]
-    [message] = failed_start(chatty.folder, "--port", 0, "--metrics-port", port)
+    [message] = failed_start(chatty.folder, "--metrics-port", port)
     assert "cannot serve metrics" in message
 
 
@@ -63,12 +46,12 @@ def test_bad_access_settings_are_one_line(tmp_path):
         (["--token-file", tmp_path / "absent"], "cannot read the token file"),
         (["--tls-cert", junk, "--tls-key", junk], "not a PEM certificate"),
     ]:
-        [message] = failed_start(tmp_path, "--port", 0, *flags)
+        [message] = failed_start(tmp_path, *flags)
         assert cause in message
 
 
 def test_a_missing_model_is_one_line(tmp_path):
-    loading, message = failed_start(tmp_path / "absent", "--port", 0)
+    loading, message = failed_start(tmp_path / "absent")
     assert "Loading" in loading
     assert message.startswith("moe-sampler serve: ") and "absent" in message
 
@@ -92,7 +75,7 @@ def test_a_loading_server_says_so_and_a_signal_leaves_no_child():
         [child] = wait_until(psutil.Process(server.process.pid).children)
         server.process.terminate()
         assert server.process.wait(60) == 0
-        wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+        wait_until_gone([child])
 
 
 def test_health_tells_serving_asleep_and_updating_apart(chatty):
@@ -122,37 +105,21 @@ def test_health_tells_serving_asleep_and_updating_apart(chatty):
 
 
 def test_metrics_and_the_log_count_the_work(chatty):
-    port = int(chatty.server.wait_for_log(r"Metrics at http://127.0.0.1:(\d+)")[1])
-
-    def scrape():
-        connection = http.client.HTTPConnection("127.0.0.1", port)
-        connection.request("GET", "/metrics")
-        families = text_string_to_metric_families(connection.getresponse().read().decode())
-        connection.close()
-        return {
-            (sample.name.removeprefix("moe_sampler_"), *sample.labels.values()): sample.value
-            for family in families
-            for sample in family.samples
-        }
-
     wait_until_idle(chatty.client)
-    before = scrape()
+    before = chatty.server.metrics()
     chatty.client.generate([PROMPT], n=3, max_new_tokens=50, ignore_eos=True)
     with refused("INVALID_ARGUMENT"):
         chatty.client.generate([[]])
     wait_until_idle(chatty.client)
-    after = scrape()
+    after = chatty.server.metrics()
     for key, rise in [
         (("generated_tokens_total",), 150),
         (("calls_total", "OK", "Generate"), 1),
         (("calls_total", "INVALID_ARGUMENT", "Generate"), 1),
     ]:
         assert after[key] - before.get(key, 0) == rise
-    assert (after["kv_tokens",], after["state", "serving"], after["state", "asleep"]) == (
-        32768,
-        1,
-        0,
-    )
+    assert after["kv_tokens",] == 32768
+    assert (after["state", "serving"], after["state", "asleep"]) == (1, 0)
     chatty.server.wait_for_log(r"serving, version \d+: [1-9]\d* tokens/s generated.* KV \d+% used")
 
 

@@ -3,11 +3,13 @@
 import logging
 import sys
 
+from sampler.imports import without_collections
 from sampler.parallel.launch import child_seat
 
 if __name__ == "__main__":
     seat = child_seat()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    from sampler.runtime.ranks.follower import follow
+    with without_collections():
+        from sampler.runtime.ranks.follower import follow
 
     sys.exit(follow(seat))
