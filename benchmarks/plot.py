@@ -10,7 +10,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 from benchmarks import workloads
-from benchmarks.roofline import floor_seconds
+from benchmarks.roofline import ceiling
+from sampler.model.checkpoint import Checkpoint
 
 MODEL = "qwen3-30b-a3b"
 
@@ -18,7 +19,8 @@ MODEL = "qwen3-30b-a3b"
 def main(results: Path, picture: Path) -> None:
     runs = [json.loads(line) for line in results.read_text().splitlines()]
     runs = [run for run in runs if run["model"] == MODEL and run.get("top_p", 1) == 1]
-    config = json.loads((Path(__file__).parent / "models" / MODEL / "config.json").read_text())
+    runs = [run for run in runs if run.get("expert_dtype") != "fp8"]
+    spec = Checkpoint(str(Path(__file__).parent / "models" / MODEL)).spec
     plt.rcParams["svg.fonttype"] = "none"
     figure, panels = plt.subplots(1, 3, figsize=(9, 2.8), layout="constrained")
     for panel, name in zip(panels, workloads.REFERENCE, strict=True):
@@ -27,7 +29,7 @@ def main(results: Path, picture: Path) -> None:
             engine: max(run["best_tokens_per_s"] for run in own if run["engine"] == engine)
             for engine in sorted({run["engine"] for run in own}, reverse=True)
         }
-        speeds["ceiling"] = own[0]["tokens"] / floor_seconds(config, name)
+        speeds["ceiling"] = ceiling(spec, name)
         bars = panel.bar(list(speeds), list(speeds.values()), color=["#888", "#26a", "#ddd"])
         panel.bar_label(bars, fmt="{:,.0f}")
         panel.set(title=name, yticks=[], ylim=(0, 1.12 * speeds["ceiling"]))

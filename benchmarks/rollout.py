@@ -1,8 +1,8 @@
 """Time the reference workloads through gRPC, with routes, on random weights.
 
-    python benchmarks/rollout.py MODEL_FOLDER [--repeats N] [--runs NAME ...] [SERVE FLAGS]
+    python benchmarks/rollout.py MODEL_FOLDER [--layers N] [--repeats N] [--runs NAME ...] [FLAGS]
 
-MODEL_FOLDER needs only a config.json. One JSON line is printed for each workload.
+MODEL_FOLDER needs only a config.json. FLAGS go to `serve`. Each workload prints one JSON line.
 """
 
 import argparse
@@ -21,6 +21,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join([*sys.path[:3], os.environ.get("PYTHO
 import numpy as np  # noqa: E402
 
 from benchmarks import workloads  # noqa: E402
+from benchmarks.shapes import shortened  # noqa: E402
 from examples.local_sampler import local_sampler  # noqa: E402
 from trainer_bridge import Rollout, SamplerClient  # noqa: E402
 
@@ -78,6 +79,7 @@ def gpu_name() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model", type=Path)
+    parser.add_argument("--layers", type=int)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--runs",
@@ -89,7 +91,8 @@ def main() -> None:
 
     started = time.perf_counter()
     with (
-        local_sampler(str(args.model), "--random-weights", *serve_flags) as address,
+        shortened(args.model, args.layers) as folder,
+        local_sampler(folder, "--random-weights", *serve_flags) as address,
         SamplerClient(address) as client,
     ):
         status = client.status()
@@ -97,7 +100,8 @@ def main() -> None:
             "engine": "moe-sampler",
             "startup_s": round(time.perf_counter() - started),
             "gpu": gpu_name() if status.device == "cuda" else "none",
-            "model": args.model.resolve().name,
+            "model": args.model.resolve().name + (f", {args.layers} layers" if args.layers else ""),
+            "expert_dtype": status.expert_dtype,
         }
         warm_up = workloads.groups("grpo", status.vocab_size, -1)
         generate(client, [workloads.Group(group.prompt, group.samples, 8) for group in warm_up])

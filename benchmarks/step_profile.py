@@ -1,6 +1,6 @@
 """Where a step's time goes, kernel by kernel, on random weights.
 
-    python -m benchmarks.step_profile MODEL_FOLDER [--layers N]
+    python -m benchmarks.step_profile MODEL_FOLDER [--layers N] [--expert-dtype fp8]
 
 It profiles the first prefill step and decode step 128 of each reference workload. Kernels
 overlap, so each is charged the time from the end of the one before it to its own end.
@@ -8,7 +8,6 @@ overlap, so each is charged the time from the end of the one before it to its ow
 
 import argparse
 import json
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import workloads
+from benchmarks.shapes import shortened
 from sampler.engine import Engine
 from sampler.options import EngineOptions
 from sampler.scheduling.plan import StepPlan
@@ -34,12 +34,15 @@ NAMES = {
 
 
 @contextmanager
-def random_engine(model: Path, layers: int | None) -> Iterator[Engine]:
-    config = json.loads((model / "config.json").read_text())
-    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        options = EngineOptions(model=folder, device="cuda", random_weights=True, kv_tokens=140_000)
+def random_engine(model: Path, layers: int | None, expert_dtype: str) -> Iterator[Engine]:
+    with shortened(model, layers) as folder:
+        options = EngineOptions(
+            model=folder,
+            device="cuda",
+            expert_dtype=expert_dtype,
+            random_weights=True,
+            kv_tokens=140_000,
+        )
         with closing(Engine(options)) as engine:
             yield engine
 
@@ -102,8 +105,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--expert-dtype", choices=["auto", "fp8"], default="auto")
     args = parser.parse_args()
-    with random_engine(args.model, args.layers) as engine:
+    with random_engine(args.model, args.layers, args.expert_dtype) as engine:
         engine.call(lambda: profile_workloads(engine)).result()
 
 

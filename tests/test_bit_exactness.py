@@ -1,15 +1,18 @@
 """The promise: on a GPU, a rollout has the same bits however it was computed."""
 
-import json
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
 import numpy as np
 import pytest
 
+from benchmarks.shapes import shortened
 from sampler.scheduling.requests import GroupRequest, Sampling, ScoreRequest
 from tests.engines import all_routes, random_tokens, run, start_engine
+from tests.tiny import FAMILIES, tiny_config
 
 pytestmark = pytest.mark.gpu
 
@@ -40,18 +43,27 @@ def assert_same_bits(actual, expected):
         np.testing.assert_array_equal(all_routes(one), all_routes(other))
 
 
-@pytest.fixture(scope="module", params=["qwen3-30b-a3b", "granite-1b-a400m"])
-def folder(request, tmp_path_factory):
-    """The real shape with three layers."""
-    folder = tmp_path_factory.mktemp("model")
-    config = json.loads((MODELS / request.param / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
-    return folder
+REAL_SHAPES = ["qwen3-30b-a3b", "granite-1b-a400m", "gpt-oss-20b", "qwen3-30b-a3b+fp8"]
+SMALL = {"vocab_size": 49_152, "hidden_size": 512, "max_position_embeddings": 10_000}
+OTHERS = [name for name in FAMILIES if name not in ("qwen3_moe", "granitemoe", "gpt_oss")]
+
+
+@pytest.fixture(scope="module", params=[*REAL_SHAPES, *OTHERS])
+def start(request, tmp_path_factory):
+    """Starts an engine: on a real shape with three layers, or on a small model of a family."""
+    name, _, expert_dtype = request.param.partition("+")
+    with ExitStack() as stack:
+        if name in FAMILIES:
+            folder = tmp_path_factory.mktemp("model")
+            tiny_config(name, **SMALL).save_pretrained(folder)
+        else:
+            folder = stack.enter_context(shortened(MODELS / name, 3))
+        yield partial(start_engine, folder, **GPU, expert_dtype=expert_dtype or "auto")
 
 
 @pytest.fixture(scope="module")
-def engine(folder):
-    with start_engine(folder, **GPU) as engine:
+def engine(start):
+    with start() as engine:
         assert engine.status().bit_exact
         yield engine
 
@@ -82,21 +94,21 @@ def test_cold_against_cached(engine, alone):
     assert_same_bits(cached, alone)
 
 
-def test_chunked_against_whole(folder, alone):
-    with start_engine(folder, **GPU, max_step_tokens=75) as engine:
+def test_chunked_against_whole(start, alone):
+    with start(max_step_tokens=75) as engine:
         assert_same_bits(run(engine, *PROBES), alone)
 
 
-def test_preempted_against_not(folder, alone):
-    with start_engine(folder, **GPU | {"kv_tokens": 2500}, max_running=16) as engine:
+def test_preempted_against_not(start, alone):
+    with start(kv_tokens=2500, max_running=16) as engine:
         engine.scheduler.forecast.share = 0
         completions = run(engine, *PROBES)
         assert engine.status().preemptions > 2 and engine.status().recomputed_tokens > 0
         assert_same_bits(completions, alone)
 
 
-def test_graphs_on_against_off(folder, alone):
-    with start_engine(folder, **GPU, cuda_graphs=False) as engine:
+def test_graphs_on_against_off(start, alone):
+    with start(cuda_graphs=False) as engine:
         assert_same_bits(run(engine, *PROBES), alone)
 
 

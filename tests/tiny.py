@@ -1,5 +1,6 @@
 """Tiny random models of every family, and what transformers computes with them."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,9 +85,13 @@ MOE_FAMILIES = [
 ]
 
 
+def tiny_config(family, **overrides):
+    return AutoConfig.for_model(family, **deepcopy({**COMMON, **FAMILIES[family], **overrides}))
+
+
 def tiny_model(family, seed=0, **overrides):
     """A float32 model in which every parameter, norms and biases too, moves the output."""
-    config = AutoConfig.for_model(family, **{**COMMON, **FAMILIES[family], **overrides})
+    config = tiny_config(family, **overrides)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
@@ -149,7 +154,7 @@ def reference(model, token_ids, temperature=1.0):
         hook.remove()
 
     logprobs = (logits[:-1] / temperature).log_softmax(-1).gather(1, ids[1:, None])[:, 0]
-    top_k = getattr(model.config, "num_experts_per_tok", 0)
+    top_k = routers[0].top_k if routers else 0
     scores = torch.stack(router_logits, 1) if routers else torch.zeros(len(ids), 0, 1)
     ranked = torch.nn.functional.pad(scores[:-1], (0, 1), value=-torch.inf).topk(top_k + 1)
     margins = ranked.values[..., top_k - 1] - ranked.values[..., top_k]

@@ -51,6 +51,8 @@ def test_another_package_can_add_a_back_end(tmp_path, monkeypatch):
     assert __import__("counted_moe").calls == [1, 1]
     with pytest.raises(StartupError, match="it needs float32"):
         start_engine(tmp_path / "model", moe_backend="counted", dtype="bfloat16")
+    with pytest.raises(StartupError, match=r"needs FP8.*which it lacks\. These can: .*torch"):
+        start_engine(tmp_path / "model", moe_backend="counted", expert_dtype="fp8")
 
 
 @pytest.mark.gpu

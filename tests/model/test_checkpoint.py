@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import Llama4Config, Llama4ForConditionalGeneration
 
 from benchmarks.workloads import weight_std
 from sampler.errors import StartupError
 from sampler.scheduling.requests import ScoreRequest
 from tests.engines import random_tokens, run, start_engine
-from tests.tiny import MOE_FAMILIES, reference, save_tiny, tiny_model
+from tests.tiny import MOE_FAMILIES, reference, save_tiny, tiny_config, tiny_model
 
 
 def assert_serves(folder, model):
@@ -29,6 +30,35 @@ def test_stacked_experts_load(family, tmp_path):
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     save_file(tensors, tmp_path / "model.safetensors")
     assert_serves(tmp_path, model)
+
+
+def test_draft_layers_are_left_unread(tmp_path):
+    model = save_tiny(tmp_path, "glm4_moe")
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file(
+        tensors | {"model.layers.3.enorm.weight": torch.ones(64)}, tmp_path / "model.safetensors"
+    )
+    assert_serves(tmp_path, model)
+
+
+def test_the_language_model_of_a_multimodal_llama4_is_served(tmp_path):
+    model = tiny_model("llama4_text")
+    vision = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2}
+    vision |= dict.fromkeys(
+        ["projector_input_dim", "projector_output_dim", "vision_output_dim"], 32
+    )
+    whole = Llama4ForConditionalGeneration(
+        Llama4Config(text_config=model.config, vision_config=vision | {"intermediate_size": 128})
+    )
+    whole.language_model.load_state_dict(model.state_dict())
+    whole.save_pretrained(tmp_path)
+    assert_serves(tmp_path, model)
+
+
+def test_fp8_is_refused_for_a_model_without_experts(tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match="needs a model with experts"):
+        start_engine(tmp_path, random_weights=True, expert_dtype="fp8")
 
 
 def test_a_sharded_checkpoint_loads_and_a_lost_shard_is_named(tmp_path):
@@ -57,11 +87,17 @@ def test_a_sharded_checkpoint_loads_and_a_lost_shard_is_named(tmp_path):
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 128}, "sliding_window"),
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding"),
         ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
+        ("gpt_oss", {"sliding_window": None}, "sliding_window"),
+        ("glm4_moe", {"n_group": 5}, "n_group"),
+        ("hunyuan_v1_moe", {"moe_topk": [2, 3]}, "moe_topk"),
+        ("hunyuan_v1_moe", {"use_cla": True}, "use_cla"),
+        ("hunyuan_v1_moe", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
     ],
 )
 def test_an_unsupported_setting_is_refused_by_name(family, changes, named, tmp_path):
-    tiny_model(family).config.save_pretrained(tmp_path)
+    tiny_config(family).save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(StartupError, match=named):
         start_engine(tmp_path, random_weights=True)
@@ -102,7 +138,7 @@ def test_eos_is_every_id_that_the_checkpoint_declares(tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
 def test_random_weights_are_those_that_the_benchmark_gives_other_engines(family, tmp_path):
-    tiny_model(family).config.save_pretrained(tmp_path)
+    tiny_config(family).save_pretrained(tmp_path)
     with start_engine(tmp_path, random_weights=True) as engine:
         weight_map = engine.runner.weight_map
         for name in weight_map.shapes:

@@ -1,74 +1,130 @@
+"""Every family, in a real server, against transformers. Prompts outgrow every window."""
+
+from copy import deepcopy
+
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from sampler.scheduling.requests import GroupRequest, Sampling, ScoreRequest
-from tests.engines import all_routes, random_tokens, run, start_engine
-from tests.tiny import FAMILIES, assert_same_routes, reference, save_tiny
+from tests.engines import random_tokens
+from tests.parallel.cases import move
+from tests.servers import serve
+from tests.tiny import FAMILIES, assert_same_routes, reference, save_tiny, tiny_model
+from trainer_bridge import SamplerClient, replay_routes
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-CASES = {family: (family, {}) for family in FAMILIES} | {
-    "yarn": ("qwen3_moe", {"rope_parameters": YARN | {"rope_theta": 1e4}}),
-    "llama3-rope": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 1e4}}),
-    "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
-    "odd-sizes": (
-        "qwen3_moe",
-        {
-            "num_experts": 60,
-            "num_experts_per_tok": 6,
-            "head_dim": 80,
-            "num_attention_heads": 7,
-            "num_key_value_heads": 1,
-        },
-    ),
-}
+PROMPTS = [random_tokens(length) for length in (1, 60, 64, 270, 600)]
+FLAGS = ("--kv-tokens", 16384, "--max-step-tokens", 100, "--max-running", 16)
+GPU = pytest.mark.gpu
 
 
-def check_against_transformers(engine, model, lengths, new_tokens=12, tolerance=1e-3):
-    prompts = [random_tokens(length) for length in lengths]
-    greedy = Sampling(temperature=0)
-    requests = [
-        GroupRequest(
-            prompt=prompt, seed=0, n=2, max_new_tokens=new_tokens, sampling=greedy, routes=True
-        )
-        for prompt in prompts
+def rounded_to_fp8(model):
+    """Each expert's output rows, scaled by a power of two to end in (224, 448], as E4M3."""
+    model, inputs = (
+        deepcopy(model),
+        1 if model.config.model_type in ("gpt_oss", "llama4_text") else 2,
+    )
+    for weight in model.parameters():
+        if weight.dim() == 3:
+            scales = 2 ** (weight.double().abs().amax(inputs, keepdim=True) / 448).log2().ceil()
+            weight.data = ((weight / scales).to(torch.float8_e4m3fn).double() * scales).float()
+    return model
+
+
+def generate(client, prompts=PROMPTS, temperature=0):
+    options = {"n": 2, "max_new_tokens": 12, "seed": 0, "ignore_eos": True, "routes": True}
+    return [
+        r for group in client.generate(prompts, temperature=temperature, **options) for r in group
     ]
-    for completion in run(engine, *requests):
-        prompt = prompts[completion.request_index]
-        tokens = prompt + completion.token_ids.tolist()
+
+
+def assert_serves(client, model, prompts=PROMPTS):
+    model = rounded_to_fp8(model) if client.status().expert_dtype == "fp8" else model
+    for rollout in generate(client, prompts):
+        tokens = rollout.prompt_ids + rollout.token_ids
         expected = reference(model, tokens)
-        assert (
-            completion.token_ids.tolist()
-            == expected.logits[len(prompt) - 1 : -1].argmax(-1).tolist()
-        )
-        np.testing.assert_allclose(
-            completion.logprobs, expected.logprobs[-new_tokens:], atol=tolerance
-        )
-        assert_same_routes(all_routes(completion), expected)
-    (score,) = run(engine, ScoreRequest(tokens=tokens))
-    np.testing.assert_allclose(score.logprobs, expected.logprobs, atol=tolerance)
-    assert_same_routes(all_routes(score), expected)
+        assert rollout.token_ids == expected.logits[-13:-1].argmax(-1).tolist()
+        np.testing.assert_allclose(rollout.logprobs, expected.logprobs[-12:], atol=1e-3)
+        assert_same_routes(rollout.routes, expected)
+    (score,) = client.score([tokens])
+    np.testing.assert_allclose(score.logprobs, expected.logprobs, atol=1e-3)
+    return model, rollout
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_greedy_tokens_logprobs_and_routes_match_transformers(case, tmp_path):
-    family, overrides = CASES[case]
-    model = save_tiny(tmp_path, family, **overrides)
-    with start_engine(tmp_path, max_step_tokens=100) as engine:
-        check_against_transformers(engine, model, lengths=[1, 60, 64, 270])
+def assert_replays(client, model, rollout):
+    """Routes that other weights chose give the same result on both sides, and a different one."""
+    tokens = rollout.prompt_ids + rollout.token_ids
+    (score,) = client.score([tokens], routes=[rollout.routes])
+    routes = np.concatenate([rollout.routes, np.full_like(rollout.routes[:1], -1)])
+    with replay_routes(model, torch.from_numpy(routes)[None]):
+        replayed = reference(model, tokens).logprobs
+    np.testing.assert_allclose(score.logprobs, replayed, atol=1e-3)
+    assert abs(replayed - reference(model, tokens).logprobs).max() > 0.01
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", [*FAMILIES, "odd-sizes"])
-def test_the_triton_path_matches_transformers_on_a_gpu(case, tmp_path):
-    family, overrides = CASES[case]
-    model = save_tiny(tmp_path, family, **overrides)
-    with start_engine(tmp_path, device="cuda", dtype="float32", max_running=16) as engine:
-        assert engine.status().bit_exact
-        check_against_transformers(engine, model, lengths=[1, 60, 64, 270, 600])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+@pytest.mark.parametrize("case", [*FAMILIES, "qwen3_moe+fp8", "llama4_text+fp8"])
+def test_rollouts_sync_and_replay_match_transformers(case, device, tmp_path):
+    family, _, expert_dtype = case.partition("+")
+    first, second = (save_tiny(tmp_path / str(seed), family, seed) for seed in (0, 1))
+    flags = "--device", device, "--dtype", "float32", "--expert-dtype", expert_dtype or "auto"
+    with serve(tmp_path / "0", *flags, *FLAGS) as server, SamplerClient(server.address) as client:
+        assert client.status().bit_exact == (device == "cuda")
+        _, rollout = assert_serves(client, first)
+
+        # Buckets of this size end inside experts and inside their rows.
+        client.sync_weights(second, bucket_bytes=4112, delta=True)
+        served, _ = assert_serves(client, second, PROMPTS[1:2])
+        if rollout.routes.size:
+            assert_replays(client, served, rollout)
+
+        for weight in second.parameters():
+            weight.data.view(-1)[::97] += 0.1
+        client.sync_weights(second, bucket_bytes=4112, delta=True)
+        assert client.last_sync.delta == (not expert_dtype)
+        assert_serves(client, second, PROMPTS[1:2])
+
+        client.sync_weights(load_file(tmp_path / "0" / "model.safetensors"), staging="in_place")
+        assert_serves(client, first, PROMPTS[1:2])
 
 
-def test_the_triton_path_matches_transformers_in_the_interpreter(tmp_path, interpreter):
-    model = save_tiny(tmp_path, "qwen2_moe", num_hidden_layers=2)
-    with start_engine(tmp_path, moe_backend="triton", attention_backend="triton") as engine:
-        check_against_transformers(engine, model, lengths=[9], new_tokens=3)
+def shuffled_plan(model, rollout):
+    experts, (_, layers, _) = model.config.num_local_experts, rollout.routes.shape
+    return [
+        np.random.default_rng(layer).permutation(np.arange(experts) % 2).tolist()
+        for layer in range(layers)
+    ]
+
+
+def test_biases_and_scales_move_with_their_experts(tmp_path):
+    first, second = save_tiny(tmp_path, "gpt_oss"), tiny_model("gpt_oss", seed=1)
+    flags = "--expert-parallel", 2, "--expert-dtype", "fp8", *FLAGS
+    with serve(tmp_path, *flags) as server, SamplerClient(server.address) as client:
+        _, rollout = assert_serves(client, first, PROMPTS[1:2])
+        assert move(server, tmp_path, shuffled_plan(first, rollout)) == 0
+        assert_serves(client, first, PROMPTS[1:2])
+        client.sync_weights(second, bucket_bytes=20_016)
+        assert_serves(client, second, PROMPTS[1:2])
+
+
+@GPU
+@pytest.mark.parametrize("case", ["gpt_oss+fp8", "glm4_moe", "llama4_text", "hunyuan_v1_moe"])
+def test_placement_changes_no_bit(case, tmp_path):
+    family, _, expert_dtype = case.partition("+")
+    save_tiny(tmp_path, family)
+    model = tiny_model(family, seed=1)
+    flags = "--dtype", "bfloat16", "--expert-dtype", expert_dtype or "auto", *FLAGS
+    with (
+        serve(tmp_path, *flags, "--device", "cuda:0,0", "--expert-parallel", 2, wait=False) as two,
+        serve(tmp_path, *flags, "--device", "cuda") as one,
+        SamplerClient(one.address) as single,
+        SamplerClient(two.address) as split,
+    ):
+        for client in single, split:
+            client.sync_weights(model)
+        expected = generate(single, temperature=1)
+        assert move(two, tmp_path, shuffled_plan(model, expected[0])) == 0
+        for actual, wanted in zip(generate(split, temperature=1), expected, strict=True):
+            assert actual.token_ids == wanted.token_ids
+            assert np.array_equal(actual.logprobs, wanted.logprobs)
+            assert np.array_equal(actual.routes, wanted.routes)
