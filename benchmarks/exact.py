@@ -21,6 +21,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.workloads import weight_std
+from sampler_specs.reading import read_spec
 from trainer_bridge import Batch, Rollout, collate, exact_logprobs, make_exact, replay_routes
 
 Forward = Callable[[Any, Batch], Tensor]
@@ -112,8 +113,8 @@ def compare_costs(model: Any, args: argparse.Namespace) -> None:
 def compare_gradients(model: Any, batch: Batch) -> None:
     """Both replay the float32 model's routes, since one other expert outweighs all rounding."""
     wide = random_model(model.config, torch.float32)
-    layers, top_k = model.config.num_hidden_layers, model.config.num_experts_per_tok
-    free = batch.input_ids.new_full((*batch.input_ids.shape, layers, top_k), -1)
+    spec = read_spec(model.config)
+    free = batch.input_ids.new_full((*batch.input_ids.shape, len(spec.moe_layers), spec.top_k), -1)
     with replay_routes(wide, free) as routes:
         run_pass(wide, batch, stock)
     truths = [weight.grad for weight in wide.parameters()]

@@ -18,11 +18,11 @@ from typing import Any
 import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
+from transformers import AutoConfig, PreTrainedTokenizerFast, TrainerCallback
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 
-from benchmarks.workloads import weight_std
+from benchmarks.exact import random_model
 from examples.local_sampler import local_sampler
 from trainer_bridge import SamplerClient
 from trainer_bridge.trl import SamplerGRPOTrainer
@@ -63,17 +63,6 @@ class Stopwatch(TrainerCallback):
         return sum(step.get(phase, 0) for step in self.steps[1:]) / len(self.steps[1:])
 
 
-def random_model(config: Any) -> Any:
-    torch.manual_seed(0)
-    with torch.device("cuda" if GPU else "cpu"):
-        # With float32 master weights transformers would run its experts in float32, unfairly slow.
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    for name, weight in model.named_parameters():
-        if std := weight_std(name, config.num_hidden_layers, config.tie_word_embeddings):
-            weight.detach().normal_(0, std)
-    return model
-
-
 def run(name: str, make_trainer: Any, steps: int, args: argparse.Namespace) -> float:
     config, rng = AutoConfig.from_pretrained(args.model), random.Random(0)
     words = [f"<{token}>" for token in range(config.vocab_size)]
@@ -85,7 +74,8 @@ def run(name: str, make_trainer: Any, steps: int, args: argparse.Namespace) -> f
     stopwatch = Stopwatch()
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(
-            model=random_model(config),
+            # With float32 masters, transformers would run its experts in float32, unfairly slow.
+            model=random_model(config, torch.bfloat16),
             processing_class=PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<0>"),
             reward_funcs=lambda completions, **_: [rng.random() for _ in completions],
             train_dataset=Dataset.from_dict({"prompt": prompts}),

@@ -52,6 +52,7 @@ class WidenedProducts(TorchFunctionMode):
 @contextmanager
 def start_sampler(config: Any, args: argparse.Namespace) -> Iterator[SamplerClient]:
     flags = ["--dtype", "bfloat16", "--kv-tokens", str(args.kv_tokens), "--max-model-len", "2048"]
+    flags += ["--expert-dtype", args.expert_dtype]
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         source = [folder, "--random-weights"] if args.random_weights else [args.model]
@@ -138,6 +139,7 @@ def main() -> None:
     parser.add_argument("--data", default="openai/gsm8k:main", help="hub NAME[:CONFIG], or a file")
     parser.add_argument("--random-weights", action="store_true", help="and random prompts")
     parser.add_argument("--layers", type=int, help="with --random-weights, keep only this many")
+    parser.add_argument("--expert-dtype", choices=["auto", "fp8"], default="auto")
     parser.add_argument("--steps", type=int, default=0, help="taken in the last trainer dtype")
     parser.add_argument("--prompts", type=int, default=16)
     parser.add_argument("--samples", type=int, default=2)
@@ -154,7 +156,8 @@ def main() -> None:
     config = AutoConfig.from_pretrained(args.model)
     config.num_hidden_layers = args.layers or config.num_hidden_layers
     with start_sampler(config, args) as client:
-        print(f"{args.model}, {config.num_hidden_layers} layers, on {client.status().device}")
+        status, layers = client.status(), config.num_hidden_layers
+        print(f"{args.model}, {layers} layers, {status.expert_dtype} experts, on {status.device}")
         print("| Trainer | Mode | Tokens | KL | Mean gap | Largest gap | Routes that differ |")
         print("|---|---|---|---|---|---|---|")
         batches: list[Batch] = []
@@ -166,10 +169,10 @@ def main() -> None:
             report(model, batches, dtype, "plain")
             report(model, batches, dtype, "replay")
             if GPU:
-                with make_exact(model, dtype=torch.bfloat16):
+                with make_exact(model, dtype=torch.bfloat16, expert_dtype=status.expert_dtype):
                     report(model, batches, dtype, "exact")
         if args.steps:
-            with make_exact(model, dtype=torch.bfloat16):
+            with make_exact(model, dtype=torch.bfloat16, expert_dtype=status.expert_dtype):
                 if differing := train(client, model, batches, args):
                     sys.exit(f"{differing} log-probabilities differed from the sampler's")
 

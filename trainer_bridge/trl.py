@@ -53,7 +53,7 @@ class SamplerGRPOTrainer(GRPOTrainer):
         if config is not None and config.use_vllm:
             raise ValueError("SamplerGRPOTrainer takes the place of vLLM: set use_vllm=False")
         super().__init__(*args, **kwargs)
-        self._exact = exact
+        self._exact, self._config = exact, self.model.config
         self._refuse_unsupported()
         self.client = SamplerClient(sampler) if isinstance(sampler, str) else sampler
         self._replay, self._sleep, self._sync_options = replay, sleep, sync_options or {}
@@ -151,7 +151,7 @@ class SamplerGRPOTrainer(GRPOTrainer):
             seed=int(torch.randint(2**62, ())) + self.accelerator.process_index,
             stop_token_ids=self.eos_token_ids,
             ignore_eos=True,
-            routes=hasattr(self.accelerator.unwrap_model(self.model).config, "num_experts_per_tok"),
+            routes=hasattr(self._config, "num_experts_per_tok"),
         )
         self._rollouts = rollouts = [rollout for group in groups for rollout in group]
         for rollout in rollouts:
@@ -232,17 +232,22 @@ class SamplerGRPOTrainer(GRPOTrainer):
         if self._exact:
             output: Any = exact_logprobs(model, batch, entropy=True, **options)
             logprobs, entropy = output.logprobs, output.entropy
-        elif batch.support_sizes is None:
+        elif batch.support_sizes is None and self._config.model_type != "llama4_text":
             del inputs["logits_to_keep"]
             labels = batch.input_ids.masked_fill(~batch.completion_mask, -100)
             output = model(**inputs, labels=labels, fused_lm_head=True)
             logprobs, entropy = pad(output.log_probs, (1, 0)), output.entropy
         else:
-            # TRL's fused head cannot find the likeliest tokens.
+            # TRL's fused head can find neither the likeliest tokens nor Llama 4's decoder.
             output = model(**inputs)
             logprobs = token_logprobs(output.logits, batch)
             with torch.set_grad_enabled(torch.is_grad_enabled() and self._entropy_bonus_enabled):
                 entropy = entropy_from_logits(output.logits[:, :-1] / self.temperature)
+        if aux_loss and getattr(output, "aux_loss", None) is None:
+            raise ValueError(
+                f"transformers has no load-balancing loss for {self._config.model_type}: "
+                "set router_aux_loss_coef=0"
+            )
         if entropy is None:  # The reference model's head computes none.
             entropy = torch.zeros_like(logprobs)
         entropy = pad(entropy, (logprobs.shape[1] - entropy.shape[1], 0))

@@ -18,3 +18,11 @@ def make_rollout(prompt, new, *, seed=0, layers=2, top_k=2, experts=8, **fields)
         "finish_reason": "length",
     }
     return Rollout(**defaults | fields)
+
+
+def route_shape(model):
+    """`make_rollout`'s arguments for routes that fit this model."""
+    routers = [m for m in model.modules() if type(m).__name__.endswith(("Router", "Gate"))]
+    if not routers:
+        return {"routes": None}
+    return {"layers": len(routers), "top_k": routers[0].top_k, "experts": routers[0].num_experts}

@@ -1,32 +1,38 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 from torch.overrides import TorchFunctionMode
 
 from tests.tiny import MOE_FAMILIES, assert_same_routes, reference, tiny_model
-from tests.trainer_bridge.rollouts import make_rollout
+from tests.trainer_bridge.rollouts import make_rollout, route_shape
 from trainer_bridge import collate, replay_routes, token_logprobs
+
+PACKS_GPT_OSS = Version(transformers.__version__) >= Version("5.27")
 
 
 class RiggedTopK(TorchFunctionMode):
     """The reference: each family's own router code, with `topk` returning the given experts."""
 
-    def __init__(self, routes):
+    def __init__(self, routes, experts):
         super().__init__()
+        self.experts = experts
         self.layers = iter(torch.from_numpy(routes).long().unbind(1))
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func in (torch.topk, torch.Tensor.topk):
+        # GLM also ranks groups, and the experts within each.
+        if func in (torch.topk, torch.Tensor.topk) and args[0].shape[1:] == (self.experts,):
             experts = next(self.layers)
             return args[0].gather(1, experts), experts
         return func(*args, **kwargs or {})
 
 
 def rollouts_for(model):
-    routers = [m for name, m in model.named_modules() if name.endswith((".gate", ".router"))]
-    shape = {"layers": len(routers), "top_k": routers[0].top_k, "experts": routers[0].num_experts}
+    shape = route_shape(model)
     return [make_rollout(p, n, seed=p, **shape) for p, n in [(5, 7), (3, 1), (8, 2)]]
 
 
@@ -35,7 +41,7 @@ def expected_logprobs(model, rollouts):
     values = []
     for rollout in rollouts:
         ids = torch.tensor(rollout.prompt_ids + rollout.token_ids)
-        with RiggedTopK(rollout.routes):
+        with RiggedTopK(rollout.routes, route_shape(model)["experts"]):
             logits = model(ids[None, :-1], use_cache=False).logits[0]
         logprobs = logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
         values.append(logprobs[len(rollout.prompt_ids) - 1 :])
@@ -74,13 +80,36 @@ def checkpointed(reentrant):
 @pytest.mark.parametrize("layout", ["right", "left", "packed"])
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_forced_experts_give_the_reference_values_and_gradients(family, layout):
-    model = tiny_model(family)
+    if (family, layout) == ("gpt_oss", "packed") and not PACKS_GPT_OSS:
+        pytest.skip("refused, as another test shows")
+    model = tiny_model(family, **{"floor_scale": 64} if family == "llama4_text" else {})
     assert_replays(model, layout)
     routers = [g for n, g in gradients(model).items() if ".gate." in n or ".router." in n]
     assert routers and all(gradient.abs().max() > 1e-3 for gradient in routers)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "olmoe"])
+@pytest.mark.parametrize(
+    ("family", "config", "layout", "misread"),
+    [
+        ("llama4_text", {"floor_scale": 8}, "left", True),
+        ("llama4_text", {"floor_scale": 8}, "right", False),
+        ("llama4_text", {"floor_scale": 64, "attention_chunk_size": 7}, "packed", True),
+        ("gpt_oss", {}, "packed", not PACKS_GPT_OSS),
+    ],
+)
+def test_layouts_that_transformers_misreads_are_refused(family, config, layout, misread):
+    model = tiny_model(family, **config)
+    rollouts = rollouts_for(model)
+    batches = [collate(rollouts, layout=name) for name in (layout, "right")]
+    plain = [
+        token_logprobs(model(**b.model_inputs()).logits, b)[b.completion_mask] for b in batches
+    ]
+    assert torch.allclose(*plain, atol=1e-4) != misread
+    with pytest.raises(ValueError, match="pad on the right") if misread else nullcontext():
+        replayed_logprobs(model, rollouts, layout)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "olmoe", "glm4_moe"])
 def test_gate_weights_follow_the_checkpoints_normalization(family):
     assert_replays(tiny_model(family, norm_topk_prob=not tiny_model(family).config.norm_topk_prob))
 

@@ -58,11 +58,10 @@ def make_trainer(folder, address, tmp_path, monkeypatch):
             "disable_tqdm": True,
         }
         return SamplerGRPOTrainer(
-            model=str(folder),
             reward_funcs=repeats_the_last_digit,
             args=GRPOConfig(str(tmp_path), **defaults | config),
             train_dataset=Dataset.from_dict({"prompt": PROMPTS}),
-            **{"sampler": address} | (options or {}),
+            **{"model": str(folder), "sampler": address} | (options or {}),
         )
 
     return make
@@ -112,6 +111,17 @@ def test_evaluation_uses_the_sampler_too(make_trainer):
     trainer = make_trainer(per_device_eval_batch_size=16)
     metrics = trainer.evaluate(Dataset.from_dict({"prompt": PROMPTS[:4]}))
     assert logged(trainer, "eval_mismatch/max_gap")[0] < 1e-3 and "eval_loss" in metrics
+
+
+def test_llama_4_trains_without_the_fused_head_or_a_balancing_loss(make_trainer, tmp_path):
+    save_digit_model(folder := tmp_path / "llama4", "llama4_text")
+    with serve(folder, "--kv-tokens", 8192) as server:
+        options = {"model": str(folder), "sampler": server.address}
+        with pytest.raises(ValueError, match="set router_aux_loss_coef=0"):
+            make_trainer(options).train()
+        trainer = make_trainer(options, router_aux_loss_coef=0.0)
+        trainer.train()
+    assert max(logged(trainer, "mismatch/max_gap")) < 1e-3 < logged(trainer, "grad_norm")[0]
 
 
 class RotatedRouters(SamplerClient):
@@ -164,8 +174,10 @@ def test_exact_mode_takes_the_same_step_and_is_undone(make_trainer, address):
 
 
 @pytest.mark.gpu
-def test_exact_mode_leaves_no_gap_on_a_gpu(make_trainer, folder):
-    with serve(folder, "--device", "cuda", "--dtype", "bfloat16", "--kv-tokens", 8192) as server:
+@pytest.mark.parametrize("expert_dtype", ["auto", "fp8"])
+def test_exact_mode_leaves_no_gap_on_a_gpu(make_trainer, folder, expert_dtype):
+    flags = ("--device", "cuda", "--dtype", "bfloat16", "--expert-dtype", expert_dtype)
+    with serve(folder, *flags, "--kv-tokens", 8192) as server:
         options = {"sampler": server.address, "exact": True, "sleep": True}
         trainer = make_trainer(options, use_cpu=False, bf16=True, max_steps=3, beta=0.1)
         trainer.train()

@@ -128,7 +128,7 @@ def _gates_first(spec: ModelSpec, tensor: Tensor) -> Tensor:
     """Along the second axis."""
     if not spec.interleaved_experts:
         return tensor
-    return tensor.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+    return torch.unflatten(tensor, 1, (-1, 2)).transpose(1, 2).flatten(1, 2)
 
 
 def _activate(spec: ModelSpec, both: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -98,15 +98,14 @@ class _WithSinks(Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, shape: Any, options: Any
     ) -> Tensor:
-        out: Tensor
         out, of_keys, *state, _ = torch.ops.aten._flash_attention_forward(
             q, k, v, *shape, False, **options
         )
         log_total = torch.logaddexp(of_keys, sinks.float()[:, None])  # [heads, T]
-        out *= (of_keys - log_total).exp().T[..., None]
+        result: Tensor = out.mul_((of_keys - log_total).exp().T[..., None])
         ctx.arguments, ctx.options = (*shape, *state), options
-        ctx.save_for_backward(q, k, v, out, log_total, sinks)
-        return out
+        ctx.save_for_backward(q, k, v, result, log_total, sinks)
+        return result
 
     @staticmethod
     @once_differentiable

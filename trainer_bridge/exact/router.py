@@ -34,9 +34,8 @@ class Router:
                 x, wide_weight, routes, slots, spec.gating, wide_bias
             )
         chosen = routing.experts.long()
-        logits = functional.linear(x, weight.to(x.dtype)).float()
-        if bias is not None and not spec.gating.sigmoid:
-            logits = logits + bias
+        added = None if bias is None or spec.gating.sigmoid else bias.to(x.dtype)
+        logits = functional.linear(x, weight.to(x.dtype), added).float()
         gates = weigh(logits, chosen, spec.gating)
         # The bracket is exactly zero, and carries the gradient.
         return logits, routing.gates + (gates - gates.detach()), chosen

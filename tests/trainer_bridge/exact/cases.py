@@ -4,18 +4,18 @@ from contextlib import nullcontext
 
 import torch
 
-from tests.trainer_bridge.rollouts import make_rollout
+from tests.trainer_bridge.rollouts import make_rollout, route_shape
 from trainer_bridge import collate, exact_logprobs, replay_routes, token_logprobs
+
+VARIED = ["gpt_oss", "glm4_moe", "llama4_text", "hunyuan_v1_moe"]
+"""The families whose attention, gating or experts differ most from Mixtral's."""
 
 
 def random_batch(model, layout="right", lengths=((5, 9), (3, 1), (60, 11)), **fields):
     """Random tokens and routes. The last expert is never used."""
-    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
-    if routers:
-        router = routers[0]
-        fields |= {"layers": len(routers), "top_k": router.top_k, "experts": router.num_experts - 1}
-    else:
-        fields["routes"] = None
+    fields |= route_shape(model)
+    if "experts" in fields:
+        fields["experts"] -= 1
     rollouts = [
         make_rollout(*pair, seed=i, temperature=0.6 + 0.4 * (i % 3), **fields)
         for i, pair in enumerate(lengths)
@@ -44,7 +44,8 @@ def differentiate(model, batch, forward):
     model.zero_grad()
     with nullcontext() if batch.routes is None else replay_routes(model, batch.routes):
         logprobs = forward(model, batch)
-        (logprobs * (batch.logprobs * 9).sin()).sum().backward()
+        # Weights that survive FSDP2's narrowing of the output's gradient.
+        (logprobs * (batch.logprobs * 9).sin().bfloat16()).sum().backward()
     named = model.named_parameters()
     return logprobs.detach(), {name: p.grad for name, p in named if p.requires_grad}
 

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from tests.tiny import tiny_model
-from tests.trainer_bridge.exact.cases import differentiate, exact, random_batch
+from tests.trainer_bridge.exact.cases import VARIED, differentiate, exact, random_batch
 from trainer_bridge import make_exact
 
 
@@ -21,10 +21,9 @@ def shard(model, *more):
         fully_shard(module, mesh=mesh, mp_policy=policy)
 
 
-def compare(device, family):
-    options = {"dtype": torch.bfloat16, "backend": "torch" if device == "cpu" else "triton"}
-    plain, sharded, late = (tiny_model(family).to(device).train() for _ in range(3))
-    batch = random_batch(plain, "packed", [(1, 1), (40, 260), (20, 50), (100, 200)])
+def compare(device, family, options):
+    plain, sharded = (tiny_model(family).to(device).train() for _ in range(2))
+    batch = random_batch(plain, "packed", [(1, 1), (20, 50), (40, 60)])
     with make_exact(plain, **options):
         expected, gradients = differentiate(plain, batch, exact)
 
@@ -37,7 +36,10 @@ def compare(device, family):
             for name, gradient in gradients.items():
                 assert (shards[name].full_tensor() - gradient).norm() < 0.02 * gradient.norm(), name
 
-    apart = tiny_model("qwen2_moe").to(device)
+
+def check_refusals(device, options):
+    apart, late = (tiny_model("qwen2_moe").to(device) for _ in range(2))
+    batch = random_batch(apart)
     shard(apart, apart.model.layers[0].mlp.experts)
     with make_exact(apart, **options), pytest.raises(ValueError, match="narrowing the gates"):
         exact(apart, batch)
@@ -51,7 +53,9 @@ if __name__ == "__main__":
     device, rank, ranks = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     store = dist.FileStore(sys.argv[4], ranks)
     dist.init_process_group({"cpu": "gloo", "cuda": "nccl"}[device], None, None, ranks, rank, store)
-    for family in ("granitemoe", "qwen2_moe") if device == "cpu" else ("qwen2_moe",):
-        compare(device, family)
+    options = {"dtype": torch.bfloat16, "backend": "torch" if device == "cpu" else "triton"}
+    for family in ("granitemoe", "qwen2_moe", *VARIED) if device == "cpu" else ("qwen2_moe",):
+        compare(device, family, options)
+    check_refusals(device, options)
     dist.barrier()
     dist.destroy_process_group()

@@ -1,5 +1,7 @@
 """The trainer's log-probabilities are those of a real sampler, bit for bit."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torch
 from tests.engines import random_tokens
 from tests.servers import serve
 from tests.tiny import save_tiny
-from tests.trainer_bridge.exact.cases import differentiate, exact, with_lora
+from tests.trainer_bridge.exact.cases import VARIED, differentiate, exact, with_lora
 from trainer_bridge import SamplerClient, collate, make_exact, replay_routes
 
 TRITON = ("--moe-backend", "triton", "--attention-backend", "triton")
@@ -42,13 +44,34 @@ def train_and_compare(client, model, prompts, layouts, **settings):
     assert_same_bits(logprobs, torch.from_numpy(np.concatenate(scored)))
 
 
+@contextmanager
+def serve_exactly(folder, model, *flags):
+    """A client of a Triton sampler, with `model` in exact mode as that sampler's status asks."""
+    with serve(folder, *TRITON, *flags) as server, SamplerClient(server.address) as client:
+        status = client.status()
+        make_exact(model, dtype=getattr(torch, status.dtype), expert_dtype=status.expert_dtype)
+        yield client
+
+
 def test_interpreted_kernels_agree_with_float32_masters(interpreter, tmp_path):
     model = save_tiny(tmp_path, "granitemoe", num_hidden_layers=1)
-    flags = ("--dtype", "float16", "--kv-tokens", 512, *TRITON)
-    with serve(tmp_path, *flags) as server, SamplerClient(server.address) as client:
-        make_exact(model, dtype=torch.float16)
+    with serve_exactly(tmp_path, model, "--dtype", "float16", "--kv-tokens", 512) as client:
         prompts = [random_tokens(2), random_tokens(6)]
         train_and_compare(client, model, prompts, ["left"], max_new_tokens=3, temperature=0.7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "expert_dtype"),
+    [*((family, "auto") for family in VARIED), ("qwen3_moe", "fp8"), ("gpt_oss", "fp8")],
+)
+def test_families_and_fp8_agree_across_a_step_and_sync(tmp_path, family, expert_dtype):
+    model = save_tiny(tmp_path, family).cuda().train()
+    flags = ("--device", "cuda", "--dtype", "bfloat16", "--expert-dtype", expert_dtype)
+    with serve_exactly(tmp_path, model, *flags, "--kv-tokens", 16384) as client:
+        prompts = [random_tokens(length) for length in (1, 63, 300)]
+        settings = {"n": 2, "max_new_tokens": [150, 70, 250], "temperature": 0.7}
+        train_and_compare(client, model, prompts, ["left", "packed"], **settings)
 
 
 @pytest.mark.gpu

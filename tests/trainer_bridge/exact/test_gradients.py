@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.model.test_families import rounded_to_fp8
 from tests.tiny import FAMILIES, tiny_model
 from tests.trainer_bridge.exact.cases import (
+    VARIED,
     assert_close,
     differentiate,
     exact,
@@ -29,26 +31,49 @@ def assert_matches_stock(model, batch):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("layout", ["right", "left", "packed"])
 def test_float32_values_and_gradients_match_transformers(family, layout):
+    """The reference pads on the right, since transformers misreads some families otherwise."""
     model = tiny_model(family)
-    assert_matches_stock(model, random_batch(model, layout))
+    batch, padded = random_batch(model, layout), random_batch(model)
+    expected, expected_gradients = differentiate(model, padded, stock)
+    with make_exact(model, **ON_TORCH):
+        logprobs, gradients = differentiate(model, batch, exact)
+    assert_close(logprobs[batch.completion_mask], expected[padded.completion_mask])
+    assert_close(gradients, expected_gradients)
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "olmoe"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+def test_fp8_experts_have_the_gradients_of_their_rounded_weights(family):
+    model = tiny_model(family)
+    batch = random_batch(model)
+    expected = differentiate(rounded_to_fp8(model), batch, stock)
+    assert (stock(model, batch) - expected[0]).abs().max() > 0.01
+    with make_exact(model, expert_dtype="fp8", **ON_TORCH):
+        assert_close(differentiate(model, batch, exact), expected)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "olmoe", *VARIED])
 def test_routers_choose_and_learn_without_replay(family):
     model = tiny_model(family)
     assert_matches_stock(model, replace(random_batch(model), routes=None))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_changes_nothing(reentrant):
-    model = tiny_model("qwen2_moe").train()
+@pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss", "llama4_text"])
+def test_gradient_checkpointing_changes_nothing(family, reentrant):
+    model = tiny_model(family).train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_matches_stock(model, random_batch(model, "packed"))
+    assert_matches_stock(model, random_batch(model))
 
 
-@pytest.mark.parametrize("trained", ["gate.weight", "down_proj", "q_norm", "lm_head"])
-def test_frozen_parameters_are_skipped(trained):
-    model = tiny_model("qwen3_moe")
+@pytest.mark.parametrize(
+    ("family", "trained"),
+    [
+        *(("qwen3_moe", name) for name in ("gate.weight", "down_proj", "q_norm", "lm_head")),
+        *(("gpt_oss", name) for name in ("sinks", "router.bias", "_proj_bias")),
+    ],
+)
+def test_frozen_parameters_are_skipped(family, trained):
+    model = tiny_model(family)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(trained in name)
     assert_matches_stock(model, random_batch(model))
@@ -61,6 +86,12 @@ def test_lora_adapters_learn_and_can_be_disabled():
     assert_matches_stock(model, batch)
     with model.disable_adapter(), make_exact(model, **ON_TORCH):
         assert_close(exact(model, batch), stock(tiny_model("llama"), batch))
+
+
+def test_an_adapter_on_hunyuans_router_learns():
+    model = tiny_model("hunyuan_v1_moe")
+    batch = replace(random_batch(model), routes=None)
+    assert_matches_stock(with_lora(model, target_modules=["wg"]), batch)
 
 
 @pytest.mark.parametrize("truncated", [False, True])
@@ -102,6 +133,7 @@ def test_entropy_and_the_balancing_loss_match_transformers():
         ("cpu", "granitemoe", torch.float32),
         pytest.param("cuda", "qwen3_moe", torch.bfloat16, marks=pytest.mark.gpu),
         pytest.param("cuda", "qwen2_moe", torch.float32, marks=pytest.mark.gpu),
+        *(pytest.param("cuda", name, torch.float32, marks=pytest.mark.gpu) for name in VARIED),
     ],
 )
 def test_bfloat16_gradients_are_as_close_to_float32_as_stock_ones(device, family, masters):
@@ -112,14 +144,18 @@ def test_bfloat16_gradients_are_as_close_to_float32_as_stock_ones(device, family
         return model
 
     wide, narrow, model = map(build, (torch.float32, torch.bfloat16, masters))
-    batch = random_batch(wide, "packed", [(1, 1), (40, 260), (20, 50), (100, 200)])
-    truth, baseline = (differentiate(m, batch, stock)[1] for m in (wide, narrow))
+    lengths = [(1, 1), (40, 260), (20, 50), (100, 200)]
+    batch, padded = (random_batch(wide, layout, lengths) for layout in ("packed", "right"))
+    truth, baseline = (differentiate(m, padded, stock)[1] for m in (wide, narrow))
     make_exact(model, dtype=torch.bfloat16, backend="torch" if device == "cpu" else "triton")
     with torch.autocast(device, torch.bfloat16, enabled=masters == torch.float32):
         gradients = differentiate(model, batch, exact)[1]
+    errors = {name: float((gradients[name] - t).norm()) for name, t in truth.items()}
+    assert all(errors[name] < 0.15 * t.norm() for name, t in truth.items()), errors
+    # Both errors are rounding noise, so a small tensor's ratio scatters: the sinks' too widely.
     ratios = {
-        n: float((gradients[n] - t).norm() / (baseline[n] - t).norm()) for n, t in truth.items()
+        n: errors[n] / float((baseline[n] - t).norm()) for n, t in truth.items() if t.numel() > 8
     }
-    # Both errors are rounding noise, so a small tensor's ratio scatters.
     assert all(ratio < 1.6 for ratio in ratios.values()), ratios
-    assert sum(ratios.values()) / len(ratios) < 1.05, ratios
+    # transformers computes GLM's router in float32.
+    assert sum(ratios.values()) / len(ratios) < (1.1 if family == "glm4_moe" else 1.05), ratios

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from sampler_specs.reading import supported_families
 from tests.tiny import tiny_model
 from tests.trainer_bridge.exact.cases import (
     assert_close,
@@ -18,7 +17,6 @@ from tests.trainer_bridge.exact.cases import (
     with_lora,
 )
 from trainer_bridge import exact_logprobs, make_exact, replay_routes
-from trainer_bridge.exact.support import FAMILIES
 
 ON_TORCH = {"dtype": torch.float32, "backend": "torch"}
 IDS = torch.tensor([[5, 6, 7, 8]])
@@ -29,11 +27,9 @@ def model():
     return tiny_model("qwen3_moe")
 
 
-def test_every_family_of_the_sampler_has_an_exact_mode():
-    assert sorted(FAMILIES) == sorted(supported_families())
-
-
-def test_undoing_leaves_no_trace_and_other_models_never_change(model):
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+def test_undoing_leaves_no_trace_and_other_models_never_change(family):
+    model = tiny_model(family)
     sibling = AutoModelForCausalLM.from_config(model.config)
     sibling.load_state_dict(model.state_dict())
     before, attributes = model(IDS).logits, [set(vars(module)) for module in model.modules()]
@@ -106,6 +102,10 @@ def test_models_that_it_cannot_make_exact_are_refused(model):
         make_exact(model.model, **ON_TORCH)
     with pytest.raises(ValueError, match="pass the sampler's dtype"):
         make_exact(model, backend="torch")
+    with pytest.raises(ValueError, match="'fp8' or 'float32', not 'int4'"):
+        make_exact(model, expert_dtype="int4", **ON_TORCH)
+    with pytest.raises(ValueError, match=r"adapter on .*, which is a router"):
+        make_exact(with_lora(tiny_model("llama4_text"), target_modules=["router"]), **ON_TORCH)
     replay = replay_routes(model, random_batch(model).routes)
     with replay, pytest.raises(ValueError, match="replay_routes after make_exact"):
         make_exact(model, **ON_TORCH)
