@@ -114,13 +114,15 @@ def candidates(product: Product, tokens: int, gpu: Gpu) -> Iterator[Tile]:
         if rows >= 64:
             shapes += [(64, 64, False), (64, 128, False), (128, 64, False), (256, 64, False)]
         if product.fp8:  # Widened in registers, from where only the 64-row side can be fed.
-            shapes = [(cols, depth, True) for cols in (64, 128, 256) for depth in (64, 128, 256)]
+            shapes = [*shapes[:5], (256, 64, True)]
         for cols, depth, swap in shapes:
             outputs = rows * cols * (1 + product.gated)
             if outputs > 128 * 256 or (load >= 512 and outputs < 64 * 128):
                 continue
-            for stages in (2, 3, 4, 6):
-                tile = Tile(rows, cols, depth, 8 if outputs > 128 * 128 else 4, stages, swap)
+            # Widening is hidden by other programs, which need room, and by the copy engine.
+            tma = product.fp8 and product.depth % 16 == 0
+            for stages in (2, 3, 4) if product.fp8 else (2, 3, 4, 6):
+                tile = Tile(rows, cols, depth, 8 if outputs > 128 * 128 else 4, stages, swap, tma)
                 fits = tile.shared_bytes(product) <= gpu.shared_bytes - 2048
                 if fits and (stages > 2 or gpu.shared_bytes < 128 * 1024):
                     yield tile

@@ -16,7 +16,6 @@ from torch import Tensor
 from sampler_kernels.launch import await_inputs, jit, launch
 from sampler_kernels.operands import Draws
 
-BLOCK, WARPS = 4096, 16
 EVEN_PASSES = tl.constexpr(5)
 
 
@@ -27,7 +26,7 @@ def find_cutoffs(logits: Tensor, draws: Draws) -> Tensor:
     launch(
         _find_cutoffs, (rows,), logits, draws.temperatures, draws.top_ps, draws.top_ks, cutoffs,
         VOCABULARY=vocabulary, WIDTH=logits.stride(0),
-        BLOCK=min(BLOCK, triton.next_power_of_2(vocabulary)), num_warps=WARPS,
+        BLOCK=min(4096, triton.next_power_of_2(vocabulary)), num_warps=16,
     )  # fmt: skip
     return cutoffs
 
@@ -58,11 +57,11 @@ def _search(
     coldness: tl.tensor,
     BY_MASS: tl.constexpr,
     VOCABULARY: tl.constexpr,
-    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """The cutoff, from `cutoff` up, that keeps `enough`: a count, or a share of the mass."""
     tries, lanes = tl.arange(0, 8), tl.arange(0, BLOCK)[None, :]
+    whole: tl.constexpr = (VOCABULARY - 1) // BLOCK * BLOCK
     low, high, step = _key(cutoff), _key(peak) + 1, 0
     while low + 1 < high:
         bottom = tl.maximum(_logit(low), floor) if step == 0 else _logit(low)
@@ -73,11 +72,13 @@ def _search(
         keys = tl.minimum(tl.maximum(keys, low), high - 1)
 
         thresholds, sums = _logit(keys)[:, None], tl.zeros((8, BLOCK), tl.float32)
-        ahead = tl.load(row + lanes, lanes < WIDTH, 0.0)
-        for start in range(0, VOCABULARY, BLOCK):
-            x = tl.where(start + lanes < VOCABULARY, ahead, float("nan"))
-            ahead = tl.load(row + start + BLOCK + lanes, start + BLOCK + lanes < WIDTH, 0.0)
+        # The ragged end goes first, so that the loop needs no mask and loads one block ahead.
+        x = tl.load(row + whole + lanes, whole + lanes < VOCABULARY, float("nan"))
+        for start in range(0, whole, BLOCK):
+            ahead = tl.load(row + start + lanes)
             sums = tl.where(x >= thresholds, sums + _weight(x, peak, coldness, BY_MASS), sums)
+            x = ahead
+        sums = tl.where(x >= thresholds, sums + _weight(x, peak, coldness, BY_MASS), sums)
         reached = tl.sum(sums, 1)
 
         if BY_MASS:
@@ -120,11 +121,7 @@ def _find_cutoffs(
         peak, coldness = tl.max(peaks), 1.4426950408889634 / temperature
         floor = tl.maximum(tl.min(floors), peak - 40 * temperature)
         if top_k > 0:
-            cutoff = _search(
-                row, cutoff, top_k, floor, peak, coldness, False, VOCABULARY, WIDTH, BLOCK
-            )
+            cutoff = _search(row, cutoff, top_k, floor, peak, coldness, False, VOCABULARY, BLOCK)
         if top_p < 1:
-            cutoff = _search(
-                row, cutoff, top_p, floor, peak, coldness, True, VOCABULARY, WIDTH, BLOCK
-            )
+            cutoff = _search(row, cutoff, top_p, floor, peak, coldness, True, VOCABULARY, BLOCK)
     tl.store(cutoffs + index, cutoff)

@@ -40,10 +40,10 @@ def test_the_kernel_draws_the_tokens_of_the_reference(vocabulary):
     ("top_p", "top_k", "shift"), [(0.9, 0, 0), (1, 1, 0), (0.6, 40, -30), (1e-6, 9999, 0)]
 )
 def test_truncation_keeps_what_transformers_keeps(sample, top_p, top_k, shift):
-    logits = logits_for(1, 1300) + shift
+    logits = logits_for(1, 4500) + shift
     drawn = sample(logits, draws_for(1, 0.8, top_p, top_k), True)
     kept = TopPLogitsWarper(top_p)(
-        None, TopKLogitsWarper(top_k or 1300)(None, logits.double() / 0.8)
+        None, TopKLogitsWarper(top_k or 4500)(None, logits.double() / 0.8)
     )
     assert drawn.support_sizes[0] == kept.isfinite().sum()
     assert drawn.logprobs[0].item() == pytest.approx(
