@@ -34,6 +34,11 @@ PROBES = [
 ]
 
 
+def empty_cache(engine):
+    engine.suspend().result()
+    engine.resume().result()
+
+
 def assert_same_bits(actual, expected):
     assert len(actual) == len(expected)
     for one, other in zip(actual, expected, strict=True):
@@ -74,7 +79,7 @@ def alone(engine):
     completions = []
     for probe in PROBES:
         for sample in range(probe.n):
-            engine.resume(weight_version=0).result()
+            empty_cache(engine)
             completions += run(engine, replace(probe, n=1, first_sample=sample))
     assert not any(completion.cached_tokens for completion in completions)
     assert len({completion.token_ids.tobytes() for completion in completions}) == 16
@@ -82,7 +87,7 @@ def alone(engine):
 
 
 def test_alone_against_in_a_batch_of_256(engine, alone):
-    engine.resume(weight_version=0).result()
+    empty_cache(engine)
     crowd = [request(37 * i + 5, 100 + i, n=8, max_new_tokens=100 + 9 * i) for i in range(30)]
     assert_same_bits(run(engine, *crowd[:15], *PROBES, *crowd[15:])[120:136], alone)
 

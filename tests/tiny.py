@@ -112,6 +112,19 @@ def save_tiny(folder, family, seed=0, **overrides):
     return model
 
 
+def rounded_to_fp8(model):
+    """Each expert's output rows, scaled by a power of two to end in (224, 448], as E4M3."""
+    model, inputs = (
+        deepcopy(model),
+        1 if model.config.model_type in ("gpt_oss", "llama4_text") else 2,
+    )
+    for weight in model.parameters():
+        if weight.dim() == 3:
+            scales = 2 ** (weight.double().abs().amax(inputs, keepdim=True) / 448).log2().ceil()
+            weight.data = ((weight / scales).to(torch.float8_e4m3fn).double() * scales).float()
+    return model
+
+
 @dataclass
 class Reference:
     logits: np.ndarray  # [length, vocabulary]

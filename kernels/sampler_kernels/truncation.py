@@ -23,10 +23,11 @@ def find_cutoffs(logits: Tensor, draws: Draws) -> Tensor:
     """[R] float32: top-k first, then top-p among what it kept; -inf where both are off."""
     rows, vocabulary = logits.shape
     cutoffs = logits.new_empty(rows)
+    block = min(4096, triton.next_power_of_2(vocabulary))
     launch(
         _find_cutoffs, (rows,), logits, draws.temperatures, draws.top_ps, draws.top_ks, cutoffs,
-        VOCABULARY=vocabulary, WIDTH=logits.stride(0),
-        BLOCK=min(4096, triton.next_power_of_2(vocabulary)), num_warps=16,
+        (vocabulary - 1) // block,  # As a constant it would be unrolled, and spill registers.
+        VOCABULARY=vocabulary, WIDTH=logits.stride(0), BLOCK=block, num_warps=16,
     )  # fmt: skip
     return cutoffs
 
@@ -50,6 +51,7 @@ def _weight(x: tl.tensor, peak: tl.tensor, coldness: tl.tensor, BY_MASS: tl.cons
 @jit
 def _search(
     row: tl.tensor,
+    blocks: tl.tensor,
     cutoff: tl.tensor,
     enough: tl.tensor,
     floor: tl.tensor,
@@ -61,7 +63,7 @@ def _search(
 ) -> tl.tensor:
     """The cutoff, from `cutoff` up, that keeps `enough`: a count, or a share of the mass."""
     tries, lanes = tl.arange(0, 8), tl.arange(0, BLOCK)[None, :]
-    whole: tl.constexpr = (VOCABULARY - 1) // BLOCK * BLOCK
+    whole = blocks * BLOCK
     low, high, step = _key(cutoff), _key(peak) + 1, 0
     while low + 1 < high:
         bottom = tl.maximum(_logit(low), floor) if step == 0 else _logit(low)
@@ -100,6 +102,7 @@ def _find_cutoffs(
     top_ps: tl.tensor,
     top_ks: tl.tensor,
     cutoffs: tl.tensor,
+    blocks: tl.int32,
     VOCABULARY: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -121,7 +124,11 @@ def _find_cutoffs(
         peak, coldness = tl.max(peaks), 1.4426950408889634 / temperature
         floor = tl.maximum(tl.min(floors), peak - 40 * temperature)
         if top_k > 0:
-            cutoff = _search(row, cutoff, top_k, floor, peak, coldness, False, VOCABULARY, BLOCK)
+            cutoff = _search(
+                row, blocks, cutoff, top_k, floor, peak, coldness, False, VOCABULARY, BLOCK
+            )
         if top_p < 1:
-            cutoff = _search(row, cutoff, top_p, floor, peak, coldness, True, VOCABULARY, BLOCK)
+            cutoff = _search(
+                row, blocks, cutoff, top_p, floor, peak, coldness, True, VOCABULARY, BLOCK
+            )
     tl.store(cutoffs + index, cutoff)

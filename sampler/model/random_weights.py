@@ -16,7 +16,8 @@ def randomize(weights: Weights, spec: ModelSpec, shard: Shard | None = None) -> 
     """The model is the same on any number of ranks, and FP8 experts are its own, rounded."""
     generator = torch.Generator(weights.norm.device).manual_seed(0)
     stds = {id(weights.embedding): 0.02 if spec.tied else 1.0}
-    norms, scales = {id(weights.norm)}, {}
+    norms = {id(weights.norm)}
+    scales: dict[int, torch.Tensor] = {}
     for layer in weights.layers:
         mlp = layer.mlp
         writers = layer.out, layer.out_bias, mlp.down, mlp.down_bias

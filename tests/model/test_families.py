@@ -1,6 +1,5 @@
 """Every family, in a real server, against transformers. Prompts outgrow every window."""
 
-from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -10,25 +9,19 @@ from safetensors.torch import load_file
 from tests.engines import random_tokens
 from tests.parallel.cases import move
 from tests.servers import serve
-from tests.tiny import FAMILIES, assert_same_routes, reference, save_tiny, tiny_model
+from tests.tiny import (
+    FAMILIES,
+    assert_same_routes,
+    reference,
+    rounded_to_fp8,
+    save_tiny,
+    tiny_model,
+)
 from trainer_bridge import SamplerClient, replay_routes
 
 PROMPTS = [random_tokens(length) for length in (1, 60, 64, 270, 600)]
 FLAGS = ("--kv-tokens", 16384, "--max-step-tokens", 100, "--max-running", 16)
 GPU = pytest.mark.gpu
-
-
-def rounded_to_fp8(model):
-    """Each expert's output rows, scaled by a power of two to end in (224, 448], as E4M3."""
-    model, inputs = (
-        deepcopy(model),
-        1 if model.config.model_type in ("gpt_oss", "llama4_text") else 2,
-    )
-    for weight in model.parameters():
-        if weight.dim() == 3:
-            scales = 2 ** (weight.double().abs().amax(inputs, keepdim=True) / 448).log2().ceil()
-            weight.data = ((weight / scales).to(torch.float8_e4m3fn).double() * scales).float()
-    return model
 
 
 def generate(client, prompts=PROMPTS, temperature=0):

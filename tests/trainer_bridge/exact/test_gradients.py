@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.model.test_families import rounded_to_fp8
-from tests.tiny import FAMILIES, tiny_model
+from tests.tiny import FAMILIES, rounded_to_fp8, tiny_model
 from tests.trainer_bridge.exact.cases import (
     VARIED,
     assert_close,
