@@ -167,13 +167,10 @@ class Engine:
 
         return self.call(vacate)
 
-    def resume(self, weight_version: int | None = None) -> "Future[None]":
+    def resume(self) -> "Future[None]":
         """Undo `hold` and `suspend`. Preempted sequences recompute their KV."""
 
         def proceed() -> None:
-            if weight_version is not None:
-                self.scheduler.forget_kv()
-                self.weight_version = weight_version
             parked, self._parked, self._suspended = self._parked, None, False
             for job in parked or ():
                 self.scheduler.add(job)

@@ -16,7 +16,7 @@ from sampler_protos.v1 import sampler_pb2 as sampler__protos_dot_v1_dot_sampler_
 from sampler_protos.v1 import weights_pb2 as sampler__protos_dot_v1_dot_weights__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csampler_protos/replica.proto\x12\x14moe_sampler.internal\x1a\x1fsampler_protos/v1/sampler.proto\x1a\x1fsampler_protos/v1/weights.proto\"\x07\n\x05\x45mpty\"\xfe\x01\n\x0cIntroduction\x12.\n\x06status\x18\x01 \x01(\x0b\x32\x1e.moe_sampler.v1.StatusResponse\x12\x31\n\x07weights\x18\x02 \x01(\x0b\x32 .moe_sampler.v1.DescribeResponse\x12\x13\n\x0bnum_experts\x18\x03 \x01(\r\x12\x12\n\nmoe_layers\x18\x04 \x01(\r\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\r\n\x05seats\x18\x06 \x01(\r\x12\x10\n\x08platform\x18\x07 \x01(\t\x12\x0c\n\x04host\x18\x08 \x01(\t\x12\x17\n\x0f\x66ree_host_bytes\x18\t \x01(\x04\x12\x0b\n\x03pid\x18\n \x01(\r\"4\n\tTokenized\x12\x11\n\ttoken_ids\x18\x01 \x03(\x0c\x12\x14\n\x0cresumed_text\x18\x02 \x03(\t\"\x1c\n\nRankSpeeds\x12\x0e\n\x06speeds\x18\x01 \x03(\x01\"I\n\x05Order\x12\x30\n\x07request\x18\x01 \x01(\x0b\x32\x1f.moe_sampler.v1.GenerateRequest\x12\x0e\n\x06recall\x18\x02 \x03(\r2\x83\x03\n\x07Replica\x12L\n\tIntroduce\x12\x1b.moe_sampler.internal.Empty\x1a\".moe_sampler.internal.Introduction\x12L\n\x08Tokenize\x12\x1f.moe_sampler.v1.GenerateRequest\x1a\x1f.moe_sampler.internal.Tokenized\x12H\n\x03Run\x12\x1b.moe_sampler.internal.Order\x1a .moe_sampler.v1.GenerateResponse(\x01\x30\x01\x12\x46\n\x06\x45xport\x12\x1b.moe_sampler.internal.Empty\x1a\x1d.moe_sampler.v1.UpdateRequest0\x01\x12J\n\tTimeRanks\x12\x1b.moe_sampler.internal.Empty\x1a .moe_sampler.internal.RankSpeedsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csampler_protos/replica.proto\x12\x14moe_sampler.internal\x1a\x1fsampler_protos/v1/sampler.proto\x1a\x1fsampler_protos/v1/weights.proto\"\x07\n\x05\x45mpty\"\x90\x02\n\x0cIntroduction\x12.\n\x06status\x18\x01 \x01(\x0b\x32\x1e.moe_sampler.v1.StatusResponse\x12\x31\n\x07weights\x18\x02 \x01(\x0b\x32 .moe_sampler.v1.DescribeResponse\x12\x13\n\x0bnum_experts\x18\x03 \x01(\r\x12\x12\n\nmoe_layers\x18\x04 \x01(\r\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\r\n\x05seats\x18\x06 \x01(\r\x12\x10\n\x08platform\x18\x07 \x01(\t\x12\x0c\n\x04host\x18\x08 \x01(\t\x12\x17\n\x0f\x66ree_host_bytes\x18\t \x01(\x04\x12\x0b\n\x03pid\x18\n \x01(\r\x12\x10\n\x08\x63hecksum\x18\x0b \x01(\r\"4\n\tTokenized\x12\x11\n\ttoken_ids\x18\x01 \x03(\x0c\x12\x14\n\x0cresumed_text\x18\x02 \x03(\t\"\x1c\n\nRankSpeeds\x12\x0e\n\x06speeds\x18\x01 \x03(\x01\"I\n\x05Order\x12\x30\n\x07request\x18\x01 \x01(\x0b\x32\x1f.moe_sampler.v1.GenerateRequest\x12\x0e\n\x06recall\x18\x02 \x03(\r2\x83\x03\n\x07Replica\x12L\n\tIntroduce\x12\x1b.moe_sampler.internal.Empty\x1a\".moe_sampler.internal.Introduction\x12L\n\x08Tokenize\x12\x1f.moe_sampler.v1.GenerateRequest\x1a\x1f.moe_sampler.internal.Tokenized\x12H\n\x03Run\x12\x1b.moe_sampler.internal.Order\x1a .moe_sampler.v1.GenerateResponse(\x01\x30\x01\x12\x46\n\x06\x45xport\x12\x1b.moe_sampler.internal.Empty\x1a\x1d.moe_sampler.v1.UpdateRequest0\x01\x12J\n\tTimeRanks\x12\x1b.moe_sampler.internal.Empty\x1a .moe_sampler.internal.RankSpeedsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,13 +26,13 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_EMPTY']._serialized_start=120
   _globals['_EMPTY']._serialized_end=127
   _globals['_INTRODUCTION']._serialized_start=130
-  _globals['_INTRODUCTION']._serialized_end=384
-  _globals['_TOKENIZED']._serialized_start=386
-  _globals['_TOKENIZED']._serialized_end=438
-  _globals['_RANKSPEEDS']._serialized_start=440
-  _globals['_RANKSPEEDS']._serialized_end=468
-  _globals['_ORDER']._serialized_start=470
-  _globals['_ORDER']._serialized_end=543
-  _globals['_REPLICA']._serialized_start=546
-  _globals['_REPLICA']._serialized_end=933
+  _globals['_INTRODUCTION']._serialized_end=402
+  _globals['_TOKENIZED']._serialized_start=404
+  _globals['_TOKENIZED']._serialized_end=456
+  _globals['_RANKSPEEDS']._serialized_start=458
+  _globals['_RANKSPEEDS']._serialized_end=486
+  _globals['_ORDER']._serialized_start=488
+  _globals['_ORDER']._serialized_end=561
+  _globals['_REPLICA']._serialized_start=564
+  _globals['_REPLICA']._serialized_end=951
 # @@protoc_insertion_point(module_scope)

@@ -40,6 +40,7 @@ class Introduction(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     FREE_HOST_BYTES_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    CHECKSUM_FIELD_NUMBER: builtins.int
     num_experts: builtins.int
     moe_layers: builtins.int
     top_k: builtins.int
@@ -50,6 +51,8 @@ class Introduction(google.protobuf.message.Message):
     host: builtins.str
     free_host_bytes: builtins.int
     pid: builtins.int
+    checksum: builtins.int
+    """Of the weights that it loaded."""
     @property
     def status(self) -> sampler_protos.v1.sampler_pb2.StatusResponse: ...
     @property
@@ -67,9 +70,10 @@ class Introduction(google.protobuf.message.Message):
         host: builtins.str = ...,
         free_host_bytes: builtins.int = ...,
         pid: builtins.int = ...,
+        checksum: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["status", b"status", "weights", b"weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["free_host_bytes", b"free_host_bytes", "host", b"host", "moe_layers", b"moe_layers", "num_experts", b"num_experts", "pid", b"pid", "platform", b"platform", "seats", b"seats", "status", b"status", "top_k", b"top_k", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "free_host_bytes", b"free_host_bytes", "host", b"host", "moe_layers", b"moe_layers", "num_experts", b"num_experts", "pid", b"pid", "platform", b"platform", "seats", b"seats", "status", b"status", "top_k", b"top_k", "weights", b"weights"]) -> None: ...
 
 global___Introduction = Introduction
 

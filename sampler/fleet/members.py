@@ -59,6 +59,7 @@ class Fleet:
     def connect(self) -> None:
         for index, greeting in enumerate(self._greetings):
             self.replicas.append(Replica(index, *greeting, self._timeout, History()))
+            self.replicas[index].current = self._loaded_the_same(self.replicas[index])
 
     def close(self) -> None:
         self._closed = True
@@ -130,7 +131,8 @@ class Fleet:
             await self.replicas[index].channel.close()
             replica = await self._restart(index)
             async with self.turn():
-                self.replicas[index], replica.current = replica, self.pristine
+                replica.current = self.pristine and self._loaded_the_same(replica)
+                self.replicas[index] = replica
                 if self.asleep:
                     try:
                         await self.command(
@@ -138,6 +140,14 @@ class Fleet:
                         )
                     except SamplerError as error:
                         replica.lose(error.message)
+
+    def _loaded_the_same(self, replica: Replica) -> bool:
+        """A checkpoint may be overwritten while it is served, or differ from node to node."""
+        if replica.facts.checksum == self._greetings[0][1].checksum:
+            return True
+        log.warning("Replica %d loaded other weights, and must copy the fleet's", replica.index)
+        self.pristine = False
+        return False
 
     async def _restart(self, index: int) -> Replica:
         loop = asyncio.get_running_loop()

@@ -5,6 +5,7 @@ import math
 import os
 import socket
 import threading
+import zlib
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, suppress
 from functools import partial
@@ -41,6 +42,7 @@ class ReplicaBackend(EngineBackend):
         # The front end applies the operator's limits, and reads results as they come.
         super().__init__(options, QueueLimits(max_queued_tokens=2**62, max_unread_bytes=2**62))
         self._weights = describe_weights(self._lifecycle)
+        self._checksum = _checksum(self._engine.runner.weights.tensors())
 
     def attach(self, server: grpc.aio.Server) -> None:
         super().attach(server)
@@ -63,6 +65,7 @@ class ReplicaBackend(EngineBackend):
             host=socket.gethostname(),
             free_host_bytes=psutil.virtual_memory().available,
             pid=os.getpid(),
+            checksum=self._checksum,
         )
 
     async def Tokenize(
@@ -143,6 +146,16 @@ class ReplicaBackend(EngineBackend):
             batch.append(weights_pb2.TensorInfo(name=name, shape=shape, dtype=dtype))
             size += chunks.padded(math.prod(shape) * chunks.DTYPES[dtype].itemsize)
         yield batch, size
+
+
+def _checksum(weights: list[Tensor]) -> int:
+    total = 0
+    for weight in weights:
+        for part in weight.view(-1).view(torch.uint8).split(2**24):
+            # Of a copy: memory that NumPy has once seen can never be freed for sleep.
+            own = chunks.checksum(torch.cat([part, part.new_zeros(-len(part) % 8)]))
+            total = zlib.crc32(own.to_bytes(4), total)
+    return total
 
 
 def _read(lifecycle: Lifecycle, tensors: list[weights_pb2.TensorInfo], size: int) -> Tensor:

@@ -87,6 +87,7 @@ def test_rollouts_are_those_of_one_engine(fleet, client):
     assert [(r.prompt_index, r.sample_index) for r in rollouts] == list(np.ndindex(20, 2))
     assert [r.seed for r in rollouts[::2]] == [prompt_seed(3, index) for index in range(20)]
     assert_follow(rollouts[::3], {0: fleet.a})
+    assert "other weights" not in fleet.server.log
     pairs = zip(rollouts, on_one_engine(fleet, rollouts, Sampling()), strict=True)
     assert sum(r.token_ids != alone.token_ids.tolist() for r, alone in pairs) <= 1
 
@@ -180,6 +181,22 @@ def test_a_cancelled_call_frees_every_replica(client):
     assert not total(client, "rollouts").any()
 
 
+def test_a_checkpoint_that_was_overwritten_does_not_serve_as_version_0(fleet, client):
+    """Before the first sync, after which a new replica would copy the weights in any case."""
+    fleet.b.save_pretrained(fleet.folder)
+    try:
+        restarts = total(client, "restarts")
+        cases.replica_process(fleet.server, 0).kill()
+        wait_until(lambda: total(client, "restarts")[0] > restarts[0])
+        cases.wait_until_whole(client)
+    finally:
+        fleet.a.save_pretrained(fleet.folder)
+    before = total(client, "generated_tokens")
+    assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {0: fleet.a})
+    wait_until(lambda: (total(client, "generated_tokens") > before).all())
+    assert "Replica 0 loaded other weights" in fleet.server.log
+
+
 @pytest.mark.parametrize("staging", ["host", "kv_pool"])
 def test_a_sync_waits_for_queued_rollouts_too_and_then_none_is_stale(fleet, client, staging):
     stream = client.stream(prompts(20), **LONG | {"max_new_tokens": 10})
@@ -229,6 +246,7 @@ def test_malformed_updates_and_gpu_transports_are_refused(fleet):
     endpoint = Endpoint(
         address=fleet.server.address, token=TOKEN, tls=True, root_certificates=roots
     )
+    restarts = total(fleet.client, "restarts").sum()
     begin = weights_pb2.UpdateRequest(begin={}).SerializeToString()
     with open_channel(endpoint) as channel:
         update = channel.stream_stream("/moe_sampler.v1.Weights/Update")
@@ -238,7 +256,8 @@ def test_malformed_updates_and_gpu_transports_are_refused(fleet):
         nccl = weights_pb2.UpdateRequest(begin={"nccl": {"size": 16}})
         with refused("ABORTED", "only over 'grpc'"), sampler_errors():
             list(WeightsStub(channel).Update(iter([nccl]), timeout=60))
-    assert fleet.client.status().state == "serving" and not total(fleet.client, "restarts").any()
+    assert fleet.client.status().state == "serving"
+    assert total(fleet.client, "restarts").sum() == restarts
 
 
 def test_all_replicas_sleep_and_wake(fleet, client):
@@ -274,13 +293,13 @@ def test_a_hung_replicas_work_is_redone_and_it_rejoins_at_the_current_version(fl
     expected = flat(client.generate(prompts(4), **LONG))
     stream = client.stream(prompts(4), **LONG)
     cases.wait_until_generating(client, [0])
-    hung = cases.replica_process(fleet.server, 0)
+    hung, restarts = cases.replica_process(fleet.server, 0), total(client, "restarts")
     hung.suspend()
     rollouts = in_order(stream)
     assert_same_draws(rollouts, expected)
     assert_follow(rollouts, {7: fleet.b})
     cases.wait_until_whole(client)
-    assert is_gone(hung) and total(client, "restarts").tolist() == [1, 0]
+    assert is_gone(hung) and (total(client, "restarts") - restarts).tolist() == [1, 0]
 
     before = total(client, "generated_tokens")
     assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {7: fleet.b})

@@ -37,7 +37,7 @@ def test_killing_a_replica_in_mid_batch_changes_no_bit(tmp_path):
     flags += ["--max-running", 32, "--max-step-tokens", 256]
     prompts = cases.prompts(8, 70)
     with serve(tmp_path, *flags) as server, SamplerClient(server.address) as client:
-        assert client.status().bit_exact
+        assert client.status().bit_exact and "other weights" not in server.log
         assert client.sync_weights(tiny_model("qwen3_moe", 1, **SHAPE)) == 1
         expected = cases.flat(client.generate(prompts, **CALL))
 
