@@ -24,7 +24,8 @@ def train_and_compare(client, model, prompts, layouts, **settings):
     """A step and a sync for each layout; then the last routes, forced on the newest weights."""
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for seed, layout in enumerate(layouts):
-        cut = {"top_p": 0.8, "top_k": 50} if seed % 2 else {}
+        # Not the last batch, which is compared with `score`, and that never truncates.
+        cut = {"top_p": 0.8, "top_k": 50} if seed == len(layouts) - 2 else {}
         groups = client.generate(
             prompts, seed=seed, routes=True, ignore_eos=True, **settings, **cut
         )
