@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from sampler_protos.errors import SamplerError, sampler_errors
+from sampler_protos.errors import SamplerError
 from sampler_protos.v1 import weights_pb2 as pb
 
 _ROLLBACK_SECONDS = 5
@@ -19,12 +19,16 @@ class UpdateCall:
     def __init__(self, channel: grpc.Channel, timeout: float) -> None:
         self.sent_bytes = 0
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[pb.UpdateResponse | None] = queue.SimpleQueue()
         self._unanswered = 0
         self._response = pb.UpdateResponse()
         method: Any = channel.stream_stream(
             "/moe_sampler.v1.Weights/Update", None, pb.UpdateResponse.FromString
         )
         self._call = method(iter(self._outbox.get, None), timeout=timeout)
+        # gRPC locks a call while it writes, so a trainer that read for itself could not pack then.
+        self._reader = threading.Thread(target=self._read, name="weight-sync", daemon=True)
+        self._reader.start()
 
     def send(self, request: pb.UpdateRequest | bytes) -> None:
         message = request if isinstance(request, bytes) else request.SerializeToString()
@@ -34,25 +38,33 @@ class UpdateCall:
 
     def wait(self, unanswered: int = 0) -> pb.UpdateResponse:
         """Returns the latest response once no more than `unanswered` requests lack theirs."""
-        with sampler_errors():
-            while self._unanswered > unanswered:
-                self._response = next(self._call)
-                self._unanswered -= 1
+        while self._unanswered > unanswered:
+            if (response := self._inbox.get()) is None:
+                self._inbox.put(None)
+                raise self._failure()
+            self._response, self._unanswered = response, self._unanswered - 1
         return self._response
 
     def check(self) -> None:
         """Raises the sampler's reason if it has ended the call."""
         if self._call.done():
-            raise SamplerError(self._call.code(), self._call.details())
+            raise self._failure()
 
     def close(self) -> None:
         """Unless it has committed, the update is rolled back; normally before this returns."""
         self._outbox.put(None)
-        timer = threading.Timer(_ROLLBACK_SECONDS, self._call.cancel)
-        timer.start()
+        try:
+            self._reader.join(_ROLLBACK_SECONDS)
+        finally:
+            self._call.cancel()
+
+    def _read(self) -> None:
         try:
             with suppress(grpc.RpcError):
-                list(self._call)
+                for response in self._call:
+                    self._inbox.put(response)
         finally:
-            timer.cancel()
-            self._call.cancel()
+            self._inbox.put(None)
+
+    def _failure(self) -> SamplerError:
+        return SamplerError(self._call.code(), self._call.details() or "the call failed")

@@ -65,7 +65,7 @@ class Transport:
 class Grpc(Transport):
     def allocate(self, size: int, stack: ExitStack) -> None:
         super().allocate(size, stack)
-        self._buffers = itertools.cycle([io.BytesIO() for _ in range(_GRPC_CHUNKS_IN_FLIGHT)])
+        self._buffers = itertools.cycle([io.BytesIO() for _ in range(_GRPC_CHUNKS_IN_FLIGHT + 1)])
 
     def connect(self, call: UpdateCall, begun: pb.Begun) -> None:
         # Each chunk moves to the new base as it is sent, so there is one copy in all.
@@ -81,8 +81,9 @@ class Grpc(Transport):
             self.kept.base[tuple(chunk.layout)] = data
             if changes is not None:
                 request.chunk.sparse, data = True, changes
+        message = chunks.serialize(request, data, next(self._buffers))
         call.wait(_GRPC_CHUNKS_IN_FLIGHT - 1)
-        call.send(chunks.serialize(request, data, next(self._buffers)))
+        call.send(message)
 
 
 class Ipc(Transport):
@@ -121,7 +122,7 @@ class Nccl(Transport):
 
     def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
         assert self.kept.communicator
-        call.wait()  # An unread response would hide the end of the call from `check`.
+        call.wait()  # No broadcast starts if the sampler has refused the last chunk.
         call.send(request)
         try:
             self.kept.communicator.broadcast(chunk.data, self.settings.lease, call.check)
