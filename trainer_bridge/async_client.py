@@ -1,10 +1,10 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
 from google.protobuf.message import Message
@@ -27,7 +27,9 @@ from trainer_bridge.connection import (
 from trainer_bridge.signatures import takes
 
 if TYPE_CHECKING:
-    from trainer_bridge.sync import Source, SyncOptions, SyncReport
+    from trainer_bridge.sync import Source, SyncOptions, SyncReport, WeightSender
+
+T = TypeVar("T")
 
 
 class AsyncSamplerClient:
@@ -38,6 +40,9 @@ class AsyncSamplerClient:
         """`async with` waits until the server has loaded its model."""
         self._connection = connection
         self._blocking = BlockingChannel(connection.endpoint)
+        self._weights = BlockingChannel(connection.endpoint)
+        self.last_sync: SyncReport | None = None
+        """The report of this client's latest `sync_weights`, or None."""
         # An asyncio channel belongs to the loop that it is opened in, so the first call opens it.
         self._channel: grpc.aio.Channel | None = None
         self._stub: Any = None
@@ -55,7 +60,8 @@ class AsyncSamplerClient:
 
     async def close(self) -> None:
         """Cancels the calls that are still open."""
-        await asyncio.to_thread(self._blocking.close)
+        for channel in (self._blocking, self._weights):
+            await asyncio.to_thread(channel.close)
         if self._channel and not channels.is_forked():
             await self._channel.close()
 
@@ -98,20 +104,30 @@ class AsyncSamplerClient:
 
     async def sync_weights(self, source: "Source", **options: "Unpack[SyncOptions]") -> int:
         """Sends a module, a state dict or (name, tensor) pairs. Returns the new version."""
-        return await asyncio.to_thread(lambda: self._blocking.sender().sync(source, **options))
-
-    @property
-    def last_sync(self) -> "SyncReport | None":
-        """The report of this client's latest `sync_weights`, or None."""
-        return self._blocking.last_sync
+        channel = self._weights
+        version = await self._send(lambda sender: sender.sync(source, **options))
+        self.last_sync = channel.last_sync
+        return version
 
     async def sleep(self, **options: Any) -> None:
         """Has the server give up its GPU memory."""
-        await asyncio.to_thread(lambda: self._blocking.sender().sleep(**options))
+        await self._send(lambda sender: sender.sleep(**options))
 
     async def wake(self, **options: Any) -> None:
         """Has the server take its GPU memory back."""
-        await asyncio.to_thread(lambda: self._blocking.sender().wake(**options))
+        await self._send(lambda sender: sender.wake(**options))
+
+    async def _send(self, action: "Callable[[WeightSender], T]") -> T:
+        self._blocking.check()
+        channel = self._weights
+        try:
+            return await asyncio.to_thread(lambda: action(channel.sender()))
+        except asyncio.CancelledError:
+            # The thread would go on, and commit weights that the trainer changes as they are read.
+            if self._weights is channel:
+                self._weights = BlockingChannel(self._connection.endpoint)
+            channel.close()
+            raise
 
     async def _wait(self, readiness: Readiness) -> None:
         while True:

@@ -6,6 +6,7 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -126,6 +127,34 @@ def test_an_async_score_that_ends_early_frees_its_work(chatty, way):
     asyncio.run(run())
     wait_until_idle(chatty.client)
     assert chatty.client.status().computed_tokens - before < 1_000_000
+
+
+def test_a_cancelled_async_sync_is_never_committed(chatty):
+    """Its trainer goes on training, so the rest would be read from later weights."""
+    halfway, cancelled, released = (threading.Event() for _ in range(3))
+
+    def weights():
+        first, *rest = chatty.model.state_dict().items()
+        yield first
+        halfway.set()
+        cancelled.wait(60)
+        released.set()
+        yield from rest
+
+    async def run():
+        async with AsyncSamplerClient(chatty.server.address) as client:
+            version = await client.sync_weights(chatty.model)
+            syncing = asyncio.create_task(client.sync_weights(weights()))
+            await asyncio.to_thread(halfway.wait, 60)
+            syncing.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await syncing
+            cancelled.set()
+            await asyncio.to_thread(released.wait, 60)
+            assert client.last_sync.version == version
+            assert await client.sync_weights(chatty.model) == version + 1
+
+    asyncio.run(run())
 
 
 def test_an_unreachable_server_is_named():
