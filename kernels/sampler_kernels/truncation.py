@@ -23,7 +23,7 @@ def find_cutoffs(logits: Tensor, draws: Draws) -> Tensor:
     """[R] float32: top-k first, then top-p among what it kept; -inf where both are off."""
     rows, vocabulary = logits.shape
     cutoffs = logits.new_empty(rows)
-    block = min(4096, triton.next_power_of_2(vocabulary))
+    block = min(2048, triton.next_power_of_2(vocabulary))
     launch(
         _find_cutoffs, (rows,), logits, draws.temperatures, draws.top_ps, draws.top_ks, cutoffs,
         (vocabulary - 1) // block,  # As a constant it would be unrolled, and spill registers.
@@ -63,10 +63,11 @@ def _search(
 ) -> tl.tensor:
     """The cutoff, from `cutoff` up, that keeps `enough`: a count, or a share of the mass."""
     tries, lanes = tl.arange(0, 8), tl.arange(0, BLOCK)[None, :]
-    whole = blocks * BLOCK
+    whole = blocks * BLOCK  # The ragged end is kept apart, so that the loop needs no mask.
+    end = tl.load(row + whole + lanes, whole + lanes < VOCABULARY, float("nan"))
     low, high, step = _key(cutoff), _key(peak) + 1, 0
     while low + 1 < high:
-        bottom = tl.maximum(_logit(low), floor) if step == 0 else _logit(low)
+        bottom = tl.maximum(_logit(low), floor)
         stride = (_logit(high) - bottom) / 8
         keys = (low + (((high.to(tl.int64) - low) * tries + 7) >> 3)).to(tl.int32)
         if (step < EVEN_PASSES) & (stride < float("inf")):
@@ -74,13 +75,10 @@ def _search(
         keys = tl.minimum(tl.maximum(keys, low), high - 1)
 
         thresholds, sums = _logit(keys)[:, None], tl.zeros((8, BLOCK), tl.float32)
-        # The ragged end goes first, so that the loop needs no mask and loads one block ahead.
-        x = tl.load(row + whole + lanes, whole + lanes < VOCABULARY, float("nan"))
-        for start in range(0, whole, BLOCK):
-            ahead = tl.load(row + start + lanes)
+        for start in tl.range(0, whole, BLOCK, loop_unroll_factor=4):
+            x = tl.load(row + start + lanes)
             sums = tl.where(x >= thresholds, sums + _weight(x, peak, coldness, BY_MASS), sums)
-            x = ahead
-        sums = tl.where(x >= thresholds, sums + _weight(x, peak, coldness, BY_MASS), sums)
+        sums = tl.where(end >= thresholds, sums + _weight(end, peak, coldness, BY_MASS), sums)
         reached = tl.sum(sums, 1)
 
         if BY_MASS:

@@ -1,6 +1,5 @@
 """Every family, in a real server, against transformers. Prompts outgrow every window."""
 
-
 import numpy as np
 import pytest
 import torch
