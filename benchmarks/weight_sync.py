@@ -55,8 +55,8 @@ class Bench:
     def grpc(self) -> Iterator[Figure]:
         size = self.sync(transport="grpc").weight_bytes
         with self.open_sink() as sink:
-            # The bare stream gets the message size that suits it best.
-            message = max((2**20, 2**22, 2**24), key=lambda n: bare_speed(sink, size // 4, n))
+            # The bare stream gets the message size that suits it best, in three tries of each.
+            message = max(3 * (2**20, 2**22, 2**24), key=lambda n: bare_speed(sink, size // 4, n))
             pairs = [
                 (self.sync(transport="grpc"), bare_speed(sink, size, message))
                 for _ in range(self.repeats)
