@@ -1,9 +1,8 @@
-"""What FP8 experts cost in KL: rollouts from a bfloat16 sampler, scored by one with FP8 experts.
+"""What FP8 experts cost in KL: one sampler's rollouts, scored by the same with FP8 experts.
 
     python -m benchmarks.fp8_kl ibm-granite/granite-3.1-1b-a400m-instruct
 
-The first sampler scores its own rollouts too. On a GPU that gap is 0; on a CPU it is the rounding
-noise that the FP8 rows contain as well.
+Both compute in float32 by default, so that the gap is FP8's alone, without bfloat16's rounding.
 """
 
 import argparse
@@ -29,31 +28,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub name or a folder")
     parser.add_argument("--data", default="openai/gsm8k:main", help="hub NAME[:CONFIG], or a file")
-    parser.add_argument("--prompts", type=int, default=16)
-    parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--prompts", type=int, default=12)
+    parser.add_argument("--max-new-tokens", type=int, default=96)
+    parser.add_argument("--dtype", default="float32", help="of both samplers")
     args = parser.parse_args()
 
     problems = read_problems(args.data)[: args.prompts]
     prompts = [[{"role": "user", "content": problem.question}] for problem in problems]
-    flags = ["--dtype", "bfloat16", "--kv-tokens", "8192", "--max-model-len", "2048"]
-    rollouts: list[Rollout] = []
-    print("| Experts | Routes | Tokens | KL | Mean gap | Largest gap | Routes that differ |")
-    print("|---|---|---|---|---|---|---|")
-    for more in ([], ["--expert-dtype", "fp8"]):
-        with local_sampler(args.model, *flags, *more) as address, SamplerClient(address) as client:
-            if not rollouts:
-                groups = client.generate(
-                    prompts, max_new_tokens=args.max_new_tokens, seed=0, routes=True
-                )
-                rollouts = [group[0] for group in groups]
-            for replay in (False, True):
-                m = rescore(client, rollouts, replay)
-                print(
-                    f"| {client.status().expert_dtype} | {'replayed' if replay else 'free'} "
-                    f"| {m.tokens:,} | {m.kl:.3g} | {m.mean_gap:.3g} | {m.max_gap:.3g} "
-                    f"| {m.routes_differing:.1%} |",
-                    flush=True,
-                )
+    serve = [args.model, "--dtype", args.dtype, "--kv-tokens", "8192", "--max-model-len", "2048"]
+    with local_sampler(*serve) as address, SamplerClient(address) as client:
+        groups = client.generate(prompts, max_new_tokens=args.max_new_tokens, seed=0, routes=True)
+    with local_sampler(*serve, "--expert-dtype", "fp8") as address, SamplerClient(address) as fp8:
+        print("| Routes | Tokens | KL | Mean gap | Largest gap | Routes that differ |")
+        print("|---|---|---|---|---|---|")
+        for name in ("free", "replayed"):
+            m = rescore(fp8, [group[0] for group in groups], replay=name == "replayed")
+            gaps = f"{m.kl:.3g} | {m.mean_gap:.3g} | {m.max_gap:.3g} | {m.routes_differing:.1%}"
+            print(f"| {name} | {m.tokens:,} | {gaps} |", flush=True)
 
 
 if __name__ == "__main__":

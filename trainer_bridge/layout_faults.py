@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+DECODERS = ("GptOssModel", "Llama4TextModel")
+
 
 def check_layout(decoder: Any, _: object, inputs: dict[str, Any]) -> None:
     """A forward pre-hook for one of `DECODERS`."""
@@ -32,6 +34,3 @@ def check_layout(decoder: Any, _: object, inputs: dict[str, Any]) -> None:
             raise ValueError(
                 f"before transformers 5.27, gpt-oss lets packed sequences see each other: {remedy}"
             )
-
-
-DECODERS = ("GptOssModel", "Llama4TextModel")

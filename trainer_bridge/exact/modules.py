@@ -75,8 +75,9 @@ def attention(
     names, kind = setup.spec.names, setup.spec.attention(module.layer_idx)
 
     def parameter(name: str | None) -> Tensor | None:
-        path = (name or "").partition(".")[2]
-        return whole(attrgetter(path)(module)).to(x.dtype) if path else None
+        if name is None:
+            return None
+        return whole(attrgetter(name.removeprefix("self_attn."))(module)).to(x.dtype)
 
     gains = (names.q_norm, names.k_norm) if kind.qk_norm in ("head", "all") else (None, None)
     mixed = attend(setup, kind, layout, qkv, *map(parameter, (*gains, names.sinks)))
