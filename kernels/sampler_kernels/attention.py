@@ -7,7 +7,6 @@ has the same tile, however few of its rows are real, since a row's sum depends o
 import math
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
@@ -18,7 +17,14 @@ from sampler_kernels.attention_plan import (
     SEGMENT,
     plan_work,
 )
-from sampler_kernels.launch import await_inputs, is_hopper_or_later, jit, launch
+from sampler_kernels.launch import (
+    await_inputs,
+    cdiv,
+    is_hopper_or_later,
+    jit,
+    launch,
+    next_power_of_2,
+)
 from sampler_kernels.operands import PAGE, AttentionBatch, AttentionExtras, Ints, Spans
 from sampler_kernels.tiles import current_gpu
 
@@ -48,7 +54,7 @@ def attention(
     """[T, heads, D]. The grids depend on T alone; padding rows are left unset."""
     window, chunk, sinks = extras or AttentionExtras()
     tokens, heads, dim = queries.shape
-    kv_heads, block = k_cache.shape[1], max(16, triton.next_power_of_2(dim))
+    kv_heads, block = k_cache.shape[1], max(16, next_power_of_2(dim))
     out = torch.empty_like(queries)
     part_sums = queries.new_empty((MAX_PARTS, heads, dim), dtype=torch.float32)
     part_stats = queries.new_empty((MAX_PARTS, heads, 2), dtype=torch.float32)
@@ -71,7 +77,7 @@ def attention(
         num_warps=4, num_stages=3 if roomy else 1,
     )  # fmt: skip
     launch(
-        _fold_parts, (folds, triton.cdiv(heads, 8)), sinks, out, part_sums, part_stats, batch.work,
+        _fold_parts, (folds, cdiv(heads, 8)), sinks, out, part_sums, part_stats, batch.work,
         HEADS=heads, DIM=dim, BLOCK=block, HEAD_BLOCK=8, num_warps=4,
     )  # fmt: skip
     return out

@@ -5,11 +5,10 @@ stays under 2**22. Devices that hold different experts can add their float64 sum
 """
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from sampler_kernels.launch import await_inputs, jit, launch
+from sampler_kernels.launch import await_inputs, cdiv, jit, launch
 from sampler_kernels.operands import Mix
 
 
@@ -17,7 +16,7 @@ def combine(mix: Mix, dtype: torch.dtype | None = None) -> Tensor:
     """[T, H]. A float64 result is the exact sum; narrow it by way of float32."""
     tokens, top_k, hidden = mix.terms.shape
     out = mix.terms.new_empty((tokens, hidden), dtype=dtype)
-    grid = (tokens, triton.cdiv(hidden, 1024))
+    grid = (tokens, cdiv(hidden, 1024))
     launch(_combine, grid, mix.terms, mix.gates, out, HIDDEN=hidden, TOP_K=top_k)
     return out
 

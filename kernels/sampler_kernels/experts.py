@@ -1,10 +1,9 @@
 """The experts' two grouped products, with SwiGLU fused into the first."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from sampler_kernels.launch import await_inputs, jit, launch
+from sampler_kernels.launch import await_inputs, cdiv, jit, launch, next_power_of_2
 from sampler_kernels.operands import ExpertExtras, Mix, Routing
 from sampler_kernels.product import swiglu, tile_arguments, tile_product
 from sampler_kernels.tiles import Product, Tile, choose_tile, row_bucket
@@ -48,9 +47,9 @@ def grouped_product(
     used = min(count, tokens * top_k)
     row_tiles = min(used + (tokens * top_k - used) // tile.rows, used * -(-tokens // tile.rows))
     launch(
-        _grouped_product, (row_tiles * triton.cdiv(product.cols, tile.cols),),
+        _grouped_product, (row_tiles * cdiv(product.cols, tile.cols),),
         x.contiguous(), out, routing.counts, routing.pairs, scales, bias, input_gates, tokens,
-        EXPERTS=product.experts, EXPERT_BLOCK=triton.next_power_of_2(product.experts),
+        EXPERTS=product.experts, EXPERT_BLOCK=next_power_of_2(product.experts),
         COUNT_STRIDE=routing.counts.stride(0), PAIRS_PER_ROW=top_k if x.dim() == 2 else 1,
         ALPHA=alpha, LIMIT=limit, **tile_arguments(weight, product, tile),
     )  # fmt: skip

@@ -27,6 +27,15 @@ def jit(function: Callable[..., Any]) -> Any:
     return triton.jit(function, do_not_specialize=integers)
 
 
+def cdiv(size: int, part: int) -> int:
+    """Like `next_power_of_2`, not Triton's own, which costs the host microseconds a call."""
+    return -(-size // part)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 def interpreted() -> bool:
     return bool(triton.knobs.runtime.interpret)
 

@@ -1,12 +1,11 @@
 """Dense products."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sampler_kernels.launch import await_inputs, jit, launch
+from sampler_kernels.launch import await_inputs, cdiv, jit, launch
 from sampler_kernels.product import swiglu, tile_arguments, tile_product
 from sampler_kernels.tiles import Product, Tile, choose_tile, row_bucket
 
@@ -35,7 +34,7 @@ def linear(
     arguments = tile_arguments(weight, product, tile)
     x = x.contiguous()
     source = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if arguments["TMA"] else x
-    grid = (triton.cdiv(rows, tile.rows) * triton.cdiv(product.cols, tile.cols),)
+    grid = (cdiv(rows, tile.rows) * cdiv(product.cols, tile.cols),)
     launch(_linear, grid, source, bias, out, rows, scale, WIDTH=width, **arguments)
     return out if width == product.cols else out[:, : product.cols]
 

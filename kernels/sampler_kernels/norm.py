@@ -5,12 +5,11 @@ these steps one by one gets the same bits.
 """
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from sampler_kernels.combine import exact_sum
-from sampler_kernels.launch import await_inputs, jit, launch
+from sampler_kernels.launch import await_inputs, jit, launch, next_power_of_2
 from sampler_kernels.operands import Mix
 
 
@@ -23,7 +22,7 @@ def add_norm(
     summed = residual if delta is None else torch.empty_like(residual)
     normed = torch.empty_like(residual)
     terms, gates = delta if isinstance(delta, Mix) else (delta, None)
-    block = triton.next_power_of_2(hidden)
+    block = next_power_of_2(hidden)
     launch(
         _add_norm, (tokens,),
         residual, terms if terms is None else terms.contiguous(), gates, weight, summed, normed,

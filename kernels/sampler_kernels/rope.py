@@ -1,10 +1,9 @@
 """The norms of queries and keys, RoPE, and the write to the KV cache, in one kernel."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from sampler_kernels.launch import await_inputs, jit, launch
+from sampler_kernels.launch import await_inputs, jit, launch, next_power_of_2
 from sampler_kernels.norm import rounded
 from sampler_kernels.operands import PAGE, HeadNorms
 from sampler_kernels.variants import Rotation
@@ -33,8 +32,8 @@ def rope_and_store(
     launch(
         _rope_and_store, (len(qkv), 2),
         qkv.contiguous(), positions, slots, cos_sin, q_gain, k_gain, queries, k_cache, v_cache, eps,
-        HEADS=heads, KV_HEADS=kv_heads, DIM=dim, HEAD_BLOCK=triton.next_power_of_2(heads),
-        KV_BLOCK=triton.next_power_of_2(kv_heads), HALF_BLOCK=triton.next_power_of_2(dim // 2),
+        HEADS=heads, KV_HEADS=kv_heads, DIM=dim, HEAD_BLOCK=next_power_of_2(heads),
+        KV_BLOCK=next_power_of_2(kv_heads), HALF_BLOCK=next_power_of_2(dim // 2),
         PAIRS=cos_sin.shape[1] // 2 * rotation.rotate, INTERLEAVED=rotation.interleaved,
         NORM=norms and ("after" if rotation.norm_after else "before"),
         PER_HEAD=q_gain is None or len(q_gain) == dim, PERIOD=period, GAIN=gain,

@@ -1,11 +1,10 @@
 """Routing: float32 logits, top-k, and each expert's list of tokens."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from sampler_kernels.launch import await_inputs, jit, launch, prefetch
+from sampler_kernels.launch import await_inputs, cdiv, jit, launch, next_power_of_2, prefetch
 from sampler_kernels.operands import Routing
 from sampler_kernels.variants import Gating
 
@@ -33,12 +32,12 @@ def route(
     device, or -1.
     """
     (tokens, hidden), count, top_k = x.shape, len(weight), routes.shape[1]
-    splits, block = triton.cdiv(hidden, SPLIT), triton.next_power_of_2(count)
+    splits, block = cdiv(hidden, SPLIT), next_power_of_2(count)
     partial = x.new_empty((tokens, splits, block), dtype=torch.float32)
     counts = slots.new_empty((count, COUNT_STRIDE))
     rows = 16 if tokens <= 32 or x.dtype != torch.bfloat16 else 32 if tokens <= 512 else 128
     launch(
-        _router_logits, (triton.cdiv(tokens, rows), triton.cdiv(block, 64), splits),
+        _router_logits, (cdiv(tokens, rows), cdiv(block, 64), splits),
         x.contiguous(), weight, partial, counts, tokens,
         HIDDEN=hidden, EXPERTS=count, BLOCK=block, SPLIT=SPLIT, ROWS=rows,
         COUNT_STRIDE=COUNT_STRIDE, num_warps=4, num_stages=3 if rows < 128 else 2,
@@ -50,9 +49,9 @@ def route(
         _top_k, (tokens,),
         partial, bias, routes, slots, local_ids, experts, gates, counts, pairs,
         routes.stride(0), tokens, EXPERTS=count, BLOCK=block, SPLITS=splits, TOP_K=top_k,
-        CHOICES=triton.next_power_of_2(top_k), SIGMOID=gating.sigmoid,
+        CHOICES=next_power_of_2(top_k), SIGMOID=gating.sigmoid,
         RENORMALIZE=gating.renormalize, SCALE=gating.scale, GROUPS=gating.groups,
-        TOP_GROUPS=gating.top_groups, GROUP_BLOCK=triton.next_power_of_2(gating.groups),
+        TOP_GROUPS=gating.top_groups, GROUP_BLOCK=next_power_of_2(gating.groups),
         COUNT_STRIDE=COUNT_STRIDE, num_warps=1,
     )  # fmt: skip
     return Routing(experts, gates, counts[:, 0], pairs)

@@ -5,12 +5,11 @@ one inside the winning chunk. That is the exact distribution for a few hundred r
 """
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from sampler_kernels.launch import await_inputs, jit, launch
+from sampler_kernels.launch import await_inputs, cdiv, jit, launch, next_power_of_2
 from sampler_kernels.linear import aligned_width
 from sampler_kernels.operands import DRAW_CHUNK, Drawn, Draws
 from sampler_kernels.truncation import find_cutoffs
@@ -22,8 +21,8 @@ def sample(logits: Tensor, draws: Draws, truncate: bool) -> Drawn:
     width = aligned_width(vocabulary)
     if logits.stride() != (width, 1):
         logits = functional.pad(logits, (0, width - vocabulary)).contiguous()[:, :vocabulary]
-    chunks = triton.cdiv(vocabulary, DRAW_CHUNK)
-    block = triton.next_power_of_2(chunks)
+    chunks = cdiv(vocabulary, DRAW_CHUNK)
+    block = next_power_of_2(chunks)
     peaks, masses = logits.new_empty((rows, block)), logits.new_empty((rows, block))
     sizes = torch.empty_like(peaks, dtype=torch.int32)
     shape = {"VOCABULARY": vocabulary, "WIDTH": width, "CHUNK": DRAW_CHUNK, "CHUNKS": block}

@@ -9,11 +9,10 @@ integers that sort as floats do, so the search always ends. One program makes al
 passes, which then find the row in its cache.
 """
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from sampler_kernels.launch import await_inputs, jit, launch
+from sampler_kernels.launch import await_inputs, jit, launch, next_power_of_2
 from sampler_kernels.operands import Draws
 
 EVEN_PASSES = tl.constexpr(5)
@@ -23,7 +22,7 @@ def find_cutoffs(logits: Tensor, draws: Draws) -> Tensor:
     """[R] float32: top-k first, then top-p among what it kept; -inf where both are off."""
     rows, vocabulary = logits.shape
     cutoffs = logits.new_empty(rows)
-    block = min(2048, triton.next_power_of_2(vocabulary))
+    block = min(2048, next_power_of_2(vocabulary))
     launch(
         _find_cutoffs, (rows,), logits, draws.temperatures, draws.top_ps, draws.top_ks, cutoffs,
         (vocabulary - 1) // block,  # As a constant it would be unrolled, and spill registers.
