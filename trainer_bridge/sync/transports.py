@@ -11,6 +11,7 @@ from torch import Tensor
 from sampler_protos.channels import MAX_MESSAGE_BYTES
 from sampler_protos.errors import SamplerError, invalid
 from sampler_protos.transfer import chunks, ipc, nccl
+from sampler_protos.transfer.threads import single_threaded
 from sampler_protos.v1 import weights_pb2 as pb
 from trainer_bridge.sync.call import UpdateCall
 from trainer_bridge.sync.options import Settings
@@ -72,6 +73,7 @@ class Grpc(Transport):
         self._old_base = self.kept.base if begun.has_base else {}
         self.kept.base_id, self.kept.base = b"", {}
 
+    @single_threaded()
     def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
         data = chunk.data
         if self.settings.delta:

@@ -49,10 +49,13 @@ def as_tensor(data: memoryview) -> Tensor:
 def find_changes(chunk: Tensor, base: Tensor) -> Tensor | None:
     """The data of a sparse chunk, or None if that would be no shorter than the chunk."""
     words = chunk.view(torch.int16)
-    changed = words != base.view(torch.int16)
+    changed = (words ^ base.view(torch.int16)).bool()
     if 6 * int(changed.count_nonzero()) >= len(chunk):
         return None
-    indices = changed.nonzero().flatten()
+    if changed.is_cpu:  # NumPy is several times faster on one thread.
+        indices = torch.from_numpy(changed.numpy().nonzero()[0])
+    else:
+        indices = changed.nonzero().flatten()
     return torch.cat([indices.int().view(torch.uint8), words[indices].view(torch.uint8)])
 
 
@@ -68,7 +71,6 @@ def apply_changes(base: Tensor, changes: Tensor) -> None:
         words[indices] = changes[4 * count :].view(torch.int16)
 
 
-@single_threaded()
 def serialize(request: pb.UpdateRequest, data: Tensor, buffer: io.BytesIO) -> bytes:
     """The encoding of a chunk's `request` with the uint8 `data`, from any device, set.
 
