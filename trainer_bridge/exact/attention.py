@@ -1,5 +1,7 @@
 """Head norms, RoPE and attention: the sampler's forward, and torch's flash attention backward."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -37,32 +39,31 @@ def attend(
         return kernels.attention.attention(queries, keys, values, layout.batch, scale, extras)
 
     def twin(qkv: Tensor, q_gain: Tensor, k_gain: Tensor, sinks: Tensor) -> Tensor:
-        q, k, v = qkv.unflatten(1, (-1, dim)).split([spec.heads, *[spec.kv_heads] * 2], dim=1)
-        q, k = _positioned(q, k, positions, layout.cos_sin, norms(q_gain, k_gain), kind.rotation)
-        q, k, v = (x.contiguous() for x in (q, k, v))
+        heads = qkv.unflatten(1, (-1, dim))
+        qk, v = heads.split_with_sizes([spec.heads + spec.kv_heads, spec.kv_heads], dim=1)
+        q, k = _positioned(qk, spec.heads, layout, norms(q_gain, k_gain), kind.rotation)
         return causal_attention(q, k, v, sinks, sequences, kind.window, scale)
 
     return recomputed(kernel, twin, qkv, *parameters)
 
 
 def _positioned(
-    q: Tensor,
-    k: Tensor,
-    positions: Tensor,
-    cos_sin: Tensor,
-    norms: HeadNorms | None,
-    rotation: Rotation,
-) -> tuple[Tensor, Tensor]:
-    """The reference's result, in fewer passes for llama's kind of RoPE."""
-    dim = q.shape[2]
-    if rotation != Rotation() or cos_sin.shape[1] != dim:
-        return rope_ref.positioned(q, k, positions, cos_sin, norms, rotation)
-    if norms:
-        q, k = _norm(q, norms.query, norms.eps), _norm(k, norms.key, norms.eps)
-    cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
-    cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-    q, k = (torch.addcmul(x * cos, x.roll(dim // 2, -1), sin) for x in (q, k))
-    return q, k
+    qk: Tensor, heads: int, layout: Layout, norms: HeadNorms | None, rotation: Rotation
+) -> Sequence[Tensor]:
+    """The reference's queries and keys, in fewer launches for llama's kind of RoPE."""
+    sizes, dim = [heads, qk.shape[1] - heads], qk.shape[2]
+
+    def turned(x: Tensor) -> Tensor:
+        cos, sin = layout.turns
+        return torch.addcmul(x * cos, x.roll(dim // 2, -1), sin)
+
+    usual = rotation == Rotation() and layout.cos_sin.shape[1] == dim
+    if usual and norms is None:
+        return turned(qk).split_with_sizes(sizes, dim=1)
+    q, k = qk.split_with_sizes(sizes, dim=1)
+    if usual and norms:
+        return turned(_norm(q, norms.query, norms.eps)), turned(_norm(k, norms.key, norms.eps))
+    return rope_ref.positioned(q, k, layout.batch.positions, layout.cos_sin, norms, rotation)
 
 
 def _norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:

@@ -26,6 +26,12 @@ def recomputed(
     return result
 
 
+def substituted(value: Tensor, twin: Tensor) -> Tensor:
+    """`value`, with the gradients of `twin`, which is used up. The backward pass runs no Python."""
+    twin.data = value
+    return twin
+
+
 def linear(
     kernels: Kernels,
     x: Tensor,
@@ -34,7 +40,7 @@ def linear(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     flat: Tensor = _Linear.apply(kernels, x.flatten(0, -2), weight, bias, dtype)  # type: ignore[no-untyped-call]
-    return flat.view(*x.shape[:-1], -1)
+    return flat if x.dim() == 2 else flat.view(*x.shape[:-1], -1)
 
 
 def gated_linear(kernels: Kernels, x: Tensor, gate_up: Tensor) -> Tensor:
@@ -44,12 +50,12 @@ def gated_linear(kernels: Kernels, x: Tensor, gate_up: Tensor) -> Tensor:
 
 
 def norm(kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return recomputed(
-        lambda x, gain: kernels.add_norm(x.flatten(0, -2), None, gain, eps)[1].view(x.shape),
-        lambda x, gain: functional.rms_norm(x, gain.shape, gain, eps),
-        x,
-        weight.to(x.dtype),
-    )
+    gain = weight.to(x.dtype)
+    with torch.no_grad():
+        value = kernels.add_norm(x.flatten(0, -2), None, gain, eps)[1].view(x.shape)
+    if not torch.is_grad_enabled():
+        return value
+    return substituted(value, functional.rms_norm(x, gain.shape, gain, eps))
 
 
 class _Recomputed(Function):
@@ -90,8 +96,8 @@ class _Linear(Function):
         grad = grad.to(x.dtype)
         return (
             None,
-            grad @ weight.to(x.dtype) if needs_x else None,
-            grad.T @ x if needs_weight else None,
+            grad.mm(weight.to(x.dtype)) if needs_x else None,
+            grad.t().mm(x) if needs_weight else None,
             grad.sum(0) if needs_bias else None,
             None,
         )

@@ -40,9 +40,10 @@ class _Experts(Function):
         every = torch.arange(spec.num_experts + 1, dtype=ids.dtype, device=x.device)
         bounds = torch.searchsorted(ids, every, out_int32=True)
         # Each expert's list is a window on the sorted pairs; the kernel reads only its count.
-        windows = functional.pad(order.int(), (0, len(x))).unfold(0, len(x), 1)
-        pairs = windows.index_select(0, bounds[:-1])
-        routing = Routing(chosen.int(), gates.contiguous(), bounds.diff(), pairs)
+        padded = bounds.new_empty(len(order) + len(x))
+        padded[: len(order)] = order
+        pairs = padded.unfold(0, len(x), 1).index_select(0, bounds[:-1])
+        routing = Routing(chosen, gates.contiguous(), bounds.diff(), pairs)
         ctx.setup = setup
         ctx.save_for_backward(x, chosen, gates, order, bounds[1:].clone(), *parameters)
 

@@ -1,5 +1,7 @@
 """A padded or packed batch as the sampler would see it: sequences, one after another."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -43,6 +45,12 @@ class Layout:
             for chunk in {kind.chunk for kind in spec.attentions}
         }
         """By chunk size, or 0. To the backward pass a chunk is a sequence of its own."""
+
+    @cached_property
+    def turns(self) -> tuple[Tensor, Tensor]:
+        """Each row's factors, [T, 1, D], on a head and on that head with its halves swapped."""
+        cos, sin = self.cos_sin[self.batch.positions, None].chunk(2, dim=-1)
+        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
 def sequence_lengths(

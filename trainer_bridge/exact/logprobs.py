@@ -29,7 +29,7 @@ def exact_logprobs(
     if not isinstance(head, Head):
         raise RuntimeError("the model is not in exact mode: call make_exact first")
     for name, module in inner.named_modules():
-        if hasattr(module, "base_layer") and "forward" not in vars(module):
+        if "base_layer" in module._modules and "forward" not in vars(module):
             raise refusal(f"the adapter on {name}, which was added after make_exact")
     head.request = request = Request(batch, entropy)
     try:

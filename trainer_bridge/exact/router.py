@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sampler_kernels.router_ref import weigh
+from trainer_bridge.exact.dense import substituted
 from trainer_bridge.exact.support import Setup, refusal
 from trainer_bridge.exact.weights import merged, whole
 
@@ -20,6 +21,7 @@ class Router:
     def __init__(self, setup: Setup, module: Any) -> None:
         self.setup, self.module = setup, module
         self.masters = self._linear().weight, self._bias()
+        self.slots = torch.empty(0)
 
     def __call__(self, hidden_states: Tensor, forced: Tensor | None = None) -> tuple[Tensor, ...]:
         spec, x = self.setup.spec, hidden_states.flatten(0, -2)
@@ -27,18 +29,17 @@ class Router:
         routes = torch.full((len(x), spec.top_k), -1, dtype=torch.int16, device=x.device)
         if forced is not None:
             routes.copy_(forced)
+        if len(self.slots) != len(x):
+            self.slots = torch.zeros(len(x), dtype=torch.int32, device=x.device)
         with torch.no_grad():
-            slots = torch.zeros(len(x), dtype=torch.int32, device=x.device)
             wide_weight, wide_bias = map(_float32, (weight, bias), self.masters)
             routing = self.setup.kernels.route(
-                x, wide_weight, routes, slots, spec.gating, wide_bias
+                x, wide_weight, routes, self.slots, spec.gating, wide_bias
             )
         chosen = routing.experts.long()
         added = None if bias is None or spec.gating.sigmoid else bias.to(x.dtype)
         logits = functional.linear(x, weight.to(x.dtype), added).float()
-        gates = weigh(logits, chosen, spec.gating)
-        # The bracket is exactly zero, and carries the gradient.
-        return logits, routing.gates + (gates - gates.detach()), chosen
+        return logits, substituted(routing.gates, weigh(logits, chosen, spec.gating)), chosen
 
     def _linear(self) -> Any:
         return getattr(self.module, "wg", self.module)  # Hunyuan's is a module of its own.

@@ -32,7 +32,7 @@ def language_model(model: nn.Module) -> Any:
     found = None
     for name, module in model.named_modules():
         # The compiler would skip the roundings between the kernels.
-        if hasattr(module, "_orig_mod") or module._compiled_call_impl is not None:
+        if "_orig_mod" in module._modules or module._compiled_call_impl is not None:
             raise refusal(f"torch.compile, which {name or 'the model'} is under")
         if found is None and isinstance(module, PreTrainedModel):
             found = module

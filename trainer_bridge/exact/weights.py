@@ -19,7 +19,7 @@ def whole(weight: Tensor) -> Tensor:
 def merged(linear: Any) -> Tensor:
     """LoRA terms are added to the weight in float32, not to the product as PEFT does."""
     weight = whole(linear.weight)
-    if hasattr(linear, "base_layer") and not (linear.merged or linear.disable_adapters):
+    if "base_layer" in linear._modules and not (linear.merged or linear.disable_adapters):
         for adapter in linear.active_adapters:
             if adapter in linear.lora_A:
                 weight = weight.float() + linear.get_delta_weight(adapter)
