@@ -56,8 +56,9 @@ class Learner:
         """One optimizer step on this process's groups. Returns metrics over all processes."""
         accelerator, size = self.accelerator, self.micro_batch
         rollouts = [rollout for group in groups for rollout in group]
-        if errors := [rollout.error for rollout in rollouts if rollout.finish_reason == "error"]:
-            raise RuntimeError(f"{len(errors)} rollouts failed: {errors[0]}")
+        for rollout in rollouts:
+            if rollout.finish_reason in ("abort", "error"):
+                raise RuntimeError(f"a rollout ended with {rollout.finish_reason} {rollout.error}")
         scores = torch.tensor(rewards, dtype=torch.float32, device=accelerator.device)
         advantages = (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-6)
         versions = gather_object([rollout.versions for rollout in rollouts])

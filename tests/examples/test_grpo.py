@@ -13,6 +13,7 @@ from examples.learner import Learner
 from tests.servers import ROOT, environment, serve
 from tests.tiny import reference
 from tests.trainer_bridge.digits import save_digit_model
+from tests.trainer_bridge.rollouts import make_rollout
 from trainer_bridge import SamplerClient
 
 
@@ -109,6 +110,13 @@ def test_taking_turns_on_one_gpu_leaves_no_mismatch(folder, tmp_path, more):
     grpo.main(flags(folder, tmp_path, "--sleep", "--sampler-flags", sampler, *more))
     assert column(tmp_path, "max_gap") == [0, 0, 0, 0]
     assert max(column(tmp_path, "gradient_norm")) > 0
+
+
+@pytest.mark.parametrize("reason", ["abort", "error"])
+def test_rollouts_that_were_cut_short_are_not_trained_on(reason):
+    learner = Learner(torch.nn.Linear(2, 1), Accelerator(), learning_rate=0.5, micro_batch=1)
+    with pytest.raises(RuntimeError, match=f"ended with {reason}"):
+        learner.step([[make_rollout(2, 2), make_rollout(2, 1, finish_reason=reason)]], [[1, 0]])
 
 
 def test_version_1_checkpoints_stay_readable_and_newer_ones_are_refused(tmp_path):
