@@ -12,7 +12,7 @@ from tests.tiny import MOE_FAMILIES, assert_same_routes, reference, tiny_model
 from tests.trainer_bridge.rollouts import make_rollout, route_shape
 from trainer_bridge import collate, replay_routes, token_logprobs
 
-PACKS_GPT_OSS = Version(transformers.__version__) >= Version("5.27")
+PACKS_WELL = Version(transformers.__version__) >= Version("5.27")
 
 
 class RiggedTopK(TorchFunctionMode):
@@ -80,7 +80,7 @@ def checkpointed(reentrant):
 @pytest.mark.parametrize("layout", ["right", "left", "packed"])
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_forced_experts_give_the_reference_values_and_gradients(family, layout):
-    if (family, layout) == ("gpt_oss", "packed") and not PACKS_GPT_OSS:
+    if (family, layout) == ("gpt_oss", "packed") and not PACKS_WELL:
         pytest.skip("refused, as another test shows")
     model = tiny_model(family, **{"floor_scale": 64} if family == "llama4_text" else {})
     assert_replays(model, layout)
@@ -93,8 +93,8 @@ def test_forced_experts_give_the_reference_values_and_gradients(family, layout):
     [
         ("llama4_text", {"floor_scale": 8}, "left", True),
         ("llama4_text", {"floor_scale": 8}, "right", False),
-        ("llama4_text", {"floor_scale": 64, "attention_chunk_size": 7}, "packed", True),
-        ("gpt_oss", {}, "packed", not PACKS_GPT_OSS),
+        ("llama4_text", {"floor_scale": 64, "attention_chunk_size": 7}, "packed", not PACKS_WELL),
+        ("gpt_oss", {}, "packed", not PACKS_WELL),
     ],
 )
 def test_layouts_that_transformers_misreads_are_refused(family, config, layout, misread):
