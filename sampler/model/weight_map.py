@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sampler.errors import WeightError
 from sampler.model.forms import Form
-from sampler.model.tensor_names import EMBEDDING, HEAD, name_weights
+from sampler.model.tensor_names import EMBEDDING, HEAD, Run, name_weights
 from sampler.model.weights import Weights
 from sampler.parallel.shard import Shard
 from sampler_specs.spec import ModelSpec
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
     @property
     def size(self) -> int:
         """Bytes of the source."""
-        return len(self.targets[0]) * self.form.unit_bytes
+        return self.targets[0].shape[0] * self.form.unit_bytes
 
 
 class WeightMap:
@@ -46,6 +46,8 @@ class WeightMap:
         """Names that share storage. Either may be sent; if both are, they must be equal."""
         self.lossless = not any(run.form.fp8 for run in self._runs.values())
         """Whether the bytes that were written can be read back."""
+        self._weight_ids = dict.fromkeys(id(run.stored[0]) for run in self._runs.values())
+        self._fixed_pieces: dict[str, list[Piece]] = {}
         self._shard, self._experts = shard, spec.num_experts
         drafts = range(spec.layers, spec.layers + spec.draft_layers)
         self._drafts = tuple(f"model.layers.{layer}." for layer in drafts)
@@ -54,7 +56,7 @@ class WeightMap:
         """Raise WeightError unless these tensors set every weight exactly once."""
         given = {name: tuple(shape) for name, shape in shapes.items() if not self._unused(name)}
         known = [name for name in given if name in self.shapes]
-        covering: dict[int, list[str]] = {id(run.stored[0]): [] for run in self._runs.values()}
+        covering: dict[int, list[str]] = {key: [] for key in self._weight_ids}
         for name in known:
             if self.ties.get(name) not in given:
                 covering[id(self._runs[name].stored[0])].append(name)
@@ -91,7 +93,25 @@ class WeightMap:
             return []
         if name not in self._runs:
             raise WeightError(f"unknown tensor: {name}")
-        run = self._runs[name]
+        if self._shard:  # Experts move.
+            return self._cut(self._runs[name])
+        if name not in self._fixed_pieces:
+            self._fixed_pieces[name] = self._cut(self._runs[name])
+        return self._fixed_pieces[name]
+
+    def write(self, name: str, tensor: Tensor) -> None:
+        for piece in self.pieces(name):
+            start, targets, form = piece
+            first, end = (at // form.dtype.itemsize for at in (start, start + piece.size))
+            source = tensor.reshape(-1)[first:end].to(form.dtype).view(-1, form.unit)
+            form.store(source.view(torch.uint8), targets, targets[0].device)
+
+    def smallest_names(self) -> list[str]:
+        """Names that set every weight once, per expert wherever the family allows it."""
+        smallest = {(id(run.stored[0]), run.start): name for name, run in self._runs.items()}
+        return list(smallest.values())
+
+    def _cut(self, run: Run) -> list[Piece]:
         form, start, end = run.form, run.start, run.end
         size, held = run.total, [(0, run.stored)]
         if self._shard and run.moe_layer is not None:
@@ -105,18 +125,6 @@ class WeightMap:
             targets = (t.view(size // form.unit, -1).view(torch.uint8)[units] for t in tensors)
             pieces.append(Piece((first + low - start) * form.dtype.itemsize, tuple(targets), form))
         return pieces
-
-    def write(self, name: str, tensor: Tensor) -> None:
-        for piece in self.pieces(name):
-            start, targets, form = piece
-            first, end = (at // form.dtype.itemsize for at in (start, start + piece.size))
-            source = tensor.reshape(-1)[first:end].to(form.dtype).view(-1, form.unit)
-            form.store(source.view(torch.uint8), targets, targets[0].device)
-
-    def smallest_names(self) -> list[str]:
-        """Names that set every weight once, per expert wherever the family allows it."""
-        smallest = {(id(run.stored[0]), run.start): name for name, run in self._runs.items()}
-        return list(smallest.values())
 
     def _unused(self, name: str) -> bool:
         return name.endswith(DERIVED) or name.startswith(self._drafts)

@@ -90,10 +90,11 @@ class Assembly:
                 self._unfinished.append(data[:rest].clone())
                 if len(data) < rest:
                     continue
-                self._store(segment, offset // size, torch.cat(self._unfinished)[None])
-            whole = (len(data) - rest) // size * size
-            self._store(segment, (offset + rest) // size, data[rest : rest + whole].view(-1, size))
-            self._unfinished = [data[rest + whole :].clone()] if rest + whole < len(data) else []
+                self._store(segment, offset // size, torch.cat(self._unfinished))
+                offset, data = offset + rest, data[rest:]
+            if over := data.numel() % size:
+                data, self._unfinished = data[:-over], [data[-over:].clone()]
+            self._store(segment, offset // size, data)
         self._received += len(chunk)
 
     def verify(self) -> None:
@@ -128,8 +129,10 @@ class Assembly:
             self.check_tensors()  # Some weight is covered twice, and this names it.
         return placed
 
-    def _store(self, segment: _Segment, first: int, units: Tensor) -> None:
-        targets = [target[first : first + len(units)] for target in self._targets(segment)]
+    def _store(self, segment: _Segment, first: int, data: Tensor) -> None:
+        targets, units = self._targets(segment), data.view(-1, segment.piece.form.unit_bytes)
+        if units.shape[0] < targets[0].shape[0]:
+            targets = [target[first : first + units.shape[0]] for target in targets]
         if segment.tied_to is None:
             self.changed_live_weights |= self.stage is None
             segment.piece.form.store(units, targets, segment.piece.targets[0].device)
