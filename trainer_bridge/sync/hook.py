@@ -28,7 +28,8 @@ def sync_every(
 ) -> RemovableHandle:
     """Calls `client.sync_weights(model, **options)` after every `steps`-th optimizer step.
 
-    Register it on every rank. Steps that accumulation or a gradient scaler skips do not count.
+    Register it on every rank. Only calls that reach the optimizer count: not those that
+    accumulation skips, nor those that a gradient scaler skips unless the optimizer is fused.
     """
     if not isinstance(steps, int) or steps < 1:
         raise invalid(f"steps must be a positive integer, not {steps!r}")

@@ -1,6 +1,7 @@
 """Reads whatever holds the trainer's weights as tensors with transformers' names."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -79,7 +80,9 @@ def _gather(tensor: Any) -> Tensor:
 
 
 def _plain_name(name: str) -> str:
-    plain = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    plain = name
+    if not _WRAPPERS.isdisjoint(parts := name.split(".")):
+        plain = ".".join(part for part in parts if part not in _WRAPPERS)
     while plain.startswith(("module.", "base_model.model.")):  # DDP's and PEFT's.
         plain = plain.removeprefix("module.").removeprefix("base_model.model.")
     return plain
@@ -116,7 +119,8 @@ def _sketch(value: object) -> str:
 def _read_module(module: nn.Module) -> list[Entry]:
     # state_dict has the buffers too, and makes FSDP2 put its full-precision shards back.
     state = module.state_dict()
-    if not any(hasattr(layer, "peft_config") for layer in module.modules()):
+    # A module is slow to say that it lacks an attribute, and most processes have no PEFT.
+    if "peft" not in sys.modules or not any(hasattr(m, "peft_config") for m in module.modules()):
         return list(_entries(state.items()))
 
     from trainer_bridge.sync.lora import split_adapters  # PEFT is optional.

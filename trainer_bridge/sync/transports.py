@@ -20,6 +20,7 @@ from trainer_bridge.sync.packing import Packed
 # Two processes take turns on a GPU, which costs about a millisecond for each IPC chunk.
 _BUCKET_BYTES = {"grpc": 4 * 2**20, "nccl": 256 * 2**20, "ipc": 2 * 2**30}
 _GRPC_CHUNKS_IN_FLIGHT = 6
+_IPC_SLOTS = 2
 
 
 @dataclass
@@ -89,17 +90,17 @@ class Grpc(Transport):
 
 
 class Ipc(Transport):
-    """The trainer fills one half of a shared bucket while the sampler empties the other."""
+    """The trainer fills one slot of a shared bucket while the sampler empties another."""
 
     def allocate(self, size: int, stack: ExitStack) -> None:
-        self._half, self._offset = chunks.padded(size // 2), 0
-        shared = ipc.export_bucket(2 * self._half, self.device)
+        self._slot, self._offset = chunks.padded(size // _IPC_SLOTS), 0
+        shared = ipc.export_bucket(_IPC_SLOTS * self._slot, self.device)
         self.bucket, self.begin.ipc.handle = stack.enter_context(shared)
 
     def next_slot(self, call: UpdateCall) -> Tensor:
-        call.wait(1)
-        self._offset = self._half - self._offset
-        return self.bucket[self._offset : self._offset + self._half]
+        call.wait(_IPC_SLOTS - 1)
+        self._offset = (self._offset + self._slot) % len(self.bucket)
+        return self.bucket[self._offset : self._offset + self._slot]
 
     def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
         # The checksum in the request has waited for the stream, so the bytes are there.
@@ -160,7 +161,8 @@ def bucket_size(
     size = min(settings.bucket_bytes or _BUCKET_BYTES[transport], sampler.weight_bytes)
     if transport == "grpc":
         size = min(size, MAX_MESSAGE_BYTES // 2)
-    elif not settings.bucket_bytes:
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        size = min(size, (torch.cuda.mem_get_info(device)[0] + cached) // 2)
+    elif torch.cuda.mem_get_info(device)[0] < 2 * size:
+        torch.cuda.empty_cache()  # An IPC bucket comes from the driver, not from torch's cache.
+        if not settings.bucket_bytes:
+            size = min(size, torch.cuda.mem_get_info(device)[0] // 2)
     return chunks.padded(size)

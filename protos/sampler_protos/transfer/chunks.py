@@ -34,10 +34,11 @@ def checksum(chunk: Tensor) -> int:
     """Reads the uint8 `chunk` once, on its own device, and waits for that device's stream."""
     words = chunk.view(torch.int64)
     rows, rest = divmod(len(words), _LANES)
-    lanes = words
     if rows:
         lanes = words[: rows * _LANES].view(rows, _LANES).sum(0)
         lanes[:rest] += words[rows * _LANES :]
+    else:
+        lanes = words.clone()  # Memory that NumPy has seen can never be resized, as sleep does.
     return zlib.crc32(lanes.cpu().numpy().data)
 
 

@@ -35,8 +35,6 @@ def gpu_uuid(device: torch.device) -> str:
 def export_bucket(size: int, device: torch.device) -> Iterator[tuple[Tensor, bytes]]:
     """New uint8 memory and its handle. Neither may be used after the block."""
     pointer, handle = c_uint64(), _Handle()
-    if torch.cuda.mem_get_info(device)[0] < 2 * size:
-        torch.cuda.empty_cache()
     call_driver(device, "cuMemAlloc_v2", byref(pointer), c_size_t(size + -size % _BLOCK_BYTES))
     try:
         call_driver(device, "cuIpcGetMemHandle", byref(handle), pointer)
