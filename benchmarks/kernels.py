@@ -172,6 +172,8 @@ def main() -> None:
     parser.add_argument("--save", type=Path)
     parser.add_argument("--compare", type=Path)
     args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
     gpu = torch.cuda.get_device_name()
     saved = json.loads(args.compare.read_text()) if args.compare else None
     if saved and saved["gpu"] != gpu:

@@ -107,6 +107,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int)
     parser.add_argument("--expert-dtype", choices=["auto", "fp8"], default="auto")
     args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
     with random_engine(args.model, args.layers, args.expert_dtype) as engine:
         engine.call(lambda: profile_workloads(engine)).result()
 
