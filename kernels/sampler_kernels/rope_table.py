@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+BLOCK = 8192
+"""Positions computed at once: a model may have ten million."""
+
 
 def rope_table(config: Any, head_dim: int, positions: int) -> Tensor:
     """[positions, dimensions that turn] float32 on the CPU, cosines first."""
@@ -22,5 +25,9 @@ def rope_table(config: Any, head_dim: int, positions: int) -> Tensor:
         frequencies, gain = scaled(config, torch.device("cpu"))
     # Angles are float32, as in transformers. Their cosines are rounded from float64, so that
     # they depend neither on the table's length nor on the CPU's vector instructions.
-    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.numpy()).astype(float)
-    return torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)]) * gain).float()
+    table = np.empty((positions, 2 * len(frequencies)), np.float32)
+    for start in range(0, positions, BLOCK):
+        rows = np.arange(start, min(start + BLOCK, positions)).astype(np.float32)
+        angles = np.outer(rows, frequencies.numpy()).astype(float)
+        table[start : start + BLOCK] = np.hstack([np.cos(angles), np.sin(angles)]) * gain
+    return torch.from_numpy(table)

@@ -17,7 +17,8 @@ NAMES = Names(
 def refine(spec: ModelSpec, config: Any) -> ModelSpec:
     rope = config.rope_parameters
     # With an alpha, "dynamic" only raises RoPE's base, once.
-    require("rope_type", rope["rope_type"], [*ROPE_TYPES, *["dynamic"] * bool(rope.get("alpha"))])
+    if not (rope["rope_type"] == "dynamic" and rope.get("alpha")):
+        require("rope_type", rope["rope_type"], ROPE_TYPES)
     require("use_cla", getattr(config, "use_cla", False), [False])
     top_ks = config.moe_topk if isinstance(config.moe_topk, list) else [config.moe_topk]
     require("moe_topk", top_ks, [top_ks[:1] * len(top_ks)])

@@ -83,9 +83,12 @@ def _check_trainable(spec: ModelSpec, config: Any) -> None:
         "head_dim": (spec.head_dim, range(8, 129, 8)),
         "query heads per KV head": (spec.heads // spec.kv_heads, range(MAX_GROUP + 1)),
     }
-    for name in ("hidden_size", "intermediate_size", "moe_intermediate_size"):
-        size = getattr(config, name, 0)
-        settings[name] = (size, [size - size % 8])
+    sizes = {
+        "hidden_size": spec.hidden_size,
+        "intermediate_size": spec.dense_size,
+        "moe_intermediate_size": spec.expert_size,
+    }
+    settings |= {name: (size, [size - size % 8]) for name, size in sizes.items()}
     for name in ("attention_dropout", "router_jitter_noise"):
         settings[name] = (getattr(config, name, None), [None, 0])
     for name, (value, supported) in settings.items():

@@ -87,6 +87,13 @@ def test_lora_adapters_learn_and_can_be_disabled():
         assert_close(exact(model, batch), stock(tiny_model("llama"), batch))
 
 
+def test_hunyuans_published_config_lists_its_settings_by_layer():
+    lists = {"moe_topk": [2, 2], "moe_intermediate_size": [48, 48], "num_shared_expert": [1, 1]}
+    rope = {"type": "dynamic", "alpha": 1000.0, "factor": 1.0}
+    model = tiny_model("hunyuan_v1_moe", **lists, rope_scaling=rope, tie_word_embeddings=True)
+    assert_matches_stock(model, random_batch(model))
+
+
 def test_an_adapter_on_hunyuans_router_learns():
     model = tiny_model("hunyuan_v1_moe")
     batch = replace(random_batch(model), routes=None)
