@@ -50,7 +50,7 @@ class Engine:
         limits, pages = self.runner.limits, self.runner.pages
         self.scheduler = Scheduler(
             PagePool(pages, PAGE),
-            RouteLog(pages, PAGE, len(spec.moe_layers), spec.top_k),
+            RouteLog(pages, PAGE, len(spec.moe_layers), spec.top_k, spec.num_experts),
             max_running=limits.draws,
             max_tokens=limits.rows,
             cache=options.prefix_cache,

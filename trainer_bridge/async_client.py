@@ -24,6 +24,7 @@ from trainer_bridge.connection import (
     Readiness,
     connection,
 )
+from trainer_bridge.route_memory import RouteMemory
 from trainer_bridge.signatures import takes
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class AsyncSamplerClient:
         self._connection = connection
         self._blocking = BlockingChannel(connection.endpoint)
         self._weights = BlockingChannel(connection.endpoint)
+        self._route_memory = RouteMemory()
         self.last_sync: SyncReport | None = None
         """The report of this client's latest `sync_weights`, or None."""
         # An asyncio channel belongs to the loop that it is opened in, so the first call opens it.
@@ -144,8 +146,10 @@ class AsyncSamplerClient:
         return call.groups([rollout async for rollout in self._rollouts(call)])
 
     async def _rollouts(self, call: calls.Generation) -> AsyncGenerator[Rollout, None]:
-        reader = codec.RolloutReader(call.request)
-        with self._call("Generate", call.request, call.timeout) as responses:
+        with (
+            self._call("Generate", call.request, call.timeout) as responses,
+            self._route_memory.reader(call.request) as reader,
+        ):
             async for response in responses:
                 for rollout in reader.read(response):
                     yield rollout

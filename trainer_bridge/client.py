@@ -20,6 +20,7 @@ from trainer_bridge.connection import (
     Readiness,
     connection,
 )
+from trainer_bridge.route_memory import RouteMemory
 from trainer_bridge.signatures import takes
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class SamplerClient:
     def __init__(self, connection: Connection) -> None:
         """Connects, and waits until the server has loaded its model."""
         self._channel = BlockingChannel(connection.endpoint)
+        self._route_memory = RouteMemory()
         try:
             self._wait(Readiness(connection))
         except BaseException:
@@ -113,8 +115,7 @@ class SamplerClient:
             responses = self._channel.stub().Generate(call.request, timeout=call.timeout)
 
         def rollouts() -> Generator[Rollout, None, None]:
-            reader = codec.RolloutReader(call.request)
-            with _reading(responses):
+            with _reading(responses), self._route_memory.reader(call.request) as reader:
                 for response in responses:
                     yield from reader.read(response)
 

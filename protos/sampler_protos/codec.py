@@ -15,9 +15,6 @@ from sampler_protos.v1 import sampler_pb2 as pb
 RESPONSE_BYTES = 1_000_000
 # More than the scalars, tags and error text of a part can take.
 _PART_BYTES = 2500
-# Page faults are most of the cost of receiving routes. They are carved from blocks of this many
-# ids, because numpy asks for huge pages only for large arrays.
-_BLOCK_IDS = 2**24
 
 FINISH_REASONS: dict[FinishReason, pb.FinishReason.ValueType] = {
     "stop": pb.FINISH_REASON_STOP,
@@ -34,6 +31,16 @@ Record = tuple[Mapping[str, Any], Mapping[str, bytes | str]]
 """The fields of one result: those that stay in its first part, and those that may be cut."""
 
 
+def samples(request: pb.GenerateRequest) -> int:
+    return request.n if request.HasField("n") else 1
+
+
+def max_new_tokens(request: pb.GenerateRequest, prompt: pb.Prompt) -> int:
+    if prompt.HasField("max_new_tokens"):
+        return prompt.max_new_tokens
+    return request.max_new_tokens if request.HasField("max_new_tokens") else 256
+
+
 def pack(array: NDArray[Any], dtype: str) -> bytes:
     return array.astype(dtype, copy=False).tobytes()
 
@@ -45,9 +52,9 @@ def unpack_ids(data: bytes) -> list[int]:
     return ids
 
 
-def pack_routes(routes: NDArray[np.int16]) -> tuple[pb.RouteShape, bytes]:
+def pack_routes(routes: NDArray[np.uint8 | np.int16]) -> tuple[pb.RouteShape, bytes]:
     # Read as unsigned, -1 is large too, so one pass tells whether a byte is enough.
-    width = 1 if routes.view(np.uint16).max(initial=0) < 256 else 2
+    width = 1 if routes.itemsize == 1 or routes.view(np.uint16).max(initial=0) < 256 else 2
     rows, layers, top_k = routes.shape
     shape = pb.RouteShape(rows=rows, layers=layers, top_k=top_k, bytes_per_id=width)
     return shape, pack(routes, _ROUTE_TYPES[width])
@@ -118,12 +125,14 @@ def join(pending: list[Part], parts: Iterable[Part]) -> Iterator[Joined[Part]]:
 class RolloutReader:
     """Turns the responses of one Generate call into rollouts, whose arrays never overlap."""
 
-    def __init__(self, request: pb.GenerateRequest) -> None:
-        self._request = request
+    def __init__(
+        self, request: pb.GenerateRequest, allocate: Callable[[int, int, int], NDArray[np.int16]]
+    ) -> None:
+        """`allocate` gives new memory for routes of so many rows, layers and experts a token."""
+        self._request, self._allocate = request, allocate
         self._pending: list[pb.Rollout] = []
         self._prompts: dict[int, tuple[list[int], list[NDArray[Any]]]] = {}
-        self._block = np.empty(0, np.int16)
-        self._unread = [request.n if request.HasField("n") else 1] * len(request.prompts)
+        self._unread = [samples(request)] * len(request.prompts)
 
     def read(self, response: pb.GenerateResponse) -> list[Rollout]:
         return [self._rollout(joined) for joined in join(self._pending, response.parts)]
@@ -165,12 +174,8 @@ class RolloutReader:
         )
 
     def _widen(self, rows: list[NDArray[Any]]) -> NDArray[np.int16]:
-        size = sum(piece.size for piece in rows)
-        if size > self._block.size:
-            count = min(sum(self._unread), max(1, _BLOCK_IDS // size))
-            self._block = np.empty(count * size, np.int16)
-        routes, self._block = self._block[:size], self._block[size:]
-        return np.concatenate(rows, out=routes.reshape(sum(map(len, rows)), *rows[0].shape[1:]))
+        routes = self._allocate(sum(map(len, rows)), *rows[0].shape[1:])
+        return np.concatenate(rows, out=routes)
 
 
 def read_scores(responses: Iterable[pb.ScoreResponse]) -> list[Score]:

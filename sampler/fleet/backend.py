@@ -19,6 +19,7 @@ from sampler.serving import limits
 from sampler.serving.queue import Call, CallQueue
 from sampler.serving.replies import RolloutWriter, write_scores
 from sampler.serving.requests import group_requests, score_requests
+from sampler_protos import codec
 from sampler_protos.replica_pb2 import Empty, Tokenized
 from sampler_protos.v1 import sampler_pb2 as pb
 
@@ -55,7 +56,7 @@ class FleetBackend:
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         sizes = limits.check_generate(request, self._max_model_len)
         self._check_serving()
-        with self._queue.admit(sizes, limits.samples(request)) as call:
+        with self._queue.admit(sizes, codec.samples(request)) as call:
             texts = await self._tokenize(request)
             plain = pb.GenerateRequest()
             plain.CopyFrom(request)

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+ExpertIds = NDArray[np.uint8 | np.int16]
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
@@ -65,12 +66,12 @@ class Completion:
     versions: NDArray[np.int64]
     support_sizes: NDArray[np.int32] | None
     """Under top-p or top-k, how many of the likeliest tokens each draw was among."""
-    prompt_routes: NDArray[np.int16] | None
+    prompt_routes: ExpertIds | None
     """[prompt - 1, MoE layers, top_k], one array for all samples that shared a prefill.
 
     It holds -1 if an abort or an error came before the first token.
     """
-    routes: NDArray[np.int16] | None
+    routes: ExpertIds | None
     """[new tokens, MoE layers, top_k]: the rows after `prompt_routes`."""
     finish_reason: FinishReason
     cached_tokens: int

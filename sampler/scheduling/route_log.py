@@ -3,15 +3,17 @@
 import numpy as np
 
 from sampler.scheduling.plan import StepPlan
+from sampler.scheduling.requests import ExpertIds
 from sampler.scheduling.sequence import Routes, Sequence
 
 
 class RouteLog:
-    def __init__(self, pages: int, page_size: int, layers: int, top_k: int) -> None:
-        self._by_slot = np.empty((pages * page_size, layers, top_k), np.int16)
+    def __init__(self, pages: int, page_size: int, layers: int, top_k: int, experts: int) -> None:
+        dtype = np.uint8 if experts <= 256 else np.int16  # As they will travel.
+        self._by_slot: ExpertIds = np.empty((pages * page_size, layers, top_k), dtype)
         self._by_page = self._by_slot.reshape(pages, page_size, layers, top_k)
         self._page_size = page_size
-        self.no_routes: Routes = np.empty((0, layers, top_k), np.int16)
+        self.no_routes = self._by_slot[:0].copy()
 
     def write(self, plan: StepPlan, routes: Routes) -> None:
         self._by_slot[plan.slots] = routes
@@ -34,7 +36,7 @@ class RouteLog:
                 self._read(sequence, first + saved, first + len(sequence.output))
             )
 
-    def _read(self, sequence: Sequence, start: int, end: int) -> Routes:
+    def _read(self, sequence: Sequence, start: int, end: int) -> ExpertIds:
         index, offset = np.divmod(np.arange(start, end), self._page_size)
         slots = np.array(sequence.pages, np.int64)[index] * self._page_size + offset
         return self._by_slot.take(slots, axis=0)

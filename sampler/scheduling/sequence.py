@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sampler.scheduling.pages import chain_digest
 from sampler.scheduling.requests import (
     Completion,
+    ExpertIds,
     FinishReason,
     GroupRequest,
     Request,
@@ -44,7 +45,7 @@ class Job:
 class Prefill:
     """Shared by the samples that were forked from one run of their prompt."""
 
-    routes: Routes | None = None
+    routes: ExpertIds | None = None
 
 
 class Sequence:
@@ -77,7 +78,7 @@ class Sequence:
         self.output: list[int] = []
         self.logprobs, self.versions, self.support_sizes = array("f"), array("q"), array("i")
         self.prefill = Prefill()
-        self.routes: list[Routes] = []
+        self.routes: list[ExpertIds] = []
         """Rows after the prompt's, copied out whenever the sequence gives up its pages."""
         self.cached_tokens = 0
         self.finished = False
@@ -117,7 +118,7 @@ class Sequence:
         self.prefill, self.cached_tokens = leader.prefill, leader.cached_tokens
         self._digests = leader._digests[:]
 
-    def completion(self, reason: FinishReason, error: str, no_routes: Routes) -> Completion:
+    def completion(self, reason: FinishReason, error: str, no_routes: ExpertIds) -> Completion:
         prompt_routes = routes = None
         if self.wants_routes:
             routes = (

@@ -19,6 +19,7 @@ from sampler.serving.requests import group_requests, score_requests
 from sampler.serving.stops import StopWatcher
 from sampler.serving.text import load_tokenizer
 from sampler.serving.weights import add_weights_service
+from sampler_protos import codec
 from sampler_protos.v1 import sampler_pb2 as pb
 
 
@@ -56,7 +57,7 @@ class EngineBackend:
         self, request: pb.GenerateRequest, on_submit: Callable[[Job], None] = lambda job: None
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         sizes = limits.check_generate(request, self._max_model_len)
-        with self._queue.admit(sizes, limits.samples(request)) as call:
+        with self._queue.admit(sizes, codec.samples(request)) as call:
             groups = await asyncio.to_thread(
                 group_requests,
                 request,

@@ -4,6 +4,7 @@ import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from sampler_protos.codec import max_new_tokens, samples
 from sampler_protos.errors import invalid
 from sampler_protos.v1 import sampler_pb2 as pb
 
@@ -29,16 +30,6 @@ class QueueLimits:
     max_unread_bytes: int = 2**32
     reader_patience: float = 10.0
     """Seconds for which results may lie unread even beyond `max_unread_bytes`."""
-
-
-def samples(request: pb.GenerateRequest) -> int:
-    return request.n if request.HasField("n") else 1
-
-
-def max_new_tokens(request: pb.GenerateRequest, prompt: pb.Prompt) -> int:
-    if prompt.HasField("max_new_tokens"):
-        return prompt.max_new_tokens
-    return request.max_new_tokens if request.HasField("max_new_tokens") else 256
 
 
 def at_most(what: str, count: int, limit: int) -> None:

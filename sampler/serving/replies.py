@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import grpc
 import numpy as np
-from numpy.typing import NDArray
 
-from sampler.scheduling.requests import Completion, GroupRequest
+from sampler.scheduling.requests import Completion, ExpertIds, GroupRequest
 from sampler.serving.stops import StopFinder
 from sampler.serving.text import Tokenizer
 from sampler_protos import codec
@@ -34,7 +33,7 @@ class RolloutWriter:
             self.stops = StopFinder(tokenizer, request.stop, self._resumed)
         self._unsent = [group.n for group in groups]
         # For each unfinished group, the prompt's routes as its client last saw them.
-        self._sent_prompts: dict[int, NDArray[np.int16] | None] = {}
+        self._sent_prompts: dict[int, ExpertIds | None] = {}
 
     def write(self, completions: Sequence[Completion]) -> list[pb.GenerateResponse]:
         completions = [self._trim(completion) for completion in completions]
@@ -96,7 +95,7 @@ class RolloutWriter:
             scalars["route_shape"], arrays["routes"] = codec.pack_routes(routes)
         return scalars, arrays
 
-    def _reuses_prompt(self, index: int, routes: NDArray[np.int16] | None) -> bool:
+    def _reuses_prompt(self, index: int, routes: ExpertIds | None) -> bool:
         if not self._reuse_prompts:
             return False
         # A group's rows can differ, after an abort or when new weights prefilled a late sample.

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 import numpy as np
 
 from sampler.scheduling.requests import GroupRequest, Sampling, ScoreRequest
-from sampler.serving import limits
 from sampler.serving.text import Tokenizer
 from sampler_protos import codec
 from sampler_protos.errors import SamplerError, invalid
@@ -48,9 +47,9 @@ def group_requests(
             GroupRequest(
                 prompt=ids,
                 seed=prompt.seed if prompt.HasField("seed") else prompt_seed(seed, index),
-                n=limits.samples(request),
+                n=codec.samples(request),
                 first_sample=prompt.first_sample,
-                max_new_tokens=min(limits.max_new_tokens(request, prompt), max_model_len),
+                max_new_tokens=min(codec.max_new_tokens(request, prompt), max_model_len),
                 sampling=Sampling(
                     temperature=sampling.temperature if sampling.HasField("temperature") else 1.0,
                     top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,

@@ -35,7 +35,8 @@ def test_results_of_any_size_are_cut_under_the_default_limit_and_joined(lengths)
             "text": "\N{GRINNING FACE}" * 4 * length,
         }
 
-    reader = codec.RolloutReader(pb.GenerateRequest(prompts=[pb.Prompt()], n=len(lengths)))
+    request = pb.GenerateRequest(prompts=[pb.Prompt()], n=len(lengths))
+    reader = codec.RolloutReader(request, allocate=None)
     rollouts = []
     for response in codec.responses(pb.GenerateResponse, map(record, range(3), lengths)):
         data = response.SerializeToString()

@@ -26,7 +26,7 @@ class Simulation:
     def __init__(self, pages, max_running=8, max_tokens=16, cache=True):
         self.limits = max_running, max_tokens
         self.scheduler = Scheduler(
-            PagePool(pages, PAGE), RouteLog(pages, PAGE, 1, 1),
+            PagePool(pages, PAGE), RouteLog(pages, PAGE, 1, 1, 2**15),
             max_running=max_running, max_tokens=max_tokens, cache=cache,
         )  # fmt: skip
         self.kv = np.full((pages, PAGE, 2), -1)  # the token, and the version that wrote it

@@ -1,0 +1,89 @@
+"""Memory for a call's routes, made ready while the server still generates.
+
+The first write to a page can cost ten times the copy, most of all in a virtual machine. Rollouts
+that end together would leave the trainer waiting for all of those writes.
+"""
+
+import mmap
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sampler_protos import codec
+from sampler_protos.v1 import sampler_pb2 as pb
+
+# Routes are carved from blocks, because numpy asks for huge pages only for large arrays.
+_BLOCK_IDS = 2**24
+_BLOCKS_AHEAD = 32
+
+
+class RouteMemory:
+    """One for each client. It learns how wide a row is from the first routes that come."""
+
+    def __init__(self) -> None:
+        self._row_ids = 0
+
+    @contextmanager
+    def reader(self, request: pb.GenerateRequest) -> Iterator[codec.RolloutReader]:
+        expected_ids = _expected_rows(request) * self._row_ids if request.routes else 0
+        blocks = _Blocks(expected_ids, len(request.prompts) * codec.samples(request))
+
+        def allocate(rows: int, layers: int, top_k: int) -> NDArray[np.int16]:
+            self._row_ids = layers * top_k
+            return blocks.take(rows * layers * top_k).reshape(rows, layers, top_k)
+
+        try:
+            yield codec.RolloutReader(request, allocate)
+        finally:
+            blocks.close()
+
+
+def _expected_rows(request: pb.GenerateRequest) -> int:
+    """At most twice the prompts' rows, which are certain. A token is about 4 bytes, as text too."""
+    rows = 0
+    for prompt in request.prompts:
+        tokens = prompt.ByteSize() // 4
+        rows += tokens + min(tokens, codec.max_new_tokens(request, prompt))
+    return rows * codec.samples(request)
+
+
+class _Blocks:
+    def __init__(self, expected_ids: int, rollouts: int) -> None:
+        self._rollouts = rollouts
+        self._block = np.empty(0, np.int16)
+        self._ready: deque[NDArray[np.int16]] = deque()
+        self._room = threading.Semaphore(_BLOCKS_AHEAD)
+        self._closed = False
+        if expected_ids > _BLOCK_IDS:
+            prepare = partial(self._prepare, expected_ids // _BLOCK_IDS + 1)
+            threading.Thread(target=prepare, name="route-memory", daemon=True).start()
+
+    def take(self, size: int) -> NDArray[np.int16]:
+        if size > self._block.size:
+            if self._ready and size <= _BLOCK_IDS:
+                self._block = self._ready.popleft()
+                self._room.release()
+            else:
+                count = min(self._rollouts, max(1, _BLOCK_IDS // size))
+                self._block = np.empty(count * size, np.int16)
+        self._rollouts -= 1
+        taken, self._block = self._block[:size], self._block[size:]
+        return taken
+
+    def close(self) -> None:
+        self._closed = True
+        self._room.release()
+
+    def _prepare(self, count: int) -> None:
+        for _ in range(count):
+            self._room.acquire()
+            if self._closed:
+                return
+            block = np.empty(_BLOCK_IDS, np.int16)
+            block[:: mmap.PAGESIZE // block.itemsize] = 0
+            self._ready.append(block)
