@@ -1,12 +1,13 @@
 """The experts' two grouped products, with SwiGLU fused into the first."""
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
-from sampler_kernels.launch import await_inputs, cdiv, jit, launch, next_power_of_2
+from sampler_kernels.launch import await_inputs, cdiv, jit, launch, next_power_of_2, prefetch
 from sampler_kernels.operands import ExpertExtras, Mix, Routing
 from sampler_kernels.product import swiglu, tile_arguments, tile_product
-from sampler_kernels.tiles import Product, Tile, choose_tile, row_bucket
+from sampler_kernels.tiles import Product, Tile, choose_tile, current_gpu, row_bucket
 
 
 def experts(
@@ -46,9 +47,13 @@ def grouped_product(
     # The grid holds the most tiles that any routing can need; programs beyond the last return.
     used = min(count, tokens * top_k)
     row_tiles = min(used + (tokens * top_k - used) // tile.rows, used * -(-tokens // tile.rows))
+    col_tiles = cdiv(product.cols, tile.cols)
+    # Memory is idle while the router runs. If most experts will be used, programs can guess theirs.
+    guessing = min(count * col_tiles, current_gpu().multiprocessors // 2) if used == count else 0
     launch(
-        _grouped_product, (row_tiles * cdiv(product.cols, tile.cols),),
+        _grouped_product, (row_tiles * col_tiles,),
         x.contiguous(), out, routing.counts, routing.pairs, scales, bias, input_gates, tokens,
+        weight.view(torch.uint8), guessing, ROW_BYTES=depth * weight.itemsize,
         EXPERTS=product.experts, EXPERT_BLOCK=next_power_of_2(product.experts),
         COUNT_STRIDE=routing.counts.stride(0), PAIRS_PER_ROW=top_k if x.dim() == 2 else 1,
         ALPHA=alpha, LIMIT=limit, **tile_arguments(weight, product, tile),
@@ -87,7 +92,10 @@ def _grouped_product(
     bias: tl.tensor,
     input_gates: tl.tensor,
     tokens: tl.int32,
+    weight_bytes: tl.tensor,
+    guessing: tl.int32,
     weight: tl.tensor,
+    ROW_BYTES: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
     COUNT_STRIDE: tl.constexpr,
@@ -107,6 +115,13 @@ def _grouped_product(
 ) -> None:
     col_tiles = tl.cdiv(COLS, TILE_COLS)
     row_tile, first_col = tl.program_id(0) // col_tiles, tl.program_id(0) % col_tiles * TILE_COLS
+    cols = first_col + tl.arange(0, TILE_COLS)
+    if OVERLAP and GATED:  # noqa: SIM102
+        if tl.program_id(0) < guessing:
+            rows = (row_tile * 2 * COLS + tl.minimum(cols, COLS - 1)).to(tl.int64)
+            lines = rows[:, None] * ROW_BYTES + tl.minimum(128 * tl.arange(0, 8), ROW_BYTES - 1)
+            prefetch(weight_bytes + lines)
+            prefetch(weight_bytes + lines + COLS * ROW_BYTES)
     await_inputs(OVERLAP)
 
     # Row tiles are numbered expert by expert. Finding its own saves a sorting kernel.
@@ -124,7 +139,6 @@ def _grouped_product(
         x, pair // PAIRS_PER_ROW, live, weight, expert, first_col,
         COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA, HOPPER,
     )  # fmt: skip
-    cols = first_col + tl.arange(0, TILE_COLS)
     weight_rows, inside = expert * (COLS * (1 + GATED)) + cols, cols < COLS
     total = _adjusted(total, scales, bias, input_gates, weight_rows, inside, pair, live)
     if GATED:

@@ -2,7 +2,7 @@
 
 - Integer arguments are not specialized: a new batch size never compiles a new kernel.
 - The compiler may not fuse a product into a sum, since it would do so in some tilings only.
-- Under `overlapped`, a kernel starts while the one before it still runs. Until it has called
+- Under `overlapped`, a kernel starts while those before it still run. Until it has called
   `await_inputs` it may read only weights and step inputs, and may write nothing.
 """
 
@@ -85,6 +85,13 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     """Wait for all earlier kernels, and let the next one start. Every program must call it."""
     if OVERLAP:
         gdc_wait()
+        gdc_launch_dependents()
+
+
+@jit
+def start_next(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel start before this one has its inputs. That suits small kernels."""
+    if OVERLAP:
         gdc_launch_dependents()
 
 

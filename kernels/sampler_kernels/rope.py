@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from sampler_kernels.launch import await_inputs, jit, launch, next_power_of_2
+from sampler_kernels.launch import await_inputs, jit, launch, next_power_of_2, start_next
 from sampler_kernels.norm import rounded
 from sampler_kernels.operands import PAGE, HeadNorms
 from sampler_kernels.variants import Rotation
@@ -147,6 +147,7 @@ def _rope_and_store(
     PAGE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    start_next(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     row = qkv + token * ((HEADS + 2 * KV_HEADS) * DIM)
     position = tl.load(positions + token)

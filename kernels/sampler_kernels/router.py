@@ -4,7 +4,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from sampler_kernels.launch import await_inputs, cdiv, jit, launch, next_power_of_2, prefetch
+from sampler_kernels.keys import to_key
+from sampler_kernels.launch import (
+    await_inputs,
+    cdiv,
+    jit,
+    launch,
+    next_power_of_2,
+    prefetch,
+    start_next,
+)
 from sampler_kernels.operands import Routing
 from sampler_kernels.variants import Gating
 
@@ -72,6 +81,7 @@ def _router_logits(
     COUNT_STRIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    start_next(OVERLAP)
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     ids = tl.program_id(1) * 64 + tl.arange(0, 64)
     split = tl.program_id(2)
@@ -102,9 +112,8 @@ def _router_logits(
 
 @jit
 def _ranks(scores: tl.tensor, eligible: tl.tensor) -> tl.tensor:
-    """Integers that sort as the scores do. They reduce faster, and give valid ids even for NaN."""
-    bits = scores.to(tl.int32, bitcast=True)
-    return tl.where(eligible, tl.maximum(bits ^ (bits >> 31 & 0x7FFFFFFF), TAKEN + 1), TAKEN)
+    """Keys reduce faster than the scores, and give valid ids even for NaN."""
+    return tl.where(eligible, tl.maximum(to_key(scores), TAKEN + 1), TAKEN)
 
 
 @jit
@@ -161,6 +170,7 @@ def _top_k(
     COUNT_STRIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    start_next(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     ids, choices = tl.arange(0, BLOCK), tl.arange(0, CHOICES)
     wanted = choices < TOP_K

@@ -12,6 +12,7 @@ passes, which then find the row in its cache.
 import triton.language as tl
 from torch import Tensor
 
+from sampler_kernels.keys import from_key, to_key
 from sampler_kernels.launch import await_inputs, jit, launch, next_power_of_2
 from sampler_kernels.operands import Draws
 
@@ -29,17 +30,6 @@ def find_cutoffs(logits: Tensor, draws: Draws) -> Tensor:
         VOCABULARY=vocabulary, WIDTH=logits.stride(0), BLOCK=block, num_warps=16,
     )  # fmt: skip
     return cutoffs
-
-
-@jit
-def _key(logit: tl.tensor) -> tl.tensor:
-    bits = logit.to(tl.int32, bitcast=True)
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
-
-
-@jit
-def _logit(key: tl.tensor) -> tl.tensor:
-    return (key ^ (key >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
 
 
 @jit
@@ -64,16 +54,16 @@ def _search(
     tries, lanes = tl.arange(0, 8), tl.arange(0, BLOCK)[None, :]
     whole = blocks * BLOCK  # The ragged end is kept apart, so that the loop needs no mask.
     end = tl.load(row + whole + lanes, whole + lanes < VOCABULARY, float("nan"))
-    low, high, step = _key(cutoff), _key(peak) + 1, 0
+    low, high, step = to_key(cutoff), to_key(peak) + 1, 0
     while low + 1 < high:
-        bottom = tl.maximum(_logit(low), floor)
-        stride = (_logit(high) - bottom) / 8
+        bottom = tl.maximum(from_key(low), floor)
+        stride = (from_key(high) - bottom) / 8
         keys = (low + (((high.to(tl.int64) - low) * tries + 7) >> 3)).to(tl.int32)
         if (step < EVEN_PASSES) & (stride < float("inf")):
-            keys = tl.where(tries == 0, low, _key(bottom + stride * tries))
+            keys = tl.where(tries == 0, low, to_key(bottom + stride * tries))
         keys = tl.minimum(tl.maximum(keys, low), high - 1)
 
-        thresholds, sums = _logit(keys)[:, None], tl.zeros((8, BLOCK), tl.float32)
+        thresholds, sums = from_key(keys)[:, None], tl.zeros((8, BLOCK), tl.float32)
         for start in tl.range(0, whole, BLOCK, loop_unroll_factor=4):
             x = tl.load(row + start + lanes)
             sums = tl.where(x >= thresholds, sums + _weight(x, peak, coldness, BY_MASS), sums)
@@ -87,9 +77,9 @@ def _search(
         high = tl.min(tl.where(tries > best, keys, high))
         # If not even the lightest possible token could be spared, this is the cutoff.
         spare = tl.sum(tl.where(tries == best, reached, 0.0)) - enough
-        high = tl.where(spare < _weight(_logit(low), peak, coldness, BY_MASS), low, high)
+        high = tl.where(spare < _weight(from_key(low), peak, coldness, BY_MASS), low, high)
         step += 1
-    return _logit(low)
+    return from_key(low)
 
 
 @jit
