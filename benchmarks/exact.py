@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.shapes import keep_layers
 from benchmarks.workloads import weight_std
 from sampler_specs.reading import read_spec
 from trainer_bridge import Batch, Rollout, collate, exact_logprobs, make_exact, replay_routes
@@ -152,7 +153,7 @@ def main() -> None:
         parser.error("this benchmark needs a GPU")
 
     config = AutoConfig.from_pretrained(args.model)
-    config.num_hidden_layers = args.layers or config.num_hidden_layers
+    keep_layers(vars(config), args.layers)
     print(f"{args.model}, {config.num_hidden_layers} layers, {torch.cuda.get_device_name()}")
     model = random_model(config, torch.bfloat16)
     compare_costs(model, args)

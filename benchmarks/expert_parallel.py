@@ -22,6 +22,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.shapes import keep_layers
 from examples.local_sampler import local_sampler
 from sampler.placement.baselines import linear
 from sampler.placement.cost import cost
@@ -133,7 +134,7 @@ def main() -> None:
     config = json.loads((args.model / "config.json").read_text())
     if args.layers:
         config["vocab_size"] = config["vocab_size"] * args.layers // config["num_hidden_layers"]
-        config["num_hidden_layers"] = args.layers
+        keep_layers(config, args.layers)
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).joinpath("config.json").write_text(json.dumps(config))
         with two_ranks(folder) as before:

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.exact import random_model
+from benchmarks.shapes import keep_layers
 from examples.local_sampler import local_sampler
 from examples.problems import read_problems
 from trainer_bridge import (
@@ -154,7 +155,7 @@ def main() -> None:
         parser.error("--steps needs a GPU, as exact mode does")
 
     config = AutoConfig.from_pretrained(args.model)
-    config.num_hidden_layers = args.layers or config.num_hidden_layers
+    keep_layers(vars(config), args.layers)
     with start_sampler(config, args) as client:
         status, layers = client.status(), config.num_hidden_layers
         print(f"{args.model}, {layers} layers, {status.expert_dtype} experts, on {status.device}")

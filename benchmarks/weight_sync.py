@@ -25,6 +25,7 @@ import grpc
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.shapes import keep_layers
 from examples.local_sampler import local_sampler
 from sampler_protos.channels import Endpoint, create_server, open_channel
 from trainer_bridge import SamplerClient
@@ -182,7 +183,7 @@ def main() -> None:
         parser.error("the ipc and sleep figures need a GPU")
 
     config = AutoConfig.from_pretrained(args.model)
-    config.num_hidden_layers = args.layers or config.num_hidden_layers
+    keep_layers(vars(config), args.layers)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.to_empty(device="cuda" if on_gpu else "cpu").tie_weights()
