@@ -18,7 +18,7 @@ from trainer_bridge.sync.options import Settings
 from trainer_bridge.sync.packing import Packed
 
 # Two processes take turns on a GPU, which costs about a millisecond for each IPC chunk.
-_BUCKET_BYTES = {"grpc": 4 * 2**20, "nccl": 256 * 2**20, "ipc": 2 * 2**30}
+_BUCKET_BYTES = {"grpc": 4 * 2**20, "nccl": 256 * 2**20, "ipc": 4 * 2**30}
 _GRPC_CHUNKS_IN_FLIGHT = 6
 _IPC_SLOTS = 2
 
