@@ -66,11 +66,13 @@ def _linear(
     row_tile, first_col = 16 * band + within % height, within // height * TILE_COLS
     await_inputs(OVERLAP)
 
-    rows = row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    # The last tile moves back over the one before it, since TMA is slow beyond a tensor's end.
+    first_row = tl.maximum(tl.minimum(row_tile * TILE_ROWS, row_count - TILE_ROWS), 0)
+    rows = first_row + tl.arange(0, TILE_ROWS)
     cols = first_col + tl.arange(0, TILE_COLS)
-    live = rows < row_count
+    live = (rows >= row_tile * TILE_ROWS) & (rows < row_count)
     total, up = tile_product(
-        x, row_tile * TILE_ROWS if TMA else rows, None if TMA else live, weight, 0, first_col,
+        x, first_row if TMA else rows, None if TMA else live, weight, 0, first_col,
         COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA, HOPPER,
     )  # fmt: skip
     if GATED:
