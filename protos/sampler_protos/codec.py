@@ -141,14 +141,15 @@ class RolloutReader:
         head = joined.parts[0]
         index = head.prompt_index
         rows = [joined.routes()] if head.HasField("route_shape") else []
+        self._unread[index] -= 1
         if head.reuses_prompt:
             prompt_ids, prompt_rows = self._prompts[index]
             rows = prompt_rows + rows
         else:
             prompt_ids = unpack_ids(joined.data("prompt_ids"))
-            self._prompts[index] = prompt_ids, [piece[: len(prompt_ids) - 1] for piece in rows]
+            shared = [piece[: len(prompt_ids) - 1] for piece in rows if self._unread[index]]
+            self._prompts[index] = prompt_ids, [piece.astype(np.int16) for piece in shared]
         routes = self._widen(rows) if rows else None
-        self._unread[index] -= 1
         if not self._unread[index]:
             del self._prompts[index]
         prompt = self._request.prompts[index]
