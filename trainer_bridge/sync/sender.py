@@ -3,8 +3,10 @@
 import threading
 import time
 import warnings
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
+from itertools import chain
 from typing import Unpack
 
 import grpc
@@ -24,6 +26,16 @@ from trainer_bridge.sync.ranks import sync_together
 
 class _CannotConnect(SamplerError):
     """A transport failed before the source was consumed or any weight changed."""
+
+
+@contextmanager
+def _connecting() -> Iterator[None]:
+    try:
+        yield
+    except SamplerError as error:
+        if error.code == grpc.StatusCode.ABORTED:
+            raise _CannotConnect(error.code, error.message) from None
+        raise
 
 
 class WeightSender:
@@ -97,7 +109,7 @@ class WeightSender:
         started: float,
     ) -> SyncReport:
         with ExitStack() as stack:
-            try:
+            with _connecting():
                 size = transports.bucket_size(name, settings, contents.device, sampler)
                 kind = transports.TRANSPORTS[name]
                 transport = kind(size, contents.device, settings, self._kept, stack)
@@ -105,15 +117,16 @@ class WeightSender:
                 call = stack.enter_context(closing(UpdateCall(self._channel, left)))
                 manifest = [describe_tensor(entry, sampler) for entry in contents.known]
                 call.send(pb.UpdateRequest(tensors=manifest, begin=self._begin(transport)))
+                # A source that can be read again is packed while the sampler gets ready.
+                again = bool(contents.known) and not contents.sharded
+                entries = contents.known if again else contents.entries
+                chunks = pack(entries, sampler, lambda: transport.next_slot(call))
+                first = [next(chunks)] if again else []
                 begun = call.wait().begun
                 transport.connect(call, begun)
-            except SamplerError as error:
-                if error.code == grpc.StatusCode.ABORTED:
-                    raise _CannotConnect(error.code, error.message) from None
-                raise
 
             weight_bytes = 0
-            for chunk in pack(contents.entries, sampler, lambda: transport.next_slot(call)):
+            for chunk in chain(first, chunks):
                 request = pb.UpdateRequest(tensors=() if manifest else chunk.declared)
                 request.chunk.size, request.chunk.checksum = len(chunk.data), checksum(chunk.data)
                 transport.send(call, request, chunk)

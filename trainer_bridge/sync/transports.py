@@ -18,9 +18,9 @@ from trainer_bridge.sync.options import Settings
 from trainer_bridge.sync.packing import Packed
 
 # Two processes take turns on a GPU, which costs about a millisecond for each IPC chunk.
-_BUCKET_BYTES = {"grpc": 4 * 2**20, "nccl": 256 * 2**20, "ipc": 4 * 2**30}
+_BUCKET_BYTES = {"grpc": 4 * 2**20, "nccl": 256 * 2**20, "ipc": 2 * 2**30}
 _GRPC_CHUNKS_IN_FLIGHT = 6
-_IPC_SLOTS = 2
+_IPC_SLOTS = 3
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Grpc(Transport):
 
 
 class Ipc(Transport):
-    """The trainer fills one slot of a shared bucket while the sampler empties another."""
+    """One slot of a shared bucket is filled and one emptied, while word of a third is under way."""
 
     def allocate(self, size: int, stack: ExitStack) -> None:
         self._slot, self._offset = chunks.padded(size // _IPC_SLOTS), 0

@@ -19,6 +19,7 @@ MAX_VERSION = 2**62
 # Four times a prime: rows stay aligned for vector loads, yet data that moves by a row, an expert
 # or any power of two lands in other lanes.
 _LANES = 4 * 4093
+_SPREAD = 64
 _DATA_TAG = b"\x0a"  # Field 1, length-delimited.
 
 # Received bytes are only ever read.
@@ -32,14 +33,21 @@ def padded(size: int) -> int:
 @single_threaded()
 def checksum(chunk: Tensor) -> int:
     """Reads the uint8 `chunk` once, on its own device, and waits for that device's stream."""
-    words = chunk.view(torch.int64)
-    rows, rest = divmod(len(words), _LANES)
-    if rows:
-        lanes = words[: rows * _LANES].view(rows, _LANES).sum(0)
-        lanes[:rest] += words[rows * _LANES :]
-    else:
-        lanes = words.clone()  # Memory that NumPy has seen can never be resized, as sleep does.
-    return zlib.crc32(lanes.cpu().numpy().data)
+    # In one step, torch would take an eighth of the chunk as scratch memory on a GPU.
+    lanes = _fold(_fold(chunk.view(torch.int64), _SPREAD * _LANES), _LANES)
+    # Memory that NumPy has seen can never be resized, as sleep does.
+    return zlib.crc32(lanes.to("cpu", copy=True).numpy().data)
+
+
+def _fold(words: Tensor, lanes: int) -> Tensor:
+    """The sums of the words that are a multiple of `lanes` apart."""
+    rows, rest = divmod(len(words), lanes)
+    if not rows:
+        return words
+    sums = words[: rows * lanes].view(rows, lanes).sum(0)
+    if rest:
+        sums[:rest] += words[rows * lanes :]
+    return sums
 
 
 def as_tensor(data: memoryview) -> Tensor:

@@ -164,7 +164,8 @@ def test_asking_for_nccl_on_one_card_names_a_transport_that_works(gpu, monkeypat
         gpu.client.sync_weights(gpu.b, transport="nccl")
 
 
-def test_a_handle_that_cannot_be_opened_falls_back_with_a_warning(gpu, monkeypatch):
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_handle_that_cannot_be_opened_falls_back_with_a_warning(gpu, monkeypatch, lazy):
     @contextmanager
     def unusable(size, device):
         yield torch.empty(size, dtype=torch.uint8, device=device), bytes(64)
@@ -174,7 +175,7 @@ def test_a_handle_that_cannot_be_opened_falls_back_with_a_warning(gpu, monkeypat
         with refused("ABORTED", "cuIpcOpenMemHandle_v2 failed"):
             client.sync_weights(gpu.b, transport="ipc")
         with pytest.warns(UserWarning, match="syncing over gRPC"):
-            client.sync_weights(gpu.b.named_parameters())
+            client.sync_weights(gpu.b.named_parameters() if lazy else gpu.b)
         assert client.last_sync.transport == "grpc"
     assert_identical(probe(gpu.client), gpu.on_b)
 

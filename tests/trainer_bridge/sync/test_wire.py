@@ -161,7 +161,7 @@ def test_no_damaged_transaction_commits(client, update, a, b):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("words", [2, 16370, 16372, 16374, 1_000_002])
+@pytest.mark.parametrize("words", [2, 16370, 16372, 16374, 1_000_002, 64 * 16372, 2_200_002])
 def test_the_checksum_is_as_documented_and_notices_moves(words, device):
     rng = random.Random(words)
     data = rng.randbytes(8 * words)
@@ -172,6 +172,14 @@ def test_the_checksum_is_as_documented_and_notices_moves(words, device):
         swapped = tensor.view(torch.int64).clone()
         swapped[[0, distance]] = swapped[[distance, 0]]
         assert chunks.checksum(swapped.view(torch.uint8)) != expected
+
+
+@pytest.mark.gpu
+def test_a_checksum_takes_little_gpu_memory():
+    chunk = torch.ones(2**30, dtype=torch.uint8, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    chunks.checksum(chunk)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 16 * 2**20
 
 
 @pytest.mark.parametrize("size", [0, 1, 127, 128, 16384, 2**21 + 5])
