@@ -77,6 +77,7 @@ class _Blocks:
 
     def close(self) -> None:
         self._closed = True
+        self._ready.clear()  # A kept exception would otherwise hold them all.
         self._room.release()
 
     def _prepare(self, count: int) -> None:
