@@ -1,6 +1,8 @@
 """Builds every channel and server, so that both ends agree on their options."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,6 +38,7 @@ _CLIENT: _Options = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _grpc_pid: int | None = None
 
@@ -77,6 +80,7 @@ def open_async_channel(endpoint: Endpoint) -> grpc.aio.Channel:
 
 
 def create_server(interceptors: Sequence[grpc.aio.ServerInterceptor] = ()) -> grpc.aio.Server:
+    _reuse_message_memory()
     options = _BOTH_ENDS + _SERVER + _keepalive(Endpoint.keepalive_seconds)
     return grpc.aio.server(interceptors=interceptors, options=options)
 
@@ -92,6 +96,14 @@ def refuse_if_forked() -> None:
             grpc.StatusCode.FAILED_PRECONDITION,
             "gRPC does not survive a fork: call from the parent, or start workers with 'spawn'",
         )
+
+
+def _reuse_message_memory() -> None:
+    """Otherwise glibc hands each large message's pages back, and faults them in for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
 def _open(api: Any, endpoint: Endpoint) -> Any:

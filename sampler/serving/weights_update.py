@@ -15,7 +15,7 @@ from sampler.runtime.updates.memory import Staging
 from sampler_protos.channels import MAX_MESSAGE_BYTES
 from sampler_protos.errors import SamplerError, invalid
 from sampler_protos.transfer import chunks, ipc, leases, nccl
-from sampler_protos.transfer.threads import single_threaded
+from sampler_protos.transfer.threads import cpu_threads
 from sampler_protos.v1 import weights_pb2 as pb
 
 _Fetch = Callable[[pb.Chunk, memoryview], Tensor]
@@ -68,6 +68,9 @@ class Receiver:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
         self._communicator: nccl.Communicator | None = None  # Kept, since connecting is slow.
+        # One core cannot store chunks as fast as gRPC brings them, and more than two gain nothing.
+        has_spare_cores = lifecycle.device.type == "cuda" and torch.get_num_threads() >= 4
+        self._threads = 2 if has_spare_cores else 1
 
     def close_communicator(self) -> None:
         if self._communicator:
@@ -131,7 +134,7 @@ class Receiver:
         if joining:
             joining.connect(exchange.lease, self._lifecycle.check_cancelled)
 
-    @single_threaded()
+    @cpu_threads(1)
     def _store(self, assembly: Assembly, chunk: pb.Chunk, data: memoryview, fetch: _Fetch) -> None:
         assembly.check_size(chunk.size)
         if chunk.sparse:
@@ -143,9 +146,10 @@ class Receiver:
             content = fetch(chunk, data)
         if len(content) != chunk.size:
             raise invalid(f"a chunk's size is {chunk.size}, but it has {len(content)} bytes")
-        assembly.write(content)
+        with cpu_threads(self._threads):
+            assembly.write(content)
         # Last, so that it also shows whether the trainer touched shared memory during the copy.
-        if chunks.checksum(content) != chunk.checksum:
+        if chunks.checksum(content, self._threads) != chunk.checksum:
             raise SamplerError(grpc.StatusCode.DATA_LOSS, "a chunk does not match its checksum")
 
     @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from sampler_protos.transfer.chunks import DTYPES, padded
-from sampler_protos.transfer.threads import single_threaded
+from sampler_protos.transfer.threads import cpu_threads
 from sampler_protos.v1 import weights_pb2 as pb
 from trainer_bridge.sync.sources import Entry
 
@@ -42,7 +42,7 @@ def pack(
                 chunk, used = Packed(next_slot()), 0
             count = min(flat.numel() - done, (room - used) // dtype.itemsize)
             end = used + count * dtype.itemsize
-            with single_threaded():
+            with cpu_threads(1):
                 chunk.data[used:end].view(dtype).copy_(flat[done : done + count])
             chunk.layout.append((entry.name, done, count))
             done, used = done + count, padded(end)

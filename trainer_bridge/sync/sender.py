@@ -131,6 +131,7 @@ class WeightSender:
                 request.chunk.size, request.chunk.checksum = len(chunk.data), checksum(chunk.data)
                 transport.send(call, request, chunk)
                 weight_bytes += len(chunk.data)
+            transport.flush(call)
             call.send(pb.UpdateRequest(commit=pb.Commit(version=settings.version)))
             committed = call.wait().committed
 

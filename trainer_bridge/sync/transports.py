@@ -11,7 +11,7 @@ from torch import Tensor
 from sampler_protos.channels import MAX_MESSAGE_BYTES
 from sampler_protos.errors import SamplerError, invalid
 from sampler_protos.transfer import chunks, ipc, nccl
-from sampler_protos.transfer.threads import single_threaded
+from sampler_protos.transfer.threads import cpu_threads
 from sampler_protos.v1 import weights_pb2 as pb
 from trainer_bridge.sync.call import UpdateCall
 from trainer_bridge.sync.options import Settings
@@ -63,18 +63,22 @@ class Transport:
     def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
         raise NotImplementedError
 
+    def flush(self, call: UpdateCall) -> None:
+        """Sends what `send` has held back."""
+
 
 class Grpc(Transport):
     def allocate(self, size: int, stack: ExitStack) -> None:
         super().allocate(size, stack)
         self._buffers = itertools.cycle([io.BytesIO() for _ in range(_GRPC_CHUNKS_IN_FLIGHT + 1)])
+        self._held: bytes | None = None
 
     def connect(self, call: UpdateCall, begun: pb.Begun) -> None:
         # Each chunk moves to the new base as it is sent, so there is one copy in all.
         self._old_base = self.kept.base if begun.has_base else {}
         self.kept.base_id, self.kept.base = b"", {}
 
-    @single_threaded()
+    @cpu_threads(1)
     def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
         data = chunk.data
         if self.settings.delta:
@@ -84,9 +88,16 @@ class Grpc(Transport):
             self.kept.base[tuple(chunk.layout)] = data
             if changes is not None:
                 request.chunk.sparse, data = True, changes
-        message = chunks.serialize(request, data, next(self._buffers))
-        call.wait(_GRPC_CHUNKS_IN_FLIGHT - 1)
-        call.send(message)
+        # gRPC copies a message while it holds the GIL. So one goes out just as the next is filled,
+        # which needs none.
+        self.flush(call)
+        self._held = chunks.serialize(request, data, next(self._buffers))
+
+    def flush(self, call: UpdateCall) -> None:
+        if self._held:
+            call.wait(_GRPC_CHUNKS_IN_FLIGHT - 1)
+            call.send(self._held)
+        self._held = None
 
 
 class Ipc(Transport):

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from sampler_protos.errors import invalid
-from sampler_protos.transfer.threads import single_threaded
+from sampler_protos.transfer.threads import cpu_threads
 from sampler_protos.v1 import weights_pb2 as pb
 
 ALIGNMENT = 16
@@ -30,13 +30,13 @@ def padded(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-@single_threaded()
-def checksum(chunk: Tensor) -> int:
+def checksum(chunk: Tensor, threads: int = 1) -> int:
     """Reads the uint8 `chunk` once, on its own device, and waits for that device's stream."""
-    # In one step, torch would take an eighth of the chunk as scratch memory on a GPU.
-    lanes = _fold(_fold(chunk.view(torch.int64), _SPREAD * _LANES), _LANES)
-    # Memory that NumPy has seen can never be resized, as sleep does.
-    return zlib.crc32(lanes.to("cpu", copy=True).numpy().data)
+    with cpu_threads(threads):
+        # In one step, torch would take an eighth of the chunk as scratch memory on a GPU.
+        lanes = _fold(_fold(chunk.view(torch.int64), _SPREAD * _LANES), _LANES)
+        # Memory that NumPy has seen can never be resized, as sleep does.
+        return zlib.crc32(lanes.to("cpu", copy=True).numpy().data)
 
 
 def _fold(words: Tensor, lanes: int) -> Tensor:

@@ -1,6 +1,6 @@
-"""Keeps torch's CPU threads out of a transfer.
+"""Keeps most of torch's CPU threads out of a transfer.
 
-A chunk is too little work to share. Between chunks the threads would spin, on the cores that gRPC
+A chunk is too little work for many. Between chunks the threads would spin, on the cores that gRPC
 needs, and each operation would wait for whichever of them had lost its core.
 """
 
@@ -16,13 +16,13 @@ _openmp = ctypes.PyDLL(torch._C.__file__)
 
 
 @contextmanager
-def single_threaded() -> Iterator[None]:
+def cpu_threads(count: int) -> Iterator[None]:
     """Affects only the calling thread."""
     if not torch.backends.openmp.is_available():
         yield
         return
     threads = torch.get_num_threads()
-    _openmp.omp_set_num_threads(1)
+    _openmp.omp_set_num_threads(count)
     try:
         yield
     finally:

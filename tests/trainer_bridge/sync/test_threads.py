@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sampler_protos.transfer.threads import single_threaded
+from sampler_protos.transfer.threads import cpu_threads
 
 pytestmark = pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="needs OpenMP")
 
@@ -19,7 +19,7 @@ def three_threads():
 
 
 def test_the_limit_spares_other_threads_and_ends_with_an_error():
-    with pytest.raises(OSError), single_threaded(), ThreadPoolExecutor() as pool:
+    with pytest.raises(OSError), cpu_threads(1), ThreadPoolExecutor() as pool:
         assert torch.get_num_threads() == 1
         assert pool.submit(torch.get_num_threads).result() == 3
         raise OSError

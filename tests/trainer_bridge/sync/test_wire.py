@@ -167,7 +167,7 @@ def test_the_checksum_is_as_documented_and_notices_moves(words, device):
     data = rng.randbytes(8 * words)
     tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
     expected = documented_checksum(data)
-    assert chunks.checksum(tensor) == expected
+    assert chunks.checksum(tensor) == chunks.checksum(tensor, threads=2) == expected
     for distance in (2**power for power in range(20) if 2**power < words):
         swapped = tensor.view(torch.int64).clone()
         swapped[[0, distance]] = swapped[[distance, 0]]
