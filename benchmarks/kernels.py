@@ -23,11 +23,11 @@ from torch import Tensor
 from benchmarks.roofline import FLOP_PER_S, READ_BYTES_PER_S
 from sampler_kernels import attention
 from sampler_kernels.combine import combine
-from sampler_kernels.experts import grouped_product
+from sampler_kernels.experts import grouped_gemm
 from sampler_kernels.launch import compile_only, overlapped
 from sampler_kernels.operands import PAGE, AttentionBatch, ExpertExtras, Mix, Spans
 from sampler_kernels.router import route
-from sampler_kernels.tiles import Product, choose_tile, row_bucket
+from sampler_kernels.tiles import Gemm, choose_tile, row_bucket
 from sampler_kernels.tuning import graph_microseconds
 from sampler_kernels.variants import Gating
 
@@ -56,12 +56,12 @@ def ints(values: Any) -> Tensor:
 def our_moe(
     x: Tensor, router: Tensor, weights: list[Tensor], swap: bool | None
 ) -> Callable[[], Tensor]:
-    """Router, sort, both products and the combine; `swap` overrides the tuned tiles' Swap-AB."""
-    products = [
-        Product(INNER, HIDDEN, True, EXPERTS, TOP_K),
-        Product(HIDDEN, INNER, False, EXPERTS, TOP_K),
+    """Router, sort, both GEMMs and the combine; `swap` overrides the tuned tiles' Swap-AB."""
+    gemms = [
+        Gemm(INNER, HIDDEN, True, EXPERTS, TOP_K),
+        Gemm(HIDDEN, INNER, False, EXPERTS, TOP_K),
     ]
-    tiles = [choose_tile(product, row_bucket(len(x)), x.dtype) for product in products]
+    tiles = [choose_tile(gemm, row_bucket(len(x)), x.dtype) for gemm in gemms]
     if swap is not None:
         tiles = [replace(tile, swap=swap) for tile in tiles]
     wide, slots = router.float(), ints([0] * len(x))
@@ -70,10 +70,8 @@ def our_moe(
 
     def layer() -> Tensor:
         routing = route(x, wide, routes, slots, Gating())
-        inner = grouped_product(x, routing, weights[0], ExpertExtras(), gated=True, tile=tiles[0])
-        terms = grouped_product(
-            inner, routing, weights[1], ExpertExtras(), gated=False, tile=tiles[1]
-        )
+        inner = grouped_gemm(x, routing, weights[0], ExpertExtras(), gated=True, tile=tiles[0])
+        terms = grouped_gemm(inner, routing, weights[1], ExpertExtras(), gated=False, tile=tiles[1])
         return combine(Mix(terms, routing.gates))
 
     return layer

@@ -22,6 +22,7 @@ from benchmarks.exact import random_model
 from benchmarks.shapes import keep_layers
 from examples.local_sampler import local_sampler
 from examples.problems import read_problems
+from sampler_kernels.formats import EXPERT_FORMATS
 from trainer_bridge import (
     Batch,
     Mismatch,
@@ -140,7 +141,7 @@ def main() -> None:
     parser.add_argument("--data", default="openai/gsm8k:main", help="hub NAME[:CONFIG], or a file")
     parser.add_argument("--random-weights", action="store_true", help="and random prompts")
     parser.add_argument("--layers", type=int, help="with --random-weights, keep only this many")
-    parser.add_argument("--expert-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--expert-dtype", choices=list(EXPERT_FORMATS), default="auto")
     parser.add_argument("--steps", type=int, default=0, help="taken in the last trainer dtype")
     parser.add_argument("--prompts", type=int, default=16)
     parser.add_argument("--samples", type=int, default=2)

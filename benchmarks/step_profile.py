@@ -23,12 +23,13 @@ from sampler.options import EngineOptions
 from sampler.scheduling.plan import StepPlan
 from sampler.scheduling.requests import GroupRequest
 from sampler.scheduling.sequence import Job
+from sampler_kernels.formats import EXPERT_FORMATS
 
 NAMES = {
-    ("_add_norm", "_linear"): "qkv product",
-    ("_fold_parts", "_linear"): "output product",
-    ("_top_k", "_grouped_product"): "experts, gate and up",
-    ("_grouped_product", "_grouped_product"): "experts, down",
+    ("_add_norm", "_linear"): "qkv GEMM",
+    ("_fold_parts", "_linear"): "output GEMM",
+    ("_top_k", "_grouped_gemm"): "experts, gate and up",
+    ("_grouped_gemm", "_grouped_gemm"): "experts, down",
 }
 """Kernels that serve several purposes, by the kernel before them."""
 
@@ -105,7 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--layers", type=int)
-    parser.add_argument("--expert-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--expert-dtype", choices=list(EXPERT_FORMATS), default="auto")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")

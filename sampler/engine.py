@@ -187,12 +187,12 @@ class Engine:
     def status(self) -> EngineStatus:
         scheduler, kernels = self.scheduler, self.runner.decoder.kernels
         pool, parked = scheduler.pool, list(self._parked or ())
-        dtype = str(self.runner.weights.norm.dtype).removeprefix("torch.")
+        weights = self.runner.weights
         return EngineStatus(
             model=self.options.model,
             device=self.runner.device.type,
-            dtype=dtype,
-            expert_dtype="fp8" if self.options.expert_dtype == "fp8" else dtype,
+            dtype=str(weights.norm.dtype).removeprefix("torch."),
+            expert_dtype=weights.expert_format.dtype_name(weights.norm.dtype),
             moe_backend=kernels.moe_name,
             attention_backend=kernels.attention_name,
             bit_exact=kernels.exact and self.runner.device.type == "cuda",

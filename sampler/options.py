@@ -11,7 +11,7 @@ class EngineOptions:
     device: str = "auto"
     dtype: str = "auto"
     expert_dtype: str = "auto"
-    """Either "fp8", or "auto" for the same as `dtype`."""
+    """A key of `EXPERT_FORMATS`; "auto" is the same as `dtype`."""
     max_model_len: int | None = None
     """Prompt plus completion; by default the checkpoint's limit."""
     kv_tokens: int | None = None

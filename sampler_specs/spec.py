@@ -93,6 +93,11 @@ class ModelSpec:
         )
 
     @property
+    def expert_shapes(self) -> list[tuple[int, int]]:
+        """(outputs, inputs) of an expert's two weights, gate_up and down."""
+        return [(2 * self.expert_size, self.hidden_size), (self.hidden_size, self.expert_size)]
+
+    @property
     def expert_extras(self) -> bool:
         return bool(self.names.expert_biases or self.activation or self.gates_scale_input)
 

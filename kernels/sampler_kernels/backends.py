@@ -187,7 +187,7 @@ def _torch_attention(device: torch.device, dtype: torch.dtype) -> AttentionBacke
 _MOE = {"triton": _triton_moe, "grouped-mm": _grouped_mm_moe, "torch": _torch_moe}
 _ATTENTION = {"triton": _triton_attention, "torch": _torch_attention}
 _EXTRAS = {
-    "moe": "FP8, biases, a clamped activation or scaled inputs",
+    "moe": "quantized experts, biases, a clamped activation or scaled inputs",
     "attention": "windows, chunks or sinks",
 }
 _OPERATIONS = {

@@ -1,13 +1,14 @@
-"""The experts' two grouped products, with SwiGLU fused into the first."""
+"""The experts' two grouped GEMMs, with SwiGLU fused into the first."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from sampler_kernels.formats import format_stored_as
+from sampler_kernels.gemm import gemm_tile, swiglu, tile_arguments
 from sampler_kernels.launch import await_inputs, cdiv, jit, launch, next_power_of_2, prefetch
 from sampler_kernels.operands import ExpertExtras, Mix, Routing
-from sampler_kernels.product import swiglu, tile_arguments, tile_product
-from sampler_kernels.tiles import Product, Tile, choose_tile, current_gpu, row_bucket
+from sampler_kernels.tiles import Gemm, Tile, choose_tile, current_gpu, row_bucket
 
 
 def experts(
@@ -15,12 +16,12 @@ def experts(
 ) -> Mix:
     """x [T, H], gate_up [E, 2 I, H], down [E, H, I]."""
     extras = extras or ExpertExtras()
-    inner = grouped_product(x, routing, gate_up, extras, gated=True)
-    terms = grouped_product(inner, routing, down, extras, gated=False)
+    inner = grouped_gemm(x, routing, gate_up, extras, gated=True)
+    terms = grouped_gemm(inner, routing, down, extras, gated=False)
     return Mix(terms, routing.gates.sign() if extras.scale_input else routing.gates)
 
 
-def grouped_product(
+def grouped_gemm(
     x: Tensor,
     routing: Routing,
     weight: Tensor,
@@ -32,37 +33,36 @@ def grouped_product(
     """[T, K, cols]: each pair's row of x, [T, depth] or [T, K, depth], times its expert."""
     assert routing.counts is not None and routing.pairs is not None
     tokens, top_k = routing.gates.shape
-    count, width, depth = weight.shape
+    (count, width, stored_depth), depth = weight.shape, x.shape[-1]
     scales = extras.gate_up_scales if gated else extras.down_scales
     bias = extras.gate_up_bias if gated else extras.down_bias
     input_gates = routing.gates if gated and extras.scale_input else None
     alpha, limit = extras.activation if gated and extras.activation else (None, None)
-    product = Product(
-        width // (1 + gated), depth, gated, len(routing.counts), top_k, scales is not None
-    )
-    tile = tile or choose_tile(product, row_bucket(tokens), x.dtype)
-    out = x.new_empty((tokens, top_k, product.cols))
+    expert_format = format_stored_as(weight.dtype)
+    gemm = Gemm(width // (1 + gated), depth, gated, len(routing.counts), top_k, expert_format)
+    tile = tile or choose_tile(gemm, row_bucket(tokens), x.dtype)
+    out = x.new_empty((tokens, top_k, gemm.cols))
     if count == 0:
         return out
     # The grid holds the most tiles that any routing can need; programs beyond the last return.
     used = min(count, tokens * top_k)
     row_tiles = min(used + (tokens * top_k - used) // tile.rows, used * -(-tokens // tile.rows))
-    col_tiles = cdiv(product.cols, tile.cols)
+    col_tiles = cdiv(gemm.cols, tile.cols)
     # Memory is idle while the router runs. If most experts will be used, programs can guess theirs.
     guessing = min(count * col_tiles, current_gpu().multiprocessors // 2) if used == count else 0
     launch(
-        _grouped_product, (row_tiles * col_tiles,),
+        _grouped_gemm, (row_tiles * col_tiles,),
         x.contiguous(), out, routing.counts, routing.pairs, scales, bias, input_gates, tokens,
-        weight.view(torch.uint8), guessing, ROW_BYTES=depth * weight.itemsize,
-        EXPERTS=product.experts, EXPERT_BLOCK=next_power_of_2(product.experts),
+        weight.view(torch.uint8), guessing, ROW_BYTES=stored_depth * weight.itemsize,
+        EXPERTS=gemm.experts, EXPERT_BLOCK=next_power_of_2(gemm.experts),
         COUNT_STRIDE=routing.counts.stride(0), PAIRS_PER_ROW=top_k if x.dim() == 2 else 1,
-        ALPHA=alpha, LIMIT=limit, **tile_arguments(weight, product, tile),
+        ALPHA=alpha, LIMIT=limit, **tile_arguments(weight, gemm, tile),
     )  # fmt: skip
     return out
 
 
 @jit
-def _adjusted(
+def _epilogue(
     total: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -72,7 +72,7 @@ def _adjusted(
     pair: tl.tensor,
     live: tl.tensor,
 ) -> tl.tensor:
-    """A product is linear, so factors on its weights and inputs can wait until it is done."""
+    """Applies scales, input gates and bias. A GEMM is linear, so its factors can come after it."""
     if scales is not None:
         total *= tl.load(scales + weight_rows, inside, 0.0)[None, :]
     if input_gates is not None:
@@ -83,7 +83,7 @@ def _adjusted(
 
 
 @jit
-def _grouped_product(
+def _grouped_gemm(
     x: tl.tensor,
     out: tl.tensor,
     counts: tl.tensor,
@@ -135,13 +135,13 @@ def _grouped_product(
     places = (row_tile - tiles_before) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     pair = tl.load(pairs + expert.to(tl.int64) * tokens + places, places < tokens, 0)
     live = places < tl.load(counts + expert * COUNT_STRIDE)
-    total, up = tile_product(
+    total, up = gemm_tile(
         x, pair // PAIRS_PER_ROW, live, weight, expert, first_col,
         COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA, HOPPER,
     )  # fmt: skip
     weight_rows, inside = expert * (COLS * (1 + GATED)) + cols, cols < COLS
-    total = _adjusted(total, scales, bias, input_gates, weight_rows, inside, pair, live)
+    total = _epilogue(total, scales, bias, input_gates, weight_rows, inside, pair, live)
     if GATED:
-        up = _adjusted(up, scales, bias, input_gates, weight_rows + COLS, inside, pair, live)
+        up = _epilogue(up, scales, bias, input_gates, weight_rows + COLS, inside, pair, live)
         total = swiglu(total, up, ALPHA, LIMIT)
     tl.store(out + pair.to(tl.int64)[:, None] * COLS + cols, total, live[:, None] & inside)

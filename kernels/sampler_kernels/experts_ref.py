@@ -1,10 +1,11 @@
-"""The experts in torch: a loop over them, or torch's grouped product."""
+"""The experts in torch: a loop over them, or torch's grouped GEMM."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sampler_kernels.fp8 import dequantize
+from sampler_kernels.formats import format_stored_as
+from sampler_kernels.formats.base import Packed
 from sampler_kernels.linear_ref import linear
 from sampler_kernels.operands import ClampedSwiglu, ExpertExtras, Mix, Routing
 
@@ -21,9 +22,9 @@ def experts(
             rows = x[pairs // top_k]
             if extras.scale_input:
                 rows *= routing.gates.flatten()[pairs, None]
-            both = _product(rows, expert, gate_up, extras.gate_up_scales, extras.gate_up_bias)
+            both = _expert_linear(rows, expert, gate_up, extras.gate_up_scales, extras.gate_up_bias)
             inner = swiglu(both, extras.activation)
-            terms[pairs] = _product(inner, expert, down, extras.down_scales, extras.down_bias)
+            terms[pairs] = _expert_linear(inner, expert, down, extras.down_scales, extras.down_bias)
     gates = routing.gates.sign() if extras.scale_input else routing.gates
     return Mix(terms.view(tokens, top_k, -1), gates)
 
@@ -36,10 +37,18 @@ def swiglu(gate_and_up: Tensor, clamped: ClampedSwiglu | None = None) -> Tensor:
     return gate * (clamped.alpha * gate).sigmoid() * (up + 1)
 
 
-def _product(
+def gates_first(tensor: Tensor, interleaved: bool) -> Tensor:
+    """The kernels' order on axis 1, all gates and then all ups, from one that may alternate."""
+    if not interleaved:
+        return tensor
+    return torch.unflatten(tensor, 1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
+def _expert_linear(
     x: Tensor, expert: int, stack: Tensor, scales: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    weight = stack[expert] if scales is None else dequantize(stack[expert], scales[expert], x.dtype)
+    packed = Packed(stack[expert], None if scales is None else scales[expert])
+    weight = format_stored_as(stack.dtype).unpack(packed, x.dtype)
     return linear(x, weight, None if bias is None else bias[expert])
 
 

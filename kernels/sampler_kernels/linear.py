@@ -1,13 +1,13 @@
-"""Dense products."""
+"""Dense GEMMs."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from sampler_kernels.gemm import gemm_tile, swiglu, tile_arguments
 from sampler_kernels.launch import await_inputs, cdiv, jit, launch
-from sampler_kernels.product import swiglu, tile_arguments, tile_product
-from sampler_kernels.tiles import Product, Tile, choose_tile, row_bucket
+from sampler_kernels.tiles import Gemm, Tile, choose_tile, row_bucket
 
 
 def aligned_width(cols: int) -> int:
@@ -27,16 +27,16 @@ def linear(
 ) -> Tensor:
     """(x @ weight.T) * scale + bias, or silu(gate) * up of the weight's two halves."""
     rows, depth = x.shape
-    product = Product(weight.shape[0] // (1 + gated), depth, gated)
-    tile = tile or choose_tile(product, row_bucket(rows), x.dtype)
-    width = aligned_width(product.cols)
+    gemm = Gemm(weight.shape[0] // (1 + gated), depth, gated)
+    tile = tile or choose_tile(gemm, row_bucket(rows), x.dtype)
+    width = aligned_width(gemm.cols)
     out = x.new_empty((rows, width), dtype=dtype)
-    arguments = tile_arguments(weight, product, tile)
+    arguments = tile_arguments(weight, gemm, tile)
     x = x.contiguous()
     source = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if arguments["TMA"] else x
-    grid = (cdiv(rows, tile.rows) * cdiv(product.cols, tile.cols),)
+    grid = (cdiv(rows, tile.rows) * cdiv(gemm.cols, tile.cols),)
     launch(_linear, grid, source, bias, out, rows, scale, WIDTH=width, **arguments)
-    return out if width == product.cols else out[:, : product.cols]
+    return out if width == gemm.cols else out[:, : gemm.cols]
 
 
 @jit
@@ -71,7 +71,7 @@ def _linear(
     rows = first_row + tl.arange(0, TILE_ROWS)
     cols = first_col + tl.arange(0, TILE_COLS)
     live = (rows >= row_tile * TILE_ROWS) & (rows < row_count)
-    total, up = tile_product(
+    total, up = gemm_tile(
         x, first_row if TMA else rows, None if TMA else live, weight, 0, first_col,
         COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA, HOPPER,
     )  # fmt: skip

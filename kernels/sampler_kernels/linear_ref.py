@@ -1,4 +1,4 @@
-"""Dense products in torch."""
+"""Dense GEMMs in torch."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ def linear(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     dtype = dtype or x.dtype
-    if x.is_cpu and x.itemsize == 2 and len(x) > 4:  # Most CPUs only emulate 16-bit products.
+    if x.is_cpu and x.itemsize == 2 and len(x) > 4:  # Most CPUs only emulate 16-bit GEMMs.
         x, weight = x.float(), weight.float()
     if x.is_cpu and x.dim() == 2 and 1 < len(x) <= 128:
         # Swap-AB pays on a CPU too: with few rows, BLAS is faster with the weights on the left.

@@ -79,14 +79,14 @@ class ClampedSwiglu(NamedTuple):
 
 
 class ExpertExtras(NamedTuple):
-    """What some experts add to two products with SwiGLU between them."""
+    """What some experts add to two GEMMs with SwiGLU between them."""
 
     gate_up_bias: Tensor | None = None
     """[E, 2 I]."""
     down_bias: Tensor | None = None
     """[E, H]."""
     gate_up_scales: Tensor | None = None
-    """[E, 2 I] float32, if the weights are FP8: a factor on each row."""
+    """For quantized weights, their `Packed.scales`. In FP8, [E, 2 I] float32: one for each row."""
     down_scales: Tensor | None = None
     activation: ClampedSwiglu | None = None
     scale_input: bool = False

@@ -1,6 +1,6 @@
-"""Tile shapes for matrix products: from a tuned table where there is one, else by rule.
+"""Tile shapes for GEMMs: from a tuned table where there is one, else by rule.
 
-A tile changes speed only. Every product accumulates along its inner dimension in order, so all
+A tile changes speed only. Every GEMM accumulates along its inner dimension in order, so all
 tiles give the same bits.
 """
 
@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from sampler_kernels.formats.base import UNQUANTIZED, ExpertFormat
 
 TABLE_VERSION = 1
 ROW_BUCKETS = (1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192)
@@ -33,11 +35,11 @@ class Tile:
     """Swap-AB: the weights take the matrix unit's 64-row side, the few tokens the other."""
     tma: bool = False
 
-    def shared_bytes(self, product: "Product") -> int:
-        return self.stages * self.depth * (2 * self.rows + self.cols * product.bytes_per_output)
+    def shared_bytes(self, gemm: "Gemm") -> int:
+        return int(self.stages * self.depth * (2 * self.rows + self.cols * gemm.bytes_per_output))
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """[tokens, depth] times [cols, depth] transposed; two such weights if gated."""
 
     cols: int
@@ -45,16 +47,18 @@ class Product(NamedTuple):
     gated: bool = False
     experts: int = 1
     top_k: int = 1
-    fp8: bool = False
+    format: ExpertFormat = UNQUANTIZED
 
     @property
-    def bytes_per_output(self) -> int:
-        """Of weights, for each step of depth."""
-        return (1 + self.gated) * (2 - self.fp8)
+    def bytes_per_output(self) -> float:
+        """Bytes of weights read for one output column and one step of depth."""
+        return (1 + self.gated) * self.format.bytes_per_weight
 
     def __str__(self) -> str:
+        """The key in tuning tables."""
         routed = f" top {self.top_k} of {self.experts}" if self.experts > 1 else ""
-        return f"{self.depth} to {self.cols}{' gated' * self.gated}{routed}{' fp8' * self.fp8}"
+        stored_as = f" {self.format.name}" if self.format.quantized else ""
+        return f"{self.depth} to {self.cols}{' gated' * self.gated}{routed}{stored_as}"
 
 
 class Gpu(NamedTuple):
@@ -64,7 +68,7 @@ class Gpu(NamedTuple):
 
 
 Table = dict[str, dict[int, Tile]]
-"""Tiles by product and row bucket."""
+"""Tiles by GEMM and row bucket."""
 
 
 class TableError(ValueError):
@@ -85,20 +89,20 @@ def row_bucket(tokens: int) -> int:
 
 
 @cache
-def choose_tile(product: Product, bucket: int, dtype: torch.dtype) -> Tile:
+def choose_tile(gemm: Gemm, bucket: int, dtype: torch.dtype) -> Tile:
     if dtype == torch.float32:
         return Tile(32, 32, 32, warps=4, stages=2)
-    tuned = active_table().get(str(product), {}).get(bucket)
+    tuned = active_table().get(str(gemm), {}).get(bucket)
     return tuned or min(
-        candidates(product, bucket, current_gpu()),
-        key=lambda tile: estimated_seconds(product, bucket, tile, current_gpu()),
+        candidates(gemm, bucket, current_gpu()),
+        key=lambda tile: estimated_seconds(gemm, bucket, tile, current_gpu()),
     )
 
 
-def candidates(product: Product, tokens: int, gpu: Gpu) -> Iterator[Tile]:
+def candidates(gemm: Gemm, tokens: int, gpu: Gpu) -> Iterator[Tile]:
     """The tiles worth trying, all of which fit the GPU."""
-    load = tokens * product.top_k / product.experts
-    most = min(tokens, load + 3 * load**0.5)
+    load = tokens * gemm.top_k / gemm.experts
+    most, quantized = min(tokens, load + 3 * load**0.5), gemm.format.quantized
     for rows in (16, 32, 64, 128):
         if not min(load, 256) / 4 <= rows < max(2 * most, 17):
             continue
@@ -109,37 +113,37 @@ def candidates(product: Product, tokens: int, gpu: Gpu) -> Iterator[Tile]:
             (128, 64, True),
             (128, 128, True),
         ]
-        if product.experts == 1 or tokens <= 4:
+        if gemm.experts == 1 or tokens <= 4:
             shapes += [(16, 256, False), (32, 256, False), (32, 128, False)]
         if rows >= 64:
             shapes += [(64, 64, False), (64, 128, False), (128, 64, False), (256, 64, False)]
-        if product.fp8:  # Widened in registers, from where only the 64-row side can be fed.
+        if quantized:  # Unpacked in registers, so the weights must be the left operand: swap-AB.
             shapes = [*shapes[:5], (256, 64, True)]
         for cols, depth, swap in shapes:
-            outputs = rows * cols * (1 + product.gated)
+            outputs = rows * cols * (1 + gemm.gated)
             if outputs > 128 * 256 or (load >= 512 and outputs < 64 * 128):
                 continue
-            # Widening is hidden by other programs, which need room, and by the copy engine.
-            tma = product.fp8 and product.depth % 16 == 0
-            for stages in (2, 3, 4) if product.fp8 else (2, 3, 4, 6):
+            # Unpacking overlaps best with TMA loads, and with few stages so more programs fit.
+            tma = quantized and gemm.depth % 16 == 0
+            for stages in (2, 3, 4) if quantized else (2, 3, 4, 6):
                 tile = Tile(rows, cols, depth, 8 if outputs > 128 * 128 else 4, stages, swap, tma)
-                fits = tile.shared_bytes(product) <= gpu.shared_bytes - 2048
+                fits = tile.shared_bytes(gemm) <= gpu.shared_bytes - 2048
                 if fits and (stages > 2 or gpu.shared_bytes < 128 * 1024):
                     yield tile
 
 
-def estimated_seconds(product: Product, tokens: int, tile: Tile, gpu: Gpu) -> float:
+def estimated_seconds(gemm: Gemm, tokens: int, tile: Tile, gpu: Gpu) -> float:
     """A cost model: waves of programs, each bound by its loads, its arithmetic or latency."""
-    used = product.experts * (1 - (1 - product.top_k / product.experts) ** tokens)
-    load = tokens * product.top_k / used
-    row_tiles = -(-load // tile.rows) if product.experts == 1 else max(1, load / tile.rows + 0.5)
-    programs = used * row_tiles * -(-product.cols // tile.cols)
-    cols = tile.cols * (1 + product.gated)
-    step_bytes = tile.cols * product.bytes_per_output + 2 * min(load, tile.rows)
-    loads = product.depth * step_bytes / 45e9
-    arithmetic = 2 * product.depth * cols * tile.rows / (5e12 if tile.rows >= 64 else 2.5e12)
-    latency = 2e-6 + 0.8e-6 * -(-product.depth // tile.depth) / (tile.stages - 1)
-    resident = min(4, gpu.shared_bytes // tile.shared_bytes(product))
+    used = gemm.experts * (1 - (1 - gemm.top_k / gemm.experts) ** tokens)
+    load = tokens * gemm.top_k / used
+    row_tiles = -(-load // tile.rows) if gemm.experts == 1 else max(1, load / tile.rows + 0.5)
+    programs = used * row_tiles * -(-gemm.cols // tile.cols)
+    cols = tile.cols * (1 + gemm.gated)
+    step_bytes = tile.cols * gemm.bytes_per_output + 2 * min(load, tile.rows)
+    loads = gemm.depth * step_bytes / 45e9
+    arithmetic = 2 * gemm.depth * cols * tile.rows / (5e12 if tile.rows >= 64 else 2.5e12)
+    latency = 2e-6 + 0.8e-6 * -(-gemm.depth // tile.depth) / (tile.stages - 1)
+    resident = min(4, gpu.shared_bytes // tile.shared_bytes(gemm))
     each = -(-programs // gpu.multiprocessors)
     return each * max(loads, arithmetic) + max(1, each / resident) * latency / 2
 
@@ -155,7 +159,7 @@ def table_paths(gpu: Gpu) -> tuple[Path, Path]:
 @cache
 def active_table() -> Table:
     shipped, own = map(read_table, table_paths(current_gpu()))
-    return {product: shipped.get(product, {}) | own.get(product, {}) for product in shipped | own}
+    return {gemm: shipped.get(gemm, {}) | own.get(gemm, {}) for gemm in shipped | own}
 
 
 def read_table(path: Path) -> Table:
@@ -166,8 +170,8 @@ def read_table(path: Path) -> Table:
         if stored["version"] != TABLE_VERSION:
             raise ValueError(f"it has version {stored['version']}, not {TABLE_VERSION}")
         return {
-            product: {int(bucket): _checked(Tile(**tile)) for bucket, tile in tiles.items()}
-            for product, tiles in stored["tiles"].items()
+            gemm: {int(bucket): _checked(Tile(**tile)) for bucket, tile in tiles.items()}
+            for gemm, tiles in stored["tiles"].items()
         }
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise TableError(f"cannot read the tuning table {path}: {error!r}") from error
@@ -182,13 +186,13 @@ def _checked(tile: Tile) -> Tile:
 
 
 def write_table(path: Path, table: Table) -> None:
-    products = ",\n".join(
-        f'"{product}": {{\n'
+    gemms = ",\n".join(
+        f'"{gemm}": {{\n'
         + ",\n".join(f'  "{rows}": {json.dumps(asdict(tile))}' for rows, tile in tiles.items())
         + "\n}"
-        for product, tiles in table.items()
+        for gemm, tiles in table.items()
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".draft")
-    draft.write_text(f'{{"version": {TABLE_VERSION}, "tiles": {{\n{products}\n}}}}\n')
+    draft.write_text(f'{{"version": {TABLE_VERSION}, "tiles": {{\n{gemms}\n}}}}\n')
     draft.replace(path)

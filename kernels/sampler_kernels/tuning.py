@@ -1,5 +1,6 @@
-"""Searches the tiles of matrix products on this GPU. A tile that changes any bit is rejected."""
+"""Searches the tiles of GEMMs on this GPU. A tile that changes any bit is rejected."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -13,14 +14,13 @@ import torch
 from torch import Tensor
 from triton.errors import TritonError
 
-from sampler_kernels.experts import grouped_product
-from sampler_kernels.fp8 import quantize
+from sampler_kernels.experts import grouped_gemm
 from sampler_kernels.launch import compile_only, is_hopper_or_later, overlapped
 from sampler_kernels.linear import linear
 from sampler_kernels.operands import ExpertExtras
 from sampler_kernels.router import route
 from sampler_kernels.tiles import (
-    Product,
+    Gemm,
     Tile,
     candidates,
     choose_tile,
@@ -36,7 +36,7 @@ COLD_BYTES = 128 << 20
 
 
 class Problem(NamedTuple):
-    product: Product
+    gemm: Gemm
     tokens: int
     dtype: torch.dtype
     out_dtype: torch.dtype | None = None
@@ -56,7 +56,7 @@ def tune(problems: Sequence[Problem], breadth: int) -> Iterator[tuple[Problem, l
         def compile_all(wanted: dict[Problem, list[Tile]]) -> None:
             # Launches for different token counts share one kernel.
             distinct = {
-                (problem.product, tile): (problem, tile)
+                (problem.gemm, tile): (problem, tile)
                 for problem, tiles in wanted.items()
                 for tile in (BASELINE, *tiles)
             }
@@ -64,14 +64,14 @@ def tune(problems: Sequence[Problem], breadth: int) -> Iterator[tuple[Problem, l
 
         first = {
             problem: sorted(
-                candidates(problem.product, problem.tokens, gpu),
-                key=partial(estimated_seconds, problem.product, problem.tokens, gpu=gpu),
+                candidates(problem.gemm, problem.tokens, gpu),
+                key=partial(estimated_seconds, problem.gemm, problem.tokens, gpu=gpu),
             )[:breadth]
             for problem in problems
         }
         for problem, tiles in first.items():
-            tma = is_hopper_or_later() and problem.product.depth % 16 == 0
-            current = choose_tile(problem.product, problem.tokens, problem.dtype)
+            tma = is_hopper_or_later() and problem.gemm.depth % 16 == 0
+            current = choose_tile(problem.gemm, problem.tokens, problem.dtype)
             tiles[:] = dict.fromkeys([current, *(replace(tile, tma=tma) for tile in tiles)])
         compile_all(first)
         for problem, tiles in first.items():
@@ -117,13 +117,13 @@ def _variants(winners: list[Timing]) -> list[Tile]:
 
 def _launcher(problem: Problem, device: str) -> Callable[[int, Tile], Tensor]:
     """Random operands, as a function of (which copy of the weights, tile)."""
-    (cols, depth, gated, experts, top_k, fp8), tokens, dtype, out_dtype = problem
+    (cols, depth, gated, experts, top_k, expert_format), tokens, dtype, out_dtype = problem
 
     def normal(*shape: int) -> Tensor:
         return torch.empty(shape, device=device, dtype=dtype).normal_(0, 0.2)
 
-    read = min(experts, tokens * top_k) * cols * depth * problem.product.bytes_per_output
-    copies = min(-(-COLD_BYTES // read), 32)
+    read = min(experts, tokens * top_k) * cols * depth * problem.gemm.bytes_per_output
+    copies = min(math.ceil(COLD_BYTES / read), 32)
     weights = normal(copies, experts, cols * (1 + gated), depth).unbind()
     x = normal(tokens, depth)
     if experts == 1:
@@ -134,12 +134,9 @@ def _launcher(problem: Problem, device: str) -> Callable[[int, Tile], Tensor]:
     slots = torch.zeros(tokens, dtype=torch.int32, device=device)
     routing = route(x, normal(experts, depth).float(), routes, slots, Gating())
     rows = x if gated else normal(tokens, top_k, depth)
-    scales = None
-    if fp8:
-        weights, all_scales = zip(*map(quantize, weights), strict=True)
-        scales = all_scales[0]
-    extras = ExpertExtras(gate_up_scales=scales, down_scales=scales)
-    return lambda copy, tile: grouped_product(
+    weights, scales = zip(*map(expert_format.pack, weights), strict=True)
+    extras = ExpertExtras(gate_up_scales=scales[0], down_scales=scales[0])
+    return lambda copy, tile: grouped_gemm(
         rows, routing, weights[copy % copies], extras, gated=gated, tile=tile
     )
 

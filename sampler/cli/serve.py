@@ -15,6 +15,7 @@ from sampler.serving.access import Access, read_token
 from sampler.serving.limits import QueueLimits
 from sampler.serving.server import ServerOptions, serve
 from sampler.serving.service import Backend
+from sampler_kernels.formats import EXPERT_FORMATS
 
 Options = TypeVar("Options", EngineOptions, FleetOptions, Access, QueueLimits, ServerOptions)
 
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag = _group(parser, "engine", EngineOptions)
     flag("--device", "auto, cpu, cuda or cuda:N")
     flag("--dtype", "of the weights", choices=["auto", "bfloat16", "float16", "float32"])
-    flag("--expert-dtype", "fp8 halves the experts' bytes", choices=["auto", "fp8"])
+    flag("--expert-dtype", "quantize the experts; auto keeps --dtype", choices=list(EXPERT_FORMATS))
     flag("--max-model-len", "prompt plus completion (default: the checkpoint's)", type=_count)
     flag("--kv-tokens", "size of the KV pool (default: what memory allows)", type=_count)
     flag("--memory-fraction", "share of the GPU that all processes may fill", type=float)

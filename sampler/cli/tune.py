@@ -2,13 +2,15 @@
 
 import argparse
 
+from sampler_kernels.formats import EXPERT_FORMATS, format_named
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name or a folder; only its config is read")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
-    parser.add_argument("--expert-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--expert-dtype", choices=list(EXPERT_FORMATS), default="auto")
     parser.add_argument(
-        "--breadth", type=int, default=24, help="tiles tried per product and batch size"
+        "--breadth", type=int, default=24, help="tiles tried per GEMM and batch size"
     )
 
 
@@ -17,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
 
     from sampler.errors import StartupError
     from sampler.model.checkpoint import Checkpoint
-    from sampler.model.products import head_product, layer_products
+    from sampler.model.gemms import head_gemm, layer_gemms
     from sampler_kernels import tiles
 
     if args.breadth < 1:
@@ -32,15 +34,15 @@ def run(args: argparse.Namespace) -> int:
         table = tiles.read_table(path)
     except tiles.TableError as error:
         raise StartupError(str(error)) from error
-    products = layer_products(spec, args.expert_dtype == "fp8")
-    problems = [Problem(p, rows, dtype) for p in products for rows in tiles.ROW_BUCKETS]
+    gemms = layer_gemms(spec, format_named(args.expert_dtype))
+    problems = [Problem(gemm, rows, dtype) for gemm in gemms for rows in tiles.ROW_BUCKETS]
     head_rows = [rows for rows in tiles.ROW_BUCKETS if rows <= 512]
-    problems += [Problem(head_product(spec), rows, dtype, torch.float32) for rows in head_rows]
+    problems += [Problem(head_gemm(spec), rows, dtype, torch.float32) for rows in head_rows]
     for problem, timings in tune(problems, args.breadth):
         if timings:
             microseconds, tile = timings[0]
-            table.setdefault(str(problem.product), {})[problem.tokens] = tile
-            print(f"{problem.product}, {problem.tokens} tokens: {microseconds:.1f} us with {tile}")
+            table.setdefault(str(problem.gemm), {})[problem.tokens] = tile
+            print(f"{problem.gemm}, {problem.tokens} tokens: {microseconds:.1f} us with {tile}")
     tiles.write_table(path, table)
     print(f"Wrote {path}")
     return 0

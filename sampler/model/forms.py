@@ -1,4 +1,4 @@
-"""How a tensor of transformers' becomes what the kernels read, and back."""
+"""Converts a tensor from transformers' layout (the source) to the kernels', and back."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sampler_kernels.fp8 import FP8, dequantize, quantize
+from sampler_kernels.experts_ref import gates_first
+from sampler_kernels.formats.base import UNQUANTIZED, ExpertFormat, Packed
 
 BATCH = 1 << 25
 """Elements that are converted at once, which bounds the scratch memory."""
@@ -14,9 +15,10 @@ BATCH = 1 << 25
 
 @dataclass(frozen=True)
 class Form:
-    """A source is converted in units of `outputs` x `inputs` elements, each by itself.
+    """One tensor's conversion. It works on independent units of `outputs` x `inputs` elements.
 
-    What is stored are rows of bytes, one for each unit: the values, and for FP8 also the scales.
+    A unit is one element for a plain copy, one row for a quantized weight, and one expert for a
+    transposed one. Each stored tensor (values, scales) is viewed as uint8 [units, bytes].
     """
 
     dtype: torch.dtype
@@ -25,7 +27,7 @@ class Form:
     inputs: int = 1
     transposed: bool = False
     interleaved: bool = False
-    fp8: bool = False
+    format: ExpertFormat = UNQUANTIZED
 
     @property
     def unit(self) -> int:
@@ -33,30 +35,28 @@ class Form:
 
     @property
     def unit_bytes(self) -> int:
-        """In the source."""
+        """A unit's size in the source."""
         return self.unit * self.dtype.itemsize
 
     def store(self, source: Tensor, targets: Sequence[Tensor], device: torch.device) -> None:
         """From the source's bytes, [units, `unit_bytes`]. Any computing is done on `device`."""
-        if self.unit == 1 and not self.fp8:
+        if self.unit == 1 and not self.format.quantized:
             targets[0].copy_(source)
             return
         for batch in self._batches(len(source)):
             values = source[batch].to(device).view(self.dtype)
             if self.transposed:
                 values = values.view(-1, self.inputs, self.outputs).mT
-            if self.interleaved:
-                values = values.view(-1, self.outputs // 2, 2, self.inputs).transpose(1, 2)
-            values = values.contiguous().view(-1, self.outputs, self.inputs)
-            parts = quantize(values) if self.fp8 else [values]
-            for target, part in zip(targets, parts, strict=True):
+            values = gates_first(values.view(-1, self.outputs, self.inputs), self.interleaved)
+            packed = self.format.pack(values.contiguous())
+            for target, part in zip(targets, packed.tensors(), strict=True):
                 target[batch] = part.flatten(1).view(torch.uint8)
 
     def load(self, stored: Sequence[Tensor]) -> Tensor:
-        """Bytes of a source that gives the same weights: for FP8 a rounded one."""
-        values = stored[0].view(FP8 if self.fp8 else self.dtype).view(-1, self.outputs, self.inputs)
-        if self.fp8:
-            values = dequantize(values, stored[1].view(torch.float32), self.dtype)
+        """The inverse of `store`: the source's bytes, rounded if the format is lossy."""
+        layouts = zip(stored, self.format.row_layout(self.inputs, self.dtype), strict=True)
+        parts = (part.view(dtype).view(-1, self.outputs, *row) for part, (row, dtype) in layouts)
+        values = self.format.unpack(Packed(*parts), self.dtype)
         if self.interleaved:
             values = values.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
         if self.transposed:

@@ -37,7 +37,7 @@ def name_weights(spec: ModelSpec, weights: Weights) -> Iterator[Run]:
     """A stack's own names come before its experts'."""
     yield from _whole(weights.embedding, EMBEDDING)
     for index, layer in enumerate(weights.layers):
-        runs = [*_attention(spec, layer), *_feed_forward(spec, layer, index)]
+        runs = [*_attention(spec, layer), *_feed_forward(spec, weights, index)]
         yield from (run._replace(name=f"model.layers.{index}.{run.name}") for run in runs)
     yield from _whole(weights.norm, "model.norm.weight")
     yield from _whole(weights.head, HEAD)
@@ -72,15 +72,15 @@ def _attention(spec: ModelSpec, layer: Layer) -> Iterator[Run]:
     yield from _whole(layer.out_bias, "self_attn.o_proj.bias")
 
 
-def _feed_forward(spec: ModelSpec, layer: Layer, index: int) -> Iterator[Run]:
-    names = spec.names
+def _feed_forward(spec: ModelSpec, weights: Weights, index: int) -> Iterator[Run]:
+    names, layer = spec.names, weights.layers[index]
     yield from _whole(layer.mlp_norm, "post_attention_layernorm.weight")
     if layer.router is None:
         yield from _mlp(layer.mlp, names.dense)
         return
     yield from _whole(layer.router, *names.router)
     yield from _whole(layer.router_bias, names.router_bias)
-    yield from _experts(spec, layer, spec.moe_layers.index(index))
+    yield from _experts(spec, weights, layer.mlp, spec.moe_layers.index(index))
     if layer.shared:
         yield from _mlp(layer.shared, names.shared)
         yield from _whole(layer.shared_gate, names.shared_gate)
@@ -92,25 +92,23 @@ def _mlp(mlp: Mlp, pattern: str) -> Iterator[Run]:
     yield from _whole(mlp.down, pattern.format(part=PARTS[2]))
 
 
-def _experts(spec: ModelSpec, layer: Layer, moe_layer: int) -> Iterator[Run]:
-    names, mlp, count = spec.names, layer.mlp, spec.num_experts
-    dtype, transposed = layer.mlp_norm.dtype, spec.transposed_experts
+def _experts(spec: ModelSpec, weights: Weights, mlp: Mlp, moe_layer: int) -> Iterator[Run]:
+    names, count, expert_format = spec.names, spec.num_experts, weights.expert_format
+    dtype, transposed = weights.norm.dtype, spec.transposed_experts
     stacks = zip(
-        (mlp.gate_up, mlp.down),
-        (mlp.gate_up_scales, mlp.down_scales),
+        mlp.packed(),
+        spec.expert_shapes,
         (mlp.gate_up_bias, mlp.down_bias),
         (spec.interleaved_experts, False),
         strict=True,
     )
-    for which, (weight, scales, bias, interleaved) in enumerate(stacks):
-        _, outputs, inputs = weight.shape
-        stored = (weight,) if scales is None else (weight, scales)
-        form = Form(dtype) if scales is None else Form(dtype, 1, inputs, fp8=True)
+    for which, (packed, (outputs, inputs), bias, interleaved) in enumerate(stacks):
+        form = Form(dtype, 1, inputs if expert_format.quantized else 1, format=expert_format)
         shape = (count, outputs, inputs)
         if transposed:
-            form = Form(dtype, outputs, inputs, True, interleaved, form.fp8)
+            form = Form(dtype, outputs, inputs, True, interleaved, expert_format)
             shape = (count, inputs, outputs)
-        whole = Run("", shape, 0, prod(shape), stored, form, moe_layer)
+        whole = Run("", shape, 0, prod(shape), packed.tensors(), form, moe_layer)
         yield from (whole._replace(name=name) for name in (names.gate_up, names.down)[which])
         if not transposed:
             parts = (names.single_parts[:2], names.single_parts[2:])[which]

@@ -44,7 +44,7 @@ class WeightMap:
         self.dtypes = {name: run.form.dtype for name, run in self._runs.items()}
         self.ties: Mapping[str, str] = {HEAD: EMBEDDING} if spec.tied else {}
         """Names that share storage. Either may be sent; if both are, they must be equal."""
-        self.lossless = not any(run.form.fp8 for run in self._runs.values())
+        self.lossless = weights.expert_format.lossless
         """Whether the bytes that were written can be read back."""
         self._weight_ids = dict.fromkeys(id(run.stored[0]) for run in self._runs.values())
         self._fixed_pieces: dict[str, list[Piece]] = {}

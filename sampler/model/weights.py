@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sampler.parallel.shard import Shard
-from sampler_kernels.fp8 import FP8
+from sampler_kernels.formats.base import UNQUANTIZED, ExpertFormat, Packed
 from sampler_specs.spec import ModelSpec
 
 
@@ -24,8 +24,8 @@ class Mlp:
     down_scales: Tensor | None = None
     """All four as in `ExpertExtras`."""
 
-    def tensors(self) -> list[Tensor]:
-        return list(_walk(self))
+    def packed(self) -> tuple[Packed, Packed]:
+        return Packed(self.gate_up, self.gate_up_scales), Packed(self.down, self.down_scales)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,7 @@ class Weights:
     layers: list[Layer]
     norm: Tensor
     head: Tensor
+    expert_format: ExpertFormat
 
     def tensors(self) -> list[Tensor]:
         """Every weight, once."""
@@ -65,7 +66,7 @@ class Weights:
 
     def expert_stacks(self) -> list[list[Tensor]]:
         """For each MoE layer, the tensors that have a slot for each expert."""
-        return [layer.mlp.tensors() for layer in self.layers if layer.router is not None]
+        return [list(_walk(layer.mlp)) for layer in self.layers if layer.router is not None]
 
 
 def _walk(node: object) -> Iterator[Tensor]:
@@ -81,7 +82,7 @@ def allocate_weights(
     device: torch.device,
     dtype: torch.dtype,
     shard: Shard | None = None,
-    fp8: bool = False,
+    expert_format: ExpertFormat = UNQUANTIZED,
 ) -> Weights:
     slots = iter(shard.room[:, shard.group.rank].tolist()) if shard else repeat(spec.num_experts)
     hidden, dim, names = spec.hidden_size, spec.head_dim, spec.names
@@ -93,12 +94,18 @@ def allocate_weights(
     def mlp(inner: int) -> Mlp:
         return Mlp(new(2 * inner, hidden), new(hidden, inner))
 
+    def stack(count: int, outputs: int, inputs: int) -> Packed:
+        layout = expert_format.row_layout(inputs, dtype)
+        return Packed(*(new(count, outputs, *row, dtype=stored) for row, stored in layout))
+
     def experts(count: int) -> Mlp:
-        shapes = (count, 2 * spec.expert_size, hidden), (count, hidden, spec.expert_size)
+        gate_up, down = (stack(count, *shape) for shape in spec.expert_shapes)
+        gate_up_bias, down_bias = (
+            new(count, outputs) if names.expert_biases else None
+            for outputs, _ in spec.expert_shapes
+        )
         return Mlp(
-            *(new(*shape, dtype=FP8 if fp8 else dtype) for shape in shapes),
-            *(new(*shape[:2]) if names.expert_biases else None for shape in shapes),
-            *(new(*shape[:2], dtype=torch.float32) if fp8 else None for shape in shapes),
+            gate_up.values, down.values, gate_up_bias, down_bias, gate_up.scales, down.scales
         )
 
     def layer(index: int) -> Layer:
@@ -128,4 +135,5 @@ def allocate_weights(
         layers=[layer(index) for index in range(spec.layers)],
         norm=new(hidden),
         head=embedding if spec.tied else new(spec.vocab_size, hidden),
+        expert_format=expert_format,
     )

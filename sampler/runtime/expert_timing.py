@@ -13,7 +13,7 @@ from torch import Tensor
 from sampler.model.weights import Mlp
 from sampler.runtime.runner import Runner
 from sampler_kernels.operands import Routing
-from sampler_kernels.tiles import Product, choose_tile, row_bucket
+from sampler_kernels.tiles import Gemm, choose_tile, row_bucket
 
 _TORCH_TILE = 16
 _TURNS = 4
@@ -25,8 +25,8 @@ def kernel_tile(runner: Runner, tokens: int) -> int:
     spec = runner.decoder.spec
     if runner.decoder.kernels.moe_name != "triton":
         return _TORCH_TILE
-    product = Product(spec.expert_size, spec.hidden_size, True, spec.num_experts, spec.top_k)
-    return choose_tile(product, row_bucket(tokens), runner.weights.norm.dtype).rows
+    gemm = Gemm(spec.expert_size, spec.hidden_size, True, spec.num_experts, spec.top_k)
+    return choose_tile(gemm, row_bucket(tokens), runner.weights.norm.dtype).rows
 
 
 def mean_count(runner: Runner, tokens: int) -> int:

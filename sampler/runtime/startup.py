@@ -19,6 +19,7 @@ from sampler.runtime.memory import GIB, free_bytes, pool_pages
 from sampler.runtime.runner import Runner, StepLimits
 from sampler_kernels.attention_plan import MAX_GROUP
 from sampler_kernels.backends import UnsupportedError, select_kernels
+from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from sampler_kernels.rope_table import rope_table
 from sampler_kernels.tiles import TableError
 
@@ -118,14 +119,16 @@ def _new_decoder(
     shard: Shard | None,
 ) -> Decoder:
     spec = checkpoint.spec
-    if options.expert_dtype not in ("auto", "fp8"):
-        raise StartupError(f"--expert-dtype must be auto or fp8, not {options.expert_dtype}")
-    fp8 = options.expert_dtype == "fp8"
-    if fp8 and not spec.moe_layers:
-        raise StartupError("--expert-dtype fp8 needs a model with experts")
+    if options.expert_dtype not in EXPERT_FORMATS:
+        names = " or ".join(EXPERT_FORMATS)
+        raise StartupError(f"--expert-dtype must be {names}, not {options.expert_dtype}")
+    expert_format = format_named(options.expert_dtype)
+    if expert_format.quantized and not spec.moe_layers:
+        raise StartupError(f"--expert-dtype {options.expert_dtype} needs a model with experts")
     kernels = select_kernels(
         device, dtype, options.moe_backend, options.attention_backend,
-        expert_extras=fp8 or spec.expert_extras, attention_extras=spec.attention_extras,
+        expert_extras=expert_format.quantized or spec.expert_extras,
+        attention_extras=spec.attention_extras,
     )  # fmt: skip
     if kernels.attention_name == "triton" and (
         spec.heads // spec.kv_heads > MAX_GROUP or spec.head_dim > 128
@@ -134,7 +137,7 @@ def _new_decoder(
             f"Triton attention takes at most {MAX_GROUP} query heads per KV head, of size 128 at "
             "most; --attention-backend torch runs this model, but not bit-exactly"
         )
-    needed = allocate_weights(spec, torch.device("meta"), dtype, shard, fp8).nbytes
+    needed = allocate_weights(spec, torch.device("meta"), dtype, shard, expert_format).nbytes
     free = free_bytes(device)
     if needed > free:
         raise StartupError(
@@ -142,5 +145,5 @@ def _new_decoder(
             f"and {device} has {free / GIB:.1f} GiB free"
         )
     cos_sin = rope_table(checkpoint.config, spec.head_dim, length).to(dtype).to(device)
-    weights = allocate_weights(spec, device, dtype, shard, fp8)
+    weights = allocate_weights(spec, device, dtype, shard, expert_format)
     return Decoder(spec, weights, kernels, cos_sin, shard)

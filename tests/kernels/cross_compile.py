@@ -22,7 +22,7 @@ from sampler_kernels import (
     router,
     sampling,
 )
-from sampler_kernels.fp8 import FP8
+from sampler_kernels.formats.fp8 import FP8
 from sampler_kernels.operands import (
     PAGE,
     AttentionBatch,
@@ -64,7 +64,7 @@ def launch_everything(tokens):
     attention.attention(queries, *cache, AttentionBatch(None, ids, ids), 0.1, extras)
     router.route(x, weight, routes, ids, Gating(True, True, 2.5, 5, 2), weight[0])
     extras = ExpertExtras(x, x, weight, weight, ClampedSwiglu(1.702, 7.0), scale_input=True)
-    experts.grouped_product(x, routing, new(60, 256, 256, dtype=FP8), extras, gated=True)
+    experts.grouped_gemm(x, routing, new(60, 256, 256, dtype=FP8.values_dtype), extras, gated=True)
     sampling.sample(
         new(tokens, 2048, dtype=torch.float32), Draws(ids.long(), floats, floats, ids, ids), True
     )

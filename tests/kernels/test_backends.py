@@ -51,7 +51,7 @@ def test_another_package_can_add_a_back_end(tmp_path, monkeypatch):
     assert __import__("counted_moe").calls == [1, 1]
     with pytest.raises(StartupError, match="it needs float32"):
         start_engine(tmp_path / "model", moe_backend="counted", dtype="bfloat16")
-    with pytest.raises(StartupError, match=r"needs FP8.*which it lacks\. These can: .*torch"):
+    with pytest.raises(StartupError, match=r"needs quantized.*which it lacks\. These can: .*torch"):
         start_engine(tmp_path / "model", moe_backend="counted", expert_dtype="fp8")
 
 

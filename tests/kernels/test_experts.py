@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sampler_kernels import combine_ref, experts_ref, router_ref
-from sampler_kernels.fp8 import quantize
+from sampler_kernels.formats.fp8 import FP8
 from sampler_kernels.operands import ClampedSwiglu, ExpertExtras, Mix
 from sampler_kernels.variants import Gating
 from tests.kernels.operands import DEVICE, DTYPES, HALF, assert_close, ints, normal
@@ -86,7 +86,7 @@ def test_experts_with_extras_match_float64(dtype, kind):
     if kind == "scaled input":
         extras = ExpertExtras(scale_input=True)
     elif kind == "fp8":
-        weights, scales = zip(*map(quantize, weights), strict=True)
+        weights, scales = zip(*map(FP8.pack, weights), strict=True)
         extras = extras._replace(gate_up_scales=scales[0], down_scales=scales[1])
     routing = route(x, router, free(21, 2), ints([0] * 20 + [-1]), Gating())
     wide = weights if kind == "fp8" else [weight.double() for weight in weights]

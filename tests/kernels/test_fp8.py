@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from sampler_kernels.fp8 import FP8, dequantize, quantize
+from sampler_kernels.formats.base import Packed
+from sampler_kernels.formats.fp8 import FP8
 from sampler_kernels.operands import ExpertExtras
 from sampler_kernels.variants import Gating
 from tests.kernels.operands import DEVICE, DTYPES, HALF, ints, normal
@@ -14,39 +15,39 @@ experts = pytest.importorskip("sampler_kernels.experts")
 def test_rows_of_any_size_keep_four_bits_and_round_only_once(dtype):
     sizes = 1.07 ** torch.arange(-80, 80, device=DEVICE)[:, None]
     weight = (normal(160, 64, dtype=torch.float32) * sizes).to(dtype)
-    values, scales = quantize(weight)
+    values, scales = FP8.pack(weight)
     largest = weight.abs().amax(1) / scales
     assert ((largest > 224) & (largest <= 448)).all() and (scales.frexp().mantissa == 0.5).all()
-    rounded = dequantize(values, scales, dtype)
+    rounded = FP8.unpack(Packed(values, scales), dtype)
     assert torch.equal(rounded.double(), values.double() * scales[:, None])
     error = (rounded.double() - weight).abs()
     assert (error <= torch.maximum(weight.abs() / 16, scales[:, None] / 1024)).all()
-    assert torch.equal(dequantize(*quantize(rounded), dtype), rounded)
+    assert torch.equal(FP8.round(rounded), rounded)
 
 
 def test_a_row_of_zeros_stays_zero_and_a_broken_row_stays_broken():
     weight = torch.zeros(3, 16, device=DEVICE, dtype=HALF)
     weight[1, 3], weight[2, 5] = torch.nan, torch.inf
-    values, scales = quantize(weight)
-    assert scales[1:].isnan().all() and not dequantize(values, scales, HALF)[0].any()
+    values, scales = FP8.pack(weight)
+    assert scales[1:].isnan().all() and not FP8.unpack(Packed(values, scales), HALF)[0].any()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_kernel_widens_every_code_exactly(dtype):
     codes = [code if code & 0x7F != 0x7F else 0 for code in range(256)]
-    values = ints(codes, torch.uint8).view(FP8).view(1, 16, 16)
+    values = ints(codes, torch.uint8).view(FP8.values_dtype).view(1, 16, 16)
     x, scales = torch.eye(16, device=DEVICE, dtype=dtype), torch.ones(1, 16, device=DEVICE)
     routing = route(x, scales, free(16, 1), ints(range(16)), Gating())
     extras = ExpertExtras(down_scales=scales)
-    out = experts.grouped_product(x, routing, values, extras, gated=False)
+    out = experts.grouped_gemm(x, routing, values, extras, gated=False)
     assert torch.equal(out[:, 0], values[0].T.to(dtype))
 
 
 @pytest.mark.gpu
 def test_a_token_has_the_bits_of_the_rounded_weights_in_any_batch():
     x, (router, *weights) = normal(4096, 2048), layer(128, 2048, 768)
-    values, scales = zip(*map(quantize, weights), strict=True)
-    rounded = [dequantize(*pair, HALF) for pair in zip(values, scales, strict=True)]
+    values, scales = zip(*map(FP8.pack, weights), strict=True)
+    rounded = [FP8.unpack(Packed(*pair), HALF) for pair in zip(values, scales, strict=True)]
     extras = ExpertExtras(gate_up_scales=scales[0], down_scales=scales[1])
 
     def terms(x, *arguments):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sampler_kernels import tiles
-from sampler_kernels.tiles import ROW_BUCKETS, Gpu, Product, TableError, Tile
+from sampler_kernels.tiles import ROW_BUCKETS, Gemm, Gpu, TableError, Tile
 
 VERSION_1 = Path(__file__).parent / "tuning-table-v1.json"
 H100 = Gpu("NVIDIA H100 80GB HBM3", 132, 227 * 1024)
@@ -21,11 +21,11 @@ def own_table(tmp_path, monkeypatch):
 
 
 def test_a_version_1_table_opens_and_overrides_the_shipped_one_tile_by_tile(own_table):
-    product = Product(768, 2048, gated=True, experts=128, top_k=8)
-    shipped = tiles.read_table(tiles.table_paths(H100)[0])[str(product)]
+    gemm = Gemm(768, 2048, gated=True, experts=128, top_k=8)
+    shipped = tiles.read_table(tiles.table_paths(H100)[0])[str(gemm)]
     tiles.write_table(own_table, tiles.read_table(VERSION_1))
-    assert tiles.choose_tile(product, 16, torch.bfloat16) == Tile(32, 16, 64, 2, 2, False, True)
-    assert tiles.choose_tile(product, 256, torch.bfloat16) == shipped[256]
+    assert tiles.choose_tile(gemm, 16, torch.bfloat16) == Tile(32, 16, 64, 2, 2, False, True)
+    assert tiles.choose_tile(gemm, 256, torch.bfloat16) == shipped[256]
 
 
 @pytest.mark.parametrize(
@@ -42,19 +42,19 @@ def test_a_version_1_table_opens_and_overrides_the_shipped_one_tile_by_tile(own_
 def test_a_bad_table_is_refused_by_name(own_table, old, new, message):
     own_table.write_text(VERSION_1.read_text().replace(old, new))
     with pytest.raises(TableError, match=f"{own_table.name}.*{message}"):
-        tiles.choose_tile(Product(64, 64), 1, torch.bfloat16)
+        tiles.choose_tile(Gemm(64, 64), 1, torch.bfloat16)
 
 
 @pytest.mark.parametrize("shared_kib", [64, 99, 227])
 @pytest.mark.parametrize("experts", [1, 8, 512])
 @pytest.mark.parametrize("gated", [False, True])
 def test_every_product_has_a_tile_that_fits(shared_kib, experts, gated):
-    product, gpu = (
-        Product(1408, 2880, gated, experts, min(experts, 4)),
+    gemm, gpu = (
+        Gemm(1408, 2880, gated, experts, min(experts, 4)),
         Gpu("", 80, shared_kib << 10),
     )
     for bucket in ROW_BUCKETS:
-        sizes = [tile.shared_bytes(product) for tile in tiles.candidates(product, bucket, gpu)]
+        sizes = [tile.shared_bytes(gemm) for tile in tiles.candidates(gemm, bucket, gpu)]
         assert sizes and max(sizes) <= gpu.shared_bytes
 
 

@@ -1,4 +1,4 @@
-"""The experts: the sampler's forward, and torch's grouped products backward.
+"""The experts: the sampler's forward, and torch's grouped GEMMs backward.
 
 Stacks are [experts, outputs, inputs] here, which may be a transposed view of the parameter.
 """
@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 from torch.nn import functional
 
-from sampler_kernels import fp8
-from sampler_kernels.experts_ref import swiglu
+from sampler_kernels.experts_ref import gates_first, swiglu
 from sampler_kernels.operands import ExpertExtras, Routing
 from sampler_specs.spec import ModelSpec
 from trainer_bridge.exact.support import Setup
@@ -49,12 +48,11 @@ class _Experts(Function):
 
         narrow: list[Any] = [p if p is None else p.to(x.dtype) for p in parameters]
         gate_up, down, gate_up_bias, down_bias = narrow
-        gate_up, down = _gates_first(spec, gate_up).contiguous(), down.contiguous()
+        gate_up = gates_first(gate_up, spec.interleaved_experts)
+        gate_up, gate_up_scales = setup.expert_format.pack(gate_up.contiguous())
+        down, down_scales = setup.expert_format.pack(down.contiguous())
         if gate_up_bias is not None:
-            gate_up_bias = _gates_first(spec, gate_up_bias)
-        gate_up_scales = down_scales = None
-        if setup.fp8:
-            (gate_up, gate_up_scales), (down, down_scales) = map(fp8.quantize, (gate_up, down))
+            gate_up_bias = gates_first(gate_up_bias, spec.interleaved_experts)
         extras = ExpertExtras(
             gate_up_bias, down_bias, gate_up_scales, down_scales,
             spec.activation, spec.gates_scale_input,
@@ -66,7 +64,8 @@ class _Experts(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, chosen, gates, order, ends, gate_up, down, gate_up_bias, down_bias = ctx.saved_tensors
         needs_gate_up, needs_down, needs_gate_up_bias, needs_down_bias = ctx.needs_input_grad[4:]
-        spec, (tokens, top_k) = ctx.setup.spec, gates.shape
+        setup: Setup = ctx.setup
+        spec, (tokens, top_k) = setup.spec, gates.shape
         owners = order // top_k
         unsort = torch.empty_like(order).scatter_(
             0, order, torch.arange(len(order), device=x.device)
@@ -76,8 +75,7 @@ class _Experts(Function):
 
         def as_used(stack: Tensor) -> Tensor:
             """Gradients pass straight through quantization, and are taken at its result."""
-            stack = stack.to(x.dtype)
-            return fp8.dequantize(*fp8.quantize(stack), x.dtype) if ctx.setup.fp8 else stack
+            return setup.expert_format.round(stack.to(x.dtype))
 
         def grouped(left: Tensor, right: Tensor) -> Tensor:
             return functional.grouped_mm(left, right, offs=ends)
@@ -125,18 +123,12 @@ class _Experts(Function):
         return None, d_x, None, d_gates, d_gate_up, d_down, d_gate_up_bias, d_down_bias
 
 
-def _gates_first(spec: ModelSpec, tensor: Tensor) -> Tensor:
-    """Along the second axis."""
-    if not spec.interleaved_experts:
-        return tensor
-    return torch.unflatten(tensor, 1, (-1, 2)).transpose(1, 2).flatten(1, 2)
-
-
 def _activate(spec: ModelSpec, both: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """The inner rows, and the map from their gradient, which it may overwrite, to `both`'s."""
     if spec.activation or spec.interleaved_experts:
         with torch.enable_grad():
-            inner = swiglu(_gates_first(spec, both.requires_grad_()), spec.activation)
+            ordered = gates_first(both.requires_grad_(), spec.interleaved_experts)
+            inner = swiglu(ordered, spec.activation)
         return inner.detach(), lambda d_inner: torch.autograd.grad(inner, both, d_inner)[0]
 
     gate, up = both.chunk(2, dim=1)

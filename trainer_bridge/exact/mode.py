@@ -9,6 +9,7 @@ from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from sampler_kernels.backends import UnsupportedError, select_kernels
+from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from trainer_bridge.exact import modules
 from trainer_bridge.exact.router import Router
 from trainer_bridge.exact.support import Setup, checked_spec, language_model, refusal
@@ -26,9 +27,9 @@ def make_exact(
     """Make `model` compute with the sampler's kernels until the result is closed or exited.
 
     `dtype` is the sampler's; by default that of the weights, unless they are float32.
-    `expert_dtype` is its status's: "fp8" quantizes the experts as it does. The torch `backend`
-    runs anywhere, and is close to the sampler but not equal. Call this once the model is on its
-    device and sharded.
+    Pass `status().expert_dtype` as `expert_dtype`, so that the experts are quantized as the
+    sampler's are. The torch `backend` runs anywhere, and is close to the sampler but not equal.
+    Call this once the model is on its device and sharded.
     """
     inner = language_model(model)
     if isinstance(inner.lm_head.forward, modules.Head):
@@ -43,9 +44,11 @@ def make_exact(
     dtype = dtype or weight.dtype
     if dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise refusal(f"dtype {dtype!r}")
-    dtype_name = str(dtype).removeprefix("torch.")
-    if expert_dtype and expert_dtype not in ("fp8", dtype_name):
-        raise ValueError(f"expert_dtype must be 'fp8' or {dtype_name!r}, not {expert_dtype!r}")
+    formats = {each.dtype_name(dtype): each for each in map(format_named, EXPERT_FORMATS)}
+    if expert_dtype and expert_dtype not in formats:
+        names = " or ".join(map(repr, reversed(formats)))
+        raise ValueError(f"expert_dtype must be {names}, not {expert_dtype!r}")
+    expert_format = formats[expert_dtype] if expert_dtype else format_named("auto")
     if backend not in ("triton", "torch"):
         raise ValueError(f"backend must be 'triton' or 'torch', not {backend!r}")
     try:
@@ -54,7 +57,7 @@ def make_exact(
         raise refusal(f"a model on {weight.device}: {error.__cause__ or error}") from error
 
     with ExitStack() as undo:
-        _install(inner, Setup(spec, kernels, dtype, expert_dtype == "fp8"), undo)
+        _install(inner, Setup(spec, kernels, dtype, expert_format), undo)
         return undo.pop_all()
 
 

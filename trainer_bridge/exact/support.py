@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from sampler_kernels.attention_plan import MAX_GROUP
 from sampler_kernels.backends import Kernels
+from sampler_kernels.formats.base import ExpertFormat
 from sampler_specs.reading import read_spec
 from sampler_specs.spec import ModelSpec
 
@@ -20,7 +21,7 @@ class Setup:
     spec: ModelSpec
     kernels: Kernels
     dtype: torch.dtype
-    fp8: bool
+    expert_format: ExpertFormat
 
 
 def refusal(cause: str) -> ValueError:
@@ -79,7 +80,7 @@ def _check_adapter(name: str, layer: Any) -> None:
 def _check_trainable(spec: ModelSpec, config: Any) -> None:
     """What the sampler takes, but the backward pass or training mode would not."""
     settings: dict[str, tuple[Any, Any]] = {
-        # torch's attention and grouped products need rows of whole 16-byte words.
+        # torch's attention and grouped GEMMs need rows of whole 16-byte words.
         "head_dim": (spec.head_dim, range(8, 129, 8)),
         "query heads per KV head": (spec.heads // spec.kv_heads, range(MAX_GROUP + 1)),
     }

@@ -1,27 +1,25 @@
-"""One tile of a matrix product: the inner loop that dense layers and experts share."""
+"""One output tile of a GEMM: the inner loop that dense layers and experts share."""
 
 from typing import Any
 
-import torch
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sampler_kernels.launch import is_hopper_or_later, jit
-from sampler_kernels.tiles import Product, Tile
+from sampler_kernels.tiles import Gemm, Tile
 
 
-def tile_arguments(weight: Tensor, product: Product, tile: Tile) -> dict[str, Any]:
-    """What a kernel needs to call `tile_product`."""
+def tile_arguments(weight: Tensor, gemm: Gemm, tile: Tile) -> dict[str, Any]:
+    """What a kernel needs to call `gemm_tile`."""
     tma = tile.tma and is_hopper_or_later()
-    if product.fp8:  # As bytes, which every GPU can load.
-        weight = weight.view(torch.int8)
-    matrix = weight.view(-1, product.depth)
+    weight = gemm.format.kernel_view(weight)
+    matrix = weight.view(-1, weight.shape[-1])
     return {
         "weight": TensorDescriptor.from_tensor(matrix, [tile.cols, tile.depth]) if tma else weight,
-        "COLS": product.cols,
-        "DEPTH": product.depth,
-        "GATED": product.gated,
+        "COLS": gemm.cols,
+        "DEPTH": gemm.depth,
+        "GATED": gemm.gated,
         "TILE_ROWS": tile.rows,
         "TILE_COLS": tile.cols,
         "TILE_DEPTH": tile.depth,
@@ -34,8 +32,8 @@ def tile_arguments(weight: Tensor, product: Product, tile: Tile) -> dict[str, An
 
 
 @jit
-def _widened(codes: tl.tensor, dtype: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
-    """E4M3 values, exactly: the bits move to their places, and a product corrects the exponent."""
+def _unpack_fp8(codes: tl.tensor, dtype: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
+    """Converts E4M3 exactly: shifts the bits into place, then multiplies to fix the exponent."""
     if HOPPER and dtype == tl.bfloat16:
         return tl.inline_asm_elementwise(
             """{
@@ -59,7 +57,7 @@ def _accumulate(
     total: tl.tensor, x: tl.tensor, w: tl.tensor, SWAP: tl.constexpr, HOPPER: tl.constexpr
 ) -> tl.tensor:
     if w.dtype == tl.int8:
-        w = _widened(w, x.dtype, HOPPER)
+        w = _unpack_fp8(w, x.dtype, HOPPER)
     if SWAP:
         total = tl.dot(w, x.T, total, input_precision="ieee")
     else:
@@ -79,7 +77,7 @@ def _load_rows(
 
 
 @jit
-def tile_product(
+def gemm_tile(
     x: tl.tensor,
     x_rows: tl.tensor,
     live: tl.tensor,

@@ -1,0 +1,25 @@
+"""The formats that expert weights are stored in. Listing their names does not import torch."""
+
+from functools import cache
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+    from sampler_kernels.formats.base import ExpertFormat
+
+EXPERT_FORMATS = {"auto": "base:UNQUANTIZED", "fp8": "fp8:FP8"}
+"""Each value of `--expert-dtype`, and where in this package its format is."""
+
+
+def format_named(name: str) -> "ExpertFormat":
+    found: ExpertFormat = resolve_name(f"{__name__}.{EXPERT_FORMATS[name]}")
+    return found
+
+
+@cache
+def format_stored_as(dtype: "torch.dtype") -> "ExpertFormat":
+    """MoE back ends are given bare tensors, whose dtype tells the format."""
+    by_dtype = {each.values_dtype: each for each in map(format_named, EXPERT_FORMATS)}
+    return by_dtype.get(dtype, by_dtype[None])

@@ -1,0 +1,62 @@
+"""What an expert format does. The sampler and the exact trainer share it, and so round alike."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Packed(NamedTuple):
+    """A weight [..., outputs, inputs] as it is stored. Both tensors begin [..., outputs]."""
+
+    values: Tensor
+    scales: Tensor | None = None
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for tensor in self if tensor is not None)
+
+
+class ExpertFormat:
+    """The trivial format, which keeps weights in the model's dtype. The others subclass it.
+
+    A format packs each output row by itself, so that weights can arrive a few rows at a time.
+    """
+
+    name = ""
+    """In the status and in tuning tables. The trivial format goes by the model's dtype."""
+    lossless = True
+    """Whether `unpack` returns exactly what `pack` was given."""
+    bytes_per_weight: float = 2
+    """In a 16-bit model, scales aside."""
+    values_dtype: torch.dtype | None = None
+    """Of the packed values, and different for every format. None is the model's dtype."""
+
+    @property
+    def quantized(self) -> bool:
+        """Whether a GEMM has to unpack the values."""
+        return self.values_dtype is not None
+
+    def dtype_name(self, dtype: torch.dtype) -> str:
+        """`status().expert_dtype` for a model in `dtype`."""
+        return self.name or str(dtype).removeprefix("torch.")
+
+    def row_layout(self, inputs: int, dtype: torch.dtype) -> list[tuple[list[int], torch.dtype]]:
+        """The shape and dtype that one output row has in each tensor of `Packed`."""
+        return [([inputs], dtype)]
+
+    def pack(self, weight: Tensor) -> Packed:
+        return Packed(weight)
+
+    def unpack(self, packed: Packed, dtype: torch.dtype) -> Tensor:
+        return packed.values.to(dtype)
+
+    def round(self, weight: Tensor) -> Tensor:
+        """The weight that the kernels in effect compute with."""
+        return self.unpack(self.pack(weight), weight.dtype)
+
+    def kernel_view(self, values: Tensor) -> Tensor:
+        """The values as the Triton GEMM loads them. It unpacks them according to this dtype."""
+        return values
+
+
+UNQUANTIZED = ExpertFormat()
