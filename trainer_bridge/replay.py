@@ -1,9 +1,10 @@
 """Make an unmodified transformers model use the experts that the sampler used."""
 
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import torch
@@ -11,26 +12,17 @@ from torch import Tensor, nn
 
 from sampler_kernels.router_ref import weigh
 from sampler_kernels.variants import Gating
-from trainer_bridge import layout_faults
+from sampler_specs.family import all_families
+from trainer_bridge.layout_faults import check_layout
 
 __all__ = ["replay_routes"]
 
 _Router = Callable[..., tuple[Tensor, ...]]
-
-# Router class -> how such a router weighs the experts that it has chosen.
-_GATINGS: dict[str, Callable[[Any], Gating]] = {
-    "Glm4MoeTopkRouter": lambda r: Gating(True, r.norm_topk_prob, r.routed_scaling_factor),
-    "GptOssTopKRouter": lambda r: Gating(),
-    "GraniteMoeTopKRouter": lambda r: Gating(),
-    "HunYuanMoEV1Gate": lambda r: Gating(),
-    "Llama4Router": lambda r: Gating(sigmoid=True, renormalize=False),
-    "MixtralTopKRouter": lambda r: Gating(),
-    "OlmoeTopKRouter": lambda r: Gating(renormalize=r.norm_topk_prob),
-    "Qwen2MoeTopKRouter": lambda r: Gating(renormalize=r.norm_topk_prob),
-    "Qwen3MoeTopKRouter": lambda r: Gating(renormalize=r.norm_topk_prob),
-}
+_Value = TypeVar("_Value")
 
 _LAYER = r"\blayers\.(\d+)\."
+_GATINGS = {f.router_class: f.gating for f in all_families().values() if f.router_class}
+_LAYOUT_FAULTS = dict(item for f in all_families().values() for item in f.layout_faults.items())
 _replaying: WeakSet[nn.Module] = WeakSet()
 
 
@@ -59,8 +51,8 @@ def replay_routes(
         _replaying.add(router)
         undo.callback(_replaying.discard, router)
         for module in () if _is_exact(router.forward) else model.modules():
-            if _class_among(module, layout_faults.DECODERS):
-                check = layout_faults.check_layout
+            if fault := _by_class(module, _LAYOUT_FAULTS):
+                check = partial(check_layout, fault)
                 undo.enter_context(module.register_forward_pre_hook(check, with_kwargs=True))
         for layer, routers in enumerate(layers):
             recorded = routes[:, :, layer].flatten(0, 1) if force else None
@@ -81,9 +73,9 @@ def _rerouted(router: Any, gating: Gating, recorded: Tensor | None, choices: Ten
 
     def forward(hidden_states: Tensor) -> tuple[Tensor, ...]:
         output = route(hidden_states)
-        # Granite's router returns its three results in reverse in older transformers.
+        # In older transformers, some routers return (logits, gates, experts) in reverse.
         order = 1 if output[0].is_floating_point() else -1
-        if dense := len(output) == 2:  # Llama 4's gives every expert a gate, mostly 0.
+        if dense := len(output) == 2:  # (a gate for every expert, mostly 0; logits)
             scores, logits = output
             own = logits.topk(router.top_k).indices
             gates = scores.gather(1, own)
@@ -117,17 +109,17 @@ def _is_exact(route: _Router) -> bool:
     return hasattr(route, "takes_experts")
 
 
-def _class_among(module: nn.Module, names: Container[str]) -> str | None:
-    """FSDP2 and parametrizations swap a module's class for a subclass."""
-    return next((c.__name__ for c in type(module).__mro__ if c.__name__ in names), None)
+def _by_class(module: nn.Module, table: Mapping[str, _Value]) -> _Value | None:
+    """Also looks up base classes, as FSDP2 and parametrizations swap in a subclass."""
+    return next((table[c.__name__] for c in type(module).__mro__ if c.__name__ in table), None)
 
 
 def _routers_by_layer(model: nn.Module) -> list[list[tuple[nn.Module, Gating]]]:
     """A layer has several routers when PEFT keeps a trainable copy beside the original."""
     layers: dict[int, list[tuple[nn.Module, Gating]]] = {}
     for name, module in model.named_modules():
-        if (kind := _class_among(module, _GATINGS)) and (match := re.search(_LAYER, name)):
-            layers.setdefault(int(match[1]), []).append((module, _GATINGS[kind](module)))
+        if (gating := _by_class(module, _GATINGS)) and (match := re.search(_LAYER, name)):
+            layers.setdefault(int(match[1]), []).append((module, gating(module)))
     if not layers:
         known = ", ".join(_GATINGS)
         raise ValueError(f"{type(model).__name__} has no router that can be replayed ({known})")

@@ -17,6 +17,7 @@ from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import entropy_from_logits
 
 from sampler_protos.types import Rollout
+from sampler_specs.family import Family, all_families
 from trainer_bridge.batching import Batch, collate
 from trainer_bridge.client import SamplerClient
 from trainer_bridge.exact import exact_logprobs, make_exact
@@ -229,16 +230,17 @@ class SamplerGRPOTrainer(GRPOTrainer):
         """Log-probabilities and entropies in the batch's layout, and the load-balancing loss."""
         options = {"output_router_logits": True} if aux_loss else {}
         inputs = batch.model_inputs() | options
+        family = all_families().get(self._config.model_type, Family())
         if self._exact:
             output: Any = exact_logprobs(model, batch, entropy=True, **options)
             logprobs, entropy = output.logprobs, output.entropy
-        elif batch.support_sizes is None and self._config.model_type != "llama4_text":
+        elif batch.support_sizes is None and family.trl_fused_head:
             del inputs["logits_to_keep"]
             labels = batch.input_ids.masked_fill(~batch.completion_mask, -100)
             output = model(**inputs, labels=labels, fused_lm_head=True)
             logprobs, entropy = pad(output.log_probs, (1, 0)), output.entropy
         else:
-            # TRL's fused head can find neither the likeliest tokens nor Llama 4's decoder.
+            # TRL's fused head cannot truncate to top-k or top-p, nor find every family's decoder.
             output = model(**inputs)
             logprobs = token_logprobs(output.logits, batch)
             with torch.set_grad_enabled(torch.is_grad_enabled() and self._entropy_bonus_enabled):

@@ -1,4 +1,4 @@
-"""The ways in which model families vary an operation. The defaults are llama's and Mixtral's."""
+"""The ways in which model families vary an operation. The defaults are the commonest."""
 
 from typing import NamedTuple
 

@@ -14,13 +14,11 @@ from transformers import AutoConfig
 
 from sampler.errors import StartupError, WeightError
 from sampler.model.weight_map import WeightMap
-from sampler_specs.reading import check_family, read_spec, require
+from sampler_specs.reading import read_spec, require, text_prefix
 from sampler_specs.spec import ModelSpec, SpecError
 
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-TEXT_PREFIXES = {"llama4": "language_model."}
-"""Of these multimodal checkpoints, the language model is served."""
 
 
 class Checkpoint:
@@ -35,9 +33,7 @@ class Checkpoint:
 
     def _read_spec(self) -> ModelSpec:
         model_type = _read_json(self.folder / "config.json").get("model_type")
-        self._prefix = TEXT_PREFIXES.get(str(model_type), "")
-        if not self._prefix:
-            check_family(model_type)
+        self._prefix = text_prefix(model_type)
         try:
             whole: Any = AutoConfig.from_pretrained(self.folder)
         except Exception as error:  # transformers' validators raise classes of their own

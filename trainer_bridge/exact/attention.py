@@ -50,7 +50,7 @@ def attend(
 def _positioned(
     qk: Tensor, heads: int, layout: Layout, norms: HeadNorms | None, rotation: Rotation
 ) -> Sequence[Tensor]:
-    """The reference's queries and keys, in fewer launches for llama's kind of RoPE."""
+    """The reference's queries and keys, in fewer launches for the default `Rotation`."""
     sizes, dim = [heads, qk.shape[1] - heads], qk.shape[2]
 
     def turned(x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from sampler_kernels.backends import UnsupportedError, select_kernels
 from sampler_kernels.formats import EXPERT_FORMATS, format_named
+from sampler_specs.reading import family_of
 from trainer_bridge.exact import modules
 from trainer_bridge.exact.router import Router
 from trainer_bridge.exact.support import Setup, checked_spec, language_model, refusal
@@ -72,14 +73,14 @@ def _install(model: Any, setup: Setup, undo: ExitStack) -> None:
         setattr(module, name, value)
 
     ALL_EXPERTS_FUNCTIONS.register(_EXPERTS, modules.stacked_experts)
-    experts_config = copy(model.config)
+    family, experts_config = family_of(model.config.model_type), copy(model.config)
     experts_config._experts_implementation = _EXPERTS
 
     for name, module in model.model.named_modules():
         if type(module).__name__.endswith("Experts"):
             replace(module, "config", experts_config)
             replace(module, "exact_setup", setup)
-        if forward := modules.forward_for(setup, module):
+        if forward := modules.forward_for(setup, family, module):
             if isinstance(forward, Router) and "forward" in vars(module):
                 raise refusal(f"a replaced forward on {name}: enter replay_routes after make_exact")
             replace(module, "forward", forward)

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from sampler_kernels.rope_table import rope_table
+from sampler_specs.family import Family, Role
 from trainer_bridge.batching import Batch
 from trainer_bridge.exact import dense, experts, head
 from trainer_bridge.exact.attention import attend
 from trainer_bridge.exact.layout import Layout, sequence_lengths
-from trainer_bridge.exact.router import Llama4Router, Router
+from trainer_bridge.exact.router import DenseRouter, Router
 from trainer_bridge.exact.support import Setup, refusal
 from trainer_bridge.exact.weights import merged, whole
 
@@ -111,15 +112,15 @@ def stacked_experts(
     return experts.experts(setup, hidden_states, top_k_index, top_k_weights, *stacks, *biases)
 
 
-def granite_block(setup: Setup, module: Any, layer_input: Tensor) -> Any:
-    """Older transformers reads Granite's router results in reverse."""
+def moe_block(setup: Setup, module: Any, layer_input: Tensor) -> Any:
+    """For a block whose own forward may expect the router's results in another order."""
     x = layer_input.flatten(0, 1)
     _, gates, chosen = module.router(x)
     return module.experts(x, chosen, gates).view(layer_input.shape)
 
 
-def llama4_block(setup: Setup, module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-    """transformers sends every token through every expert, mostly as zeros."""
+def dense_moe_block(setup: Setup, module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """For a block whose own forward sends every token through every expert, mostly as zeros."""
     x = hidden_states.flatten(0, 1)
     gates, logits, chosen = module.router(x)
     return module.experts(x, chosen, gates) + module.shared_expert(x), logits
@@ -151,25 +152,30 @@ class Head:
         return logprobs / self.scale  # The model goes on to scale what it takes for logits.
 
 
-def forward_for(setup: Setup, module: Any) -> Callable[..., Any] | None:
+def forward_for(setup: Setup, family: Family, module: Any) -> Callable[..., Any] | None:
     """None for a module that keeps its own."""
-    kind = type(module).__name__
-    if kind.endswith(("Router", "HunYuanMoEV1Gate")):
-        return (Llama4Router if kind.endswith("Llama4Router") else Router)(setup, module)
-    if kind.endswith("Llama4TextExperts"):  # The others use transformers' experts interface.
-        return partial(stacked_experts, module)
-    if kind.endswith("GptOssMLP"):  # Despite its name, a router and experts.
-        return None
-    forward = next((f for ending, f in _FORWARDS.items() if kind.endswith(ending)), None)
+    name = type(module).__name__
+    own = [(ending, _BY_ROLE[role]) for ending, role in family.roles.items()]
+    forward = next((f for ending, f in (*own, *_BY_ENDING.items()) if name.endswith(ending)), None)
+    if isinstance(forward, type) and issubclass(forward, Router):  # It keeps state between calls.
+        return forward(setup, module)
     return forward and partial(forward, setup, module)
 
 
-_FORWARDS: dict[str, Callable[..., Any]] = {
+_BY_ENDING: dict[str, Callable[..., Any]] = {
     "Attention": attention,
-    "GraniteMoeMoE": granite_block,
     "Linear": linear,
-    "Llama4TextMoe": llama4_block,
     "MLP": mlp,
     "RMSNorm": norm,
+    "Router": Router,
 }
-"""By the end of a module's class name."""
+"""By the end of a module's class name. A family's `roles` come first."""
+_BY_ROLE: dict[Role, Callable[..., Any] | None] = {
+    "router": Router,
+    # Experts that use transformers' experts interface need no role.
+    "experts": lambda setup, *arguments: stacked_experts(*arguments),
+    "moe_block": moe_block,
+    "dense_router": DenseRouter,
+    "dense_moe_block": dense_moe_block,
+    "unchanged": None,
+}

@@ -1,5 +1,6 @@
 """A router: the sampler's choice and gates, with torch's gradient."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -42,15 +43,17 @@ class Router:
         return logits, substituted(routing.gates, weigh(logits, chosen, spec.gating)), chosen
 
     def _linear(self) -> Any:
-        return getattr(self.module, "wg", self.module)  # Hunyuan's is a module of its own.
+        """The router itself for "mlp.gate.weight"; its child for "mlp.gate.child.weight"."""
+        path = self.setup.spec.names.router[0].split(".")[2:-1]
+        return reduce(getattr, path, self.module)
 
     def _bias(self) -> Tensor | None:
         name = self.setup.spec.names.router_bias
         return None if name is None else getattr(self.module, name.rpartition(".")[2])
 
 
-class Llama4Router(Router):
-    """transformers records this router's second result as its logits."""
+class DenseRouter(Router):
+    """Gives (gates, logits, experts): transformers records the second result as the logits."""
 
     def __call__(self, hidden_states: Tensor, forced: Tensor | None = None) -> tuple[Tensor, ...]:
         logits, gates, chosen = super().__call__(hidden_states, forced)

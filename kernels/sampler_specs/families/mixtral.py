@@ -1,6 +1,7 @@
 from dataclasses import replace
 from typing import Any
 
+from sampler_specs.family import Family
 from sampler_specs.spec import ModelSpec, Names
 
 NAMES = Names(
@@ -11,7 +12,7 @@ NAMES = Names(
 
 
 def refine(spec: ModelSpec, config: Any) -> ModelSpec:
-    return replace(with_experts(spec, config), qkv_bias=False, out_bias=False, names=NAMES)
+    return replace(with_experts(spec, config), qkv_bias=False, out_bias=False)
 
 
 def with_experts(spec: ModelSpec, config: Any) -> ModelSpec:
@@ -22,3 +23,6 @@ def with_experts(spec: ModelSpec, config: Any) -> ModelSpec:
         top_k=config.num_experts_per_tok,
         expert_size=config.intermediate_size,
     )
+
+
+FAMILY = Family(refine=refine, names=NAMES, router_class="MixtralTopKRouter")

@@ -2,9 +2,9 @@ from dataclasses import replace
 from typing import Any
 
 from sampler_kernels.variants import Gating
+from sampler_specs.family import Family
 from sampler_specs.spec import AttentionSpec, ModelSpec, Names, SpecError
 
-READS = ("partial_rotary_factor",)
 NAMES = Names(
     router_bias="mlp.gate.e_score_correction_bias", shared="mlp.shared_experts.{part}.weight"
 )
@@ -29,10 +29,16 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
         num_experts=experts,
         top_k=top_k,
         expert_size=config.moe_intermediate_size,
-        gating=Gating(
-            True, config.norm_topk_prob, config.routed_scaling_factor, groups, top_groups
-        ),
+        gating=spec.gating._replace(groups=groups, top_groups=top_groups),
         shared_size=config.moe_intermediate_size * config.n_shared_experts,
         draft_layers=getattr(config, "num_nextn_predict_layers", 0),
-        names=NAMES,
     )
+
+
+FAMILY = Family(
+    refine=refine,
+    reads=("partial_rotary_factor",),
+    names=NAMES,
+    router_class="Glm4MoeTopkRouter",
+    gating=lambda settings: Gating(True, settings.norm_topk_prob, settings.routed_scaling_factor),
+)

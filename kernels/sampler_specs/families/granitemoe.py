@@ -2,6 +2,7 @@ from dataclasses import replace
 from typing import Any
 
 from sampler_specs.families.mixtral import with_experts
+from sampler_specs.family import Family
 from sampler_specs.spec import ModelSpec, Names
 
 NAMES = Names(
@@ -19,5 +20,13 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
         embedding_scale=config.embedding_multiplier,
         residual_scale=config.residual_multiplier,
         logit_scale=1 / config.logits_scaling,
-        names=NAMES,
     )
+
+
+FAMILY = Family(
+    refine=refine,
+    names=NAMES,
+    router_class="GraniteMoeTopKRouter",
+    # In older transformers, this block reads its router's results in reverse order.
+    roles={"GraniteMoeMoE": "moe_block"},
+)

@@ -2,10 +2,10 @@ from dataclasses import replace
 from typing import Any
 
 from sampler_kernels.variants import Rotation
+from sampler_specs.family import Family
 from sampler_specs.reading import ROPE_TYPES, require
 from sampler_specs.spec import AttentionSpec, ModelSpec, Names
 
-READS = ("rope_type",)
 NAMES = Names(
     q_norm="self_attn.query_layernorm.weight",
     k_norm="self_attn.key_layernorm.weight",
@@ -30,5 +30,13 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
         top_k=top_ks[0],
         expert_size=config.intermediate_size,
         shared_size=config.intermediate_size,
-        names=NAMES,
     )
+
+
+FAMILY = Family(
+    refine=refine,
+    reads=("rope_type",),
+    names=NAMES,
+    router_class="HunYuanMoEV1Gate",
+    roles={"HunYuanMoEV1Gate": "router"},
+)

@@ -1,27 +1,29 @@
 """From a transformers config to a spec. A setting that would otherwise be ignored is refused."""
 
-import pkgutil
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any
 
-from sampler_specs import families
+from sampler_specs.family import Family, all_families
 from sampler_specs.spec import ModelSpec, SpecError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-"""The ones whose angles do not depend on a sequence's length."""
+"""The RoPE types whose angles do not depend on a sequence's length."""
 
 
-def supported_families() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(families.__path__)]
+def family_of(model_type: object) -> Family:
+    if not (family := all_families().get(str(model_type))):
+        known = ", ".join(all_families())
+        raise SpecError(f"model_type {model_type!r} is not supported; these are: {known}")
+    return family
 
 
-def check_family(model_type: object) -> None:
-    if model_type not in supported_families():
-        raise SpecError(
-            f"model_type {model_type!r} is not supported; these are: "
-            + ", ".join(supported_families())
-        )
+def text_prefix(model_type: object) -> str:
+    """The prefix of the language model's tensors in a checkpoint. Refuses unsupported types."""
+    for family in all_families().values():
+        if prefix := family.text_prefixes.get(str(model_type)):
+            return prefix
+    family_of(model_type)
+    return ""
 
 
 def require(name: str, value: object, supported: Sequence[object]) -> None:
@@ -30,12 +32,11 @@ def require(name: str, value: object, supported: Sequence[object]) -> None:
 
 
 def read_spec(config: Any, more_eos: object = None) -> ModelSpec:
-    check_family(config.model_type)
-    family = import_module(f"{families.__name__}.{config.model_type}")
+    family = family_of(config.model_type)
     for name, (value, supported) in _settings(config).items():
-        if name not in getattr(family, "READS", ()):
+        if name not in family.reads:
             require(name, value, supported)
-    spec: ModelSpec = family.refine(_as_llama(config, more_eos), config)
+    spec = family.refine(_as_llama(family, config, more_eos), config)
     if spec.heads % spec.kv_heads or spec.head_dim % 2 or spec.attention_scale <= 0:
         raise SpecError(
             f"{spec.heads} heads of size {spec.head_dim} on {spec.kv_heads} KV heads, "
@@ -56,7 +57,7 @@ def layer_reaches(config: Any, kind: str, setting: str) -> list[int]:
     return [getattr(config, setting) if other == kind else 0 for other in kinds]
 
 
-def _as_llama(config: Any, more_eos: object) -> ModelSpec:
+def _as_llama(family: Family, config: Any, more_eos: object) -> ModelSpec:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     bias = bool(getattr(config, "attention_bias", False))
     eos = [ids if isinstance(ids, list) else [ids] for ids in (config.eos_token_id, more_eos)]
@@ -75,11 +76,13 @@ def _as_llama(config: Any, more_eos: object) -> ModelSpec:
         attention_scale=head_dim**-0.5,
         qkv_bias=bias,
         out_bias=bias,
+        gating=family.gating(config),
+        names=family.names,
     )
 
 
 def _settings(config: Any) -> dict[str, tuple[object, Sequence[object]]]:
-    """Each one's value, and the values that leave a model as llama is."""
+    """Settings that llama's decoder would ignore: each one's value, and the harmless values."""
     rope = config.rope_parameters
     window = getattr(config, "sliding_window", None)
     layer_types = set(getattr(config, "layer_types", None) or ())

@@ -1,12 +1,14 @@
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from sampler_kernels.operands import ClampedSwiglu
 from sampler_specs.families.mixtral import with_experts
+from sampler_specs.family import Family
 from sampler_specs.reading import layer_reaches
 from sampler_specs.spec import AttentionSpec, ModelSpec, Names
 
-READS = ("sliding_window", "layer_types")
 NAMES = Names(
     router=("mlp.router.weight",),
     router_bias="mlp.router.bias",
@@ -25,5 +27,20 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
         ),
         transposed_experts=True,
         interleaved_experts=True,
-        names=NAMES,
     )
+
+
+def _layout_fault(config: Any, shifted: Tensor, old_packing: bool) -> str | None:
+    if old_packing and "flash" not in config._attn_implementation and shifted.any():
+        return "before transformers 5.27, gpt-oss lets packed sequences see each other"
+    return None
+
+
+FAMILY = Family(
+    refine=refine,
+    reads=("sliding_window", "layer_types"),
+    names=NAMES,
+    router_class="GptOssTopKRouter",
+    roles={"GptOssMLP": "unchanged"},  # Despite its name, it holds a router and experts.
+    layout_faults={"GptOssModel": _layout_fault},
+)

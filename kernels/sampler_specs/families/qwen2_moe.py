@@ -1,8 +1,11 @@
 from dataclasses import replace
 from typing import Any
 
-from sampler_specs.families.qwen3_moe import with_qwen_experts
+from sampler_specs.families.qwen3_moe import qwen_gating, with_qwen_experts
+from sampler_specs.family import Family
 from sampler_specs.spec import ModelSpec, Names
+
+NAMES = Names(shared_gate="mlp.shared_expert_gate.weight")
 
 
 def refine(spec: ModelSpec, config: Any) -> ModelSpec:
@@ -11,5 +14,7 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
         qkv_bias=config.qkv_bias,
         out_bias=False,
         shared_size=config.shared_expert_intermediate_size,
-        names=Names(shared_gate="mlp.shared_expert_gate.weight"),
     )
+
+
+FAMILY = Family(refine=refine, names=NAMES, router_class="Qwen2MoeTopKRouter", gating=qwen_gating)

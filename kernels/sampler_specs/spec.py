@@ -13,7 +13,8 @@ class SpecError(ValueError):
 
 @dataclass(frozen=True, kw_only=True)
 class Names:
-    """What a family calls its tensors, within a layer. Tuples hold alternatives."""
+    """What a family calls its tensors, within a layer. Tuples hold alternatives, of which the
+    first is the name in a loaded transformers model."""
 
     q_norm: str = "self_attn.q_norm.weight"
     k_norm: str = "self_attn.k_norm.weight"

@@ -2,6 +2,7 @@ from dataclasses import replace
 from typing import Any
 
 from sampler_kernels.variants import Gating
+from sampler_specs.family import Family
 from sampler_specs.spec import AttentionSpec, ModelSpec
 
 
@@ -18,5 +19,11 @@ def with_qwen_experts(spec: ModelSpec, config: Any) -> ModelSpec:
         num_experts=config.num_experts,
         top_k=config.num_experts_per_tok,
         expert_size=config.moe_intermediate_size,
-        gating=Gating(renormalize=config.norm_topk_prob),
     )
+
+
+def qwen_gating(settings: Any) -> Gating:
+    return Gating(renormalize=settings.norm_topk_prob)
+
+
+FAMILY = Family(refine=refine, router_class="Qwen3MoeTopKRouter", gating=qwen_gating)

@@ -1,12 +1,14 @@
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from sampler_kernels.variants import Gating, Rotation
 from sampler_specs.families.mixtral import with_experts
+from sampler_specs.family import Family
 from sampler_specs.reading import layer_reaches
 from sampler_specs.spec import AttentionSpec, ModelSpec, Names
 
-READS = ("layer_types",)
 NAMES = Names(
     dense="feed_forward.{part}.weight",
     router=("feed_forward.router.weight",),
@@ -18,24 +20,49 @@ NAMES = Names(
 
 def refine(spec: ModelSpec, config: Any) -> ModelSpec:
     tuning = (config.floor_scale, config.attn_scale) if config.attn_temperature_tuning else None
-    turned = AttentionSpec(
+    with_rope = AttentionSpec(
         qk_norm="gainless" if config.use_qk_norm else None,
         rotation=Rotation(interleaved=True, norm_after=True),
     )
-    unturned = AttentionSpec(rotation=Rotation(rotate=False, temperature=tuning))
+    without_rope = AttentionSpec(rotation=Rotation(rotate=False, temperature=tuning))
     chunks = layer_reaches(config, "chunked_attention", "attention_chunk_size")
     return replace(
         with_experts(spec, config),
         # Despite its name, `no_rope_layers` holds 1 for a layer that has RoPE.
         attentions=tuple(
-            replace(turned if config.no_rope_layers[layer] else unturned, chunk=chunk)
+            replace(with_rope if config.no_rope_layers[layer] else without_rope, chunk=chunk)
             for layer, chunk in enumerate(chunks)
         ),
         dense_size=config.intermediate_size_mlp,
         moe_layers=tuple(layer for layer in range(spec.layers) if layer in config.moe_layers),
-        gating=Gating(sigmoid=True, renormalize=False),
         gates_scale_input=True,
         transposed_experts=True,
         shared_size=config.intermediate_size,
-        names=NAMES,
     )
+
+
+def _layout_fault(config: Any, shifted: Tensor, old_packing: bool) -> str | None:
+    # The temperature, and chunks before 5.27, follow a token's column, not its position.
+    limits = [config.floor_scale - 1] if config.attn_temperature_tuning else []
+    if old_packing and config.attention_chunk_size:
+        limits.append(config.attention_chunk_size)
+    if limits and shifted[:, (limit := min(limits)) :].any():
+        return f"transformers' Llama 4 misreads left-padded or packed rows of over {limit} tokens"
+    return None
+
+
+FAMILY = Family(
+    refine=refine,
+    reads=("layer_types",),
+    names=NAMES,
+    text_prefixes={"llama4": "language_model."},
+    router_class="Llama4Router",
+    gating=lambda settings: Gating(sigmoid=True, renormalize=False),
+    roles={
+        "Llama4Router": "dense_router",
+        "Llama4TextExperts": "experts",
+        "Llama4TextMoe": "dense_moe_block",
+    },
+    layout_faults={"Llama4TextModel": _layout_fault},
+    trl_fused_head=False,
+)

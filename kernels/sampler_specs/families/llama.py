@@ -1,0 +1,3 @@
+from sampler_specs.family import Family
+
+FAMILY = Family()
