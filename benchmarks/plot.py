@@ -1,6 +1,6 @@
-"""Draw the throughput plot of docs/performance.md from the rollout benchmarks' JSON lines.
+"""Draw the throughput plot of docs/measurements/rollouts.md from the benchmarks' JSON lines.
 
-python -m benchmarks.plot benchmarks/results/rollouts-h100.jsonl docs/throughput.svg
+python -m benchmarks.plot benchmarks/results/rollouts-h100.jsonl docs/measurements/throughput.svg
 """
 
 import json
