@@ -39,7 +39,7 @@ GPU = torch.cuda.is_available()
 
 
 class WidenedProducts(TorchFunctionMode):
-    """Bfloat16 products as a GPU makes them, summed in float32 and rounded once.
+    """Bfloat16 GEMMs as a GPU makes them, summed in float32 and rounded once.
 
     Torch does the same on a CPU without bfloat16 instructions, but seven times slower.
     """

@@ -85,8 +85,8 @@ class AsyncSamplerClient:
     @takes(calls.scoring)
     async def score(self, call: calls.Scoring) -> list[Score]:
         """Returns the log-probabilities and routes of each sequence, in order."""
-        # grpc.aio reports INTERNAL in place of a refusal that crosses one of its writes. The thread
-        # is this call's own, since in a pool long calls would keep short ones waiting.
+        # Use the blocking stub: grpc.aio reports INTERNAL if the server refuses during a write.
+        # Each call gets its own thread, since in a pool long calls would keep short ones waiting.
         responses = self._blocking.stub().Score(iter(call.requests), timeout=call.timeout)
         thread = ThreadPoolExecutor(1)
         try:
@@ -156,7 +156,7 @@ class AsyncSamplerClient:
 
     @contextmanager
     def _call(self, method: str, request: Message, timeout: float | None) -> Iterator[Any]:
-        """For calls of one request: see `score`."""
+        """Only for calls that send a single request; `score` says why."""
         self._blocking.check()
         endpoint = self._connection.endpoint
         if self._channel is None:

@@ -195,7 +195,7 @@ def _join(start: Rollout, rest: Rollout) -> Rollout:
     routes, support_sizes = None, None
     if start.routes is not None and rest.routes is not None:
         routes = rest.routes
-        # The rows that led to tokens stay as recorded, though other weights have since redone them.
+        # Keep the routes that produced the earlier tokens, not those recomputed with new weights.
         if start.token_ids:
             routes[: len(start.routes)] = start.routes
     if sizes := [part.support_sizes for part in (start, rest) if part.support_sizes is not None]:

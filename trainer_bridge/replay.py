@@ -14,6 +14,7 @@ from sampler_kernels.router_ref import weigh
 from sampler_kernels.variants import Gating
 from sampler_specs.family import all_families
 from trainer_bridge.layout_faults import check_layout
+from trainer_bridge.overrides import override
 
 __all__ = ["replay_routes"]
 
@@ -58,11 +59,8 @@ def replay_routes(
             recorded = routes[:, :, layer].flatten(0, 1) if force else None
             for module, gating in routers:
                 # Not a forward hook: code that torch.compile made earlier would skip a hook.
-                if "forward" in vars(module):
-                    undo.callback(setattr, module, "forward", module.forward)
-                else:
-                    undo.callback(delattr, module, "forward")
-                module.forward = _rerouted(module, gating, recorded, choices[:, :, layer])
+                forward = _rerouted(module, gating, recorded, choices[:, :, layer])
+                override(undo, module, "forward", forward)
         if force:
             undo.enter_context(_refusing_late_backward(model))
         yield choices
@@ -91,7 +89,7 @@ def _rerouted(router: Any, gating: Gating, recorded: Tensor | None, choices: Ten
             return route(hidden_states, recorded)
 
         forced = recorded.to(own)
-        # Where the router agrees its own result stands, so replay adds no rounding of its own.
+        # Keep the router's own gates where it chose the same experts, so that no bit changes.
         agrees = (forced.sort().values == own.sort().values).all(dim=1, keepdim=True)
         keep = agrees | (forced[:, :1] < 0)
         experts = torch.where(keep, own, forced)
@@ -145,7 +143,7 @@ def _check(routes: Tensor, layers: int, top_k: int, experts: int) -> None:
 
 @contextmanager
 def _refusing_late_backward(model: nn.Module) -> Iterator[None]:
-    """A checkpointed layer recomputed after the block would route freely: wrong gradients."""
+    """A layer that checkpointing recomputes after the block would not replay its routes."""
     ended = False
 
     def refuse_if_ended(gradient: Tensor) -> None:

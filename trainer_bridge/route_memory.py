@@ -1,7 +1,7 @@
 """Memory for a call's routes, made ready while the server still generates.
 
-The first write to a page can cost ten times the copy, most of all in a virtual machine. Rollouts
-that end together would leave the trainer waiting for all of those writes.
+The page faults of fresh memory can cost ten times the copy, most of all in a virtual machine. So a
+thread touches the pages ahead of time, and rollouts that end together do not wait for them.
 """
 
 import mmap
@@ -44,7 +44,7 @@ class RouteMemory:
 
 
 def _expected_rows(request: pb.GenerateRequest) -> int:
-    """At most twice the prompts' rows, which are certain. A token is about 4 bytes, as text too."""
+    """A low estimate: the prompts, and at most as much again. A token takes about 4 bytes."""
     rows = 0
     for prompt in request.prompts:
         tokens = prompt.ByteSize() // 4

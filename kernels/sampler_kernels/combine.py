@@ -13,7 +13,7 @@ from sampler_kernels.operands import Mix
 
 
 def combine(mix: Mix, dtype: torch.dtype | None = None) -> Tensor:
-    """[T, H]. A float64 result is the exact sum; narrow it by way of float32."""
+    """[T, H]. A float64 result is the exact sum; cast it to float32 first, then to 16 bits."""
     tokens, top_k, hidden = mix.terms.shape
     out = mix.terms.new_empty((tokens, hidden), dtype=dtype)
     grid = (tokens, cdiv(hidden, 1024))

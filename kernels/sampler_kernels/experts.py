@@ -44,16 +44,17 @@ def grouped_gemm(
     out = x.new_empty((tokens, top_k, gemm.cols))
     if count == 0:
         return out
-    # The grid holds the most tiles that any routing can need; programs beyond the last return.
+    # Size the grid for the worst routing, which the host does not know. Spare programs exit.
     used = min(count, tokens * top_k)
     row_tiles = min(used + (tokens * top_k - used) // tile.rows, used * -(-tokens // tile.rows))
     col_tiles = cdiv(gemm.cols, tile.cols)
-    # Memory is idle while the router runs. If most experts will be used, programs can guess theirs.
-    guessing = min(count * col_tiles, current_gpu().multiprocessors // 2) if used == count else 0
+    # Memory is idle while the router runs. If most experts are likely to be used, the first
+    # programs guess that row tile i is expert i's, and prefetch its weights.
+    prefetchers = min(count * col_tiles, current_gpu().multiprocessors // 2) if used == count else 0
     launch(
         _grouped_gemm, (row_tiles * col_tiles,),
         x.contiguous(), out, routing.counts, routing.pairs, scales, bias, input_gates, tokens,
-        weight.view(torch.uint8), guessing, ROW_BYTES=stored_depth * weight.itemsize,
+        weight.view(torch.uint8), prefetchers, ROW_BYTES=stored_depth * weight.itemsize,
         EXPERTS=gemm.experts, EXPERT_BLOCK=next_power_of_2(gemm.experts),
         COUNT_STRIDE=routing.counts.stride(0), PAIRS_PER_ROW=top_k if x.dim() == 2 else 1,
         ALPHA=alpha, LIMIT=limit, **tile_arguments(weight, gemm, tile),
@@ -93,7 +94,7 @@ def _grouped_gemm(
     input_gates: tl.tensor,
     tokens: tl.int32,
     weight_bytes: tl.tensor,
-    guessing: tl.int32,
+    prefetchers: tl.int32,
     weight: tl.tensor,
     ROW_BYTES: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -117,14 +118,15 @@ def _grouped_gemm(
     row_tile, first_col = tl.program_id(0) // col_tiles, tl.program_id(0) % col_tiles * TILE_COLS
     cols = first_col + tl.arange(0, TILE_COLS)
     if OVERLAP and GATED:  # noqa: SIM102
-        if tl.program_id(0) < guessing:
+        if tl.program_id(0) < prefetchers:
             rows = (row_tile * 2 * COLS + tl.minimum(cols, COLS - 1)).to(tl.int64)
             lines = rows[:, None] * ROW_BYTES + tl.minimum(128 * tl.arange(0, 8), ROW_BYTES - 1)
             prefetch(weight_bytes + lines)
             prefetch(weight_bytes + lines + COLS * ROW_BYTES)
     await_inputs(OVERLAP)
 
-    # Row tiles are numbered expert by expert. Finding its own saves a sorting kernel.
+    # Row tiles are numbered expert by expert. Each program finds its expert from the counts,
+    # which saves a sorting kernel. One sum counts both the earlier experts and their tiles.
     ids = tl.arange(0, EXPERT_BLOCK)
     tiles = tl.cdiv(tl.load(counts + ids * COUNT_STRIDE, ids < EXPERTS, 0), TILE_ROWS)
     passed = tl.sum(tl.where(tl.cumsum(tiles) <= row_tile, tiles * (2 * EXPERT_BLOCK) + 1, 0))

@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from sampler_kernels.formats import format_stored_as
 from sampler_kernels.formats.base import Packed
-from sampler_kernels.linear_ref import linear
-from sampler_kernels.operands import ClampedSwiglu, ExpertExtras, Mix, Routing
+from sampler_kernels.linear_ref import linear, swiglu
+from sampler_kernels.operands import ExpertExtras, Mix, Routing
 
 
 def experts(
@@ -29,16 +29,8 @@ def experts(
     return Mix(terms.view(tokens, top_k, -1), gates)
 
 
-def swiglu(gate_and_up: Tensor, clamped: ClampedSwiglu | None = None) -> Tensor:
-    gate, up = gate_and_up.chunk(2, dim=-1)
-    if clamped is None:
-        return functional.silu(gate) * up
-    gate, up = gate.clamp(max=clamped.limit), up.clamp(-clamped.limit, clamped.limit)
-    return gate * (clamped.alpha * gate).sigmoid() * (up + 1)
-
-
 def gates_first(tensor: Tensor, interleaved: bool) -> Tensor:
-    """The kernels' order on axis 1, all gates and then all ups, from one that may alternate."""
+    """Reorders axis 1 from gate, up, gate, up, ... to the kernels' all gates, then all ups."""
     if not interleaved:
         return tensor
     return torch.unflatten(tensor, 1, (-1, 2)).transpose(1, 2).flatten(1, 2)

@@ -94,7 +94,7 @@ def gemm_tile(
     TMA: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Two [TILE_ROWS, TILE_COLS] float32, for the `live` ones of `x_rows`.
+    """Two float32 accumulators [TILE_ROWS, TILE_COLS], for the `x_rows` that `live` marks.
 
     Without `live`, x is a TMA descriptor and `x_rows` the first of consecutive rows.
     A gated weight has COLS gate rows and then COLS up rows; otherwise the second result is zero.

@@ -1,7 +1,7 @@
 """How every kernel is declared and launched, so that all follow the same rules.
 
 - Integer arguments are not specialized: a new batch size never compiles a new kernel.
-- The compiler may not fuse a product into a sum, since it would do so in some tilings only.
+- The compiler may not fuse multiplies into adds (FMA), since it would do so for some tiles only.
 - Under `overlapped`, a kernel starts while those before it still run. Until it has called
   `await_inputs` it may read only weights and step inputs, and may write nothing.
 """
@@ -28,7 +28,7 @@ def jit(function: Callable[..., Any]) -> Any:
 
 
 def cdiv(size: int, part: int) -> int:
-    """Like `next_power_of_2`, not Triton's own, which costs the host microseconds a call."""
+    """Triton's own `cdiv` and `next_power_of_2` cost the host microseconds a call."""
     return -(-size // part)
 
 

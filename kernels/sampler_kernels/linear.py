@@ -11,7 +11,7 @@ from sampler_kernels.tiles import Gemm, Tile, choose_tile, row_bucket
 
 
 def aligned_width(cols: int) -> int:
-    """Rows of outputs are this far apart, so that all are stored and loaded in wide accesses."""
+    """The row stride of an output, padded so that every row allows vectorized accesses."""
     return -(-cols // 16) * 16
 
 
@@ -66,7 +66,7 @@ def _linear(
     row_tile, first_col = 16 * band + within % height, within // height * TILE_COLS
     await_inputs(OVERLAP)
 
-    # The last tile moves back over the one before it, since TMA is slow beyond a tensor's end.
+    # Shift the last row tile back to overlap its neighbour: TMA is slow beyond a tensor's end.
     first_row = tl.maximum(tl.minimum(row_tile * TILE_ROWS, row_count - TILE_ROWS), 0)
     rows = first_row + tl.arange(0, TILE_ROWS)
     cols = first_col + tl.arange(0, TILE_COLS)

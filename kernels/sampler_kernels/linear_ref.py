@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sampler_kernels.operands import ClampedSwiglu
+
 
 def linear(
     x: Tensor,
@@ -23,8 +25,15 @@ def linear(
     else:
         out = functional.linear(x, weight).to(dtype)
     if gated:
-        gate, up = out.chunk(2, dim=-1)
-        out = functional.silu(gate) * up
+        out = swiglu(out)
     if scale != 1:
         out = out * scale
     return out if bias is None else out + bias
+
+
+def swiglu(gate_and_up: Tensor, clamped: ClampedSwiglu | None = None) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    if clamped is None:
+        return functional.silu(gate) * up
+    gate, up = gate.clamp(max=clamped.limit), up.clamp(-clamped.limit, clamped.limit)
+    return gate * (clamped.alpha * gate).sigmoid() * (up + 1)

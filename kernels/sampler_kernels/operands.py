@@ -29,7 +29,7 @@ class Spans(NamedTuple):
     """Where each span's pages begin in `pages`."""
     pages: Ints
     prompt_lengths: Ints
-    """Neighbours that hold the same pages up to here have them read once."""
+    """Adjacent spans that share their pages up to this position read them only once."""
 
 
 class AttentionBatch(NamedTuple):
@@ -37,7 +37,7 @@ class AttentionBatch(NamedTuple):
     positions: Tensor
     """[T] int32."""
     work: Tensor
-    """What the back end's `plan` made of the spans, on the device."""
+    """The result of the back end's `plan` for these spans, on the device."""
 
 
 class AttentionExtras(NamedTuple):
@@ -48,7 +48,7 @@ class AttentionExtras(NamedTuple):
     chunk: int = 0
     """A row sees only keys with its own `position // chunk`; 0 is off, as it is with a window."""
     sinks: Tensor | None = None
-    """[heads]: a further score in every softmax, whose value is zero."""
+    """[heads]: attention sinks. Each is one more logit in the softmax, with a zero value vector."""
 
 
 class HeadNorms(NamedTuple):
@@ -90,11 +90,11 @@ class ExpertExtras(NamedTuple):
     down_scales: Tensor | None = None
     activation: ClampedSwiglu | None = None
     scale_input: bool = False
-    """A gate weighs its expert's input, and the gates of the `Mix` are then 1."""
+    """Gates multiply the experts' inputs, not their outputs. The gates of the `Mix` are then 1."""
 
 
 class Mix(NamedTuple):
-    """Expert outputs that are yet to be weighted and summed. A term whose gate is 0 is unset."""
+    """Expert outputs that are yet to be weighted and summed. Ignore a term whose gate is 0."""
 
     terms: Tensor
     """[T, K, H]."""
@@ -106,7 +106,7 @@ class Draws(NamedTuple):
     """How each of R rows draws its token."""
 
     keys: Tensor
-    """int64, the whole source of randomness."""
+    """int64 RNG keys, the only source of randomness."""
     temperatures: Tensor
     """float32; 0 is greedy."""
     top_ps: Tensor

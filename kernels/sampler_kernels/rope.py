@@ -82,7 +82,7 @@ def _rotate(
     PER_HEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A head is taken as DIM / 2 pairs. Those beyond the first PAIRS turn by an angle of 0."""
+    """A head is taken as DIM / 2 pairs. Those beyond the first PAIRS rotate by an angle of 0."""
     dtype: tl.constexpr = source.dtype.element_ty
     half: tl.constexpr = DIM // 2
     heads, pairs = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]

@@ -57,8 +57,8 @@ def _norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    turned, rest = x.tensor_split([2 * cos.shape[-1]], dim=-1)
-    low, high = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, dim=-1)
+    rotated, rest = x.tensor_split([2 * cos.shape[-1]], dim=-1)
+    low, high = (rotated[..., ::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, dim=-1)
     halves = [low * cos - high * sin, high * cos + low * sin]
     if interleaved:
         halves = [torch.stack(halves, dim=-1).flatten(-2)]

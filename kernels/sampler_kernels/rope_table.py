@@ -12,7 +12,7 @@ BLOCK = 8192
 
 
 def rope_table(config: Any, head_dim: int, positions: int) -> Tensor:
-    """[positions, dimensions that turn] float32 on the CPU, cosines first."""
+    """[positions, rotary dimensions] float32 on the CPU, cosines first."""
     rope = config.rope_parameters
     kind = rope.get("rope_type", "default")
     if kind in ("default", "dynamic"):  # The spec admits "dynamic" only with an alpha.

@@ -4,7 +4,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from sampler_kernels.keys import to_key
 from sampler_kernels.launch import (
     await_inputs,
     cdiv,
@@ -15,14 +14,15 @@ from sampler_kernels.launch import (
     start_next,
 )
 from sampler_kernels.operands import Routing
+from sampler_kernels.sort_keys import to_key
 from sampler_kernels.variants import Gating
 
 SPLIT = 256
-"""The product is too narrow to fill the GPU, so its depth is cut here at every batch size."""
+"""Split-K size. The GEMM is too narrow to fill the GPU; a fixed split keeps it batch-invariant."""
 COUNT_STRIDE = 32
-"""One cache line for each expert's counter keeps atomics from queueing."""
+"""One cache line for each expert's counter keeps atomics from contending."""
 TAKEN = tl.constexpr(-(2**31))
-"""The rank of what cannot be chosen."""
+"""The sort key of an expert that is already chosen, or not eligible."""
 
 
 def route(
@@ -99,7 +99,7 @@ def _router_logits(
         xs = tl.load(x + rows[:, None] * HIDDEN + inner, (rows[:, None] < tokens) & inside, 0.0).T
         w = tl.load(weight + ids[:, None] * HIDDEN + inner, (ids[:, None] < EXPERTS) & inside, 0.0)
         if xs.dtype == tl.bfloat16:
-            # Three bfloat16 pieces hold all 24 bits of a float32, and run on the matrix unit.
+            # Three bfloat16 pieces hold all 24 bits of a float32, and run on tensor cores.
             for _ in tl.static_range(3):
                 piece = w.to(tl.bfloat16)
                 total = tl.dot(piece, xs, total)
@@ -111,15 +111,15 @@ def _router_logits(
 
 
 @jit
-def _ranks(scores: tl.tensor, eligible: tl.tensor) -> tl.tensor:
-    """Keys reduce faster than the scores, and give valid ids even for NaN."""
+def _choice_keys(scores: tl.tensor, eligible: tl.tensor) -> tl.tensor:
+    """Integer sort keys reduce faster than float scores, and give a valid expert even for NaN."""
     return tl.where(eligible, tl.maximum(to_key(scores), TAKEN + 1), TAKEN)
 
 
 @jit
-def _take_best(ranks: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    best = tl.min(tl.where(ranks == tl.max(ranks), ids, 2**15))
-    return best, tl.where(ids == best, TAKEN, ranks)
+def _take_best(keys: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    best = tl.min(tl.where(keys == tl.max(keys), ids, 2**15))
+    return best, tl.where(ids == best, TAKEN, keys)
 
 
 @jit
@@ -136,9 +136,9 @@ def _in_top_groups(
     first = tl.max(own, 1)
     leader = tl.min(tl.where(own == first[:, None], ids[None, :], 2**15), 1)
     second = tl.max(tl.where(ids[None, :] == leader[:, None], -float("inf"), own), 1)
-    ranks, eligible = _ranks(first + second, groups < GROUPS), ids < 0
+    keys, eligible = _choice_keys(first + second, groups < GROUPS), ids < 0
     for _ in tl.static_range(TOP_GROUPS):
-        best, ranks = _take_best(ranks, groups)
+        best, keys = _take_best(keys, groups)
         eligible |= ids // SIZE == best
     return eligible
 
@@ -190,9 +190,9 @@ def _top_k(
             scores = logits
     if TOP_GROUPS < GROUPS:
         eligible = _in_top_groups(scores, ids, EXPERTS // GROUPS, GROUPS, TOP_GROUPS, GROUP_BLOCK)
-    ranks, chosen = _ranks(scores, eligible), tl.zeros((CHOICES,), tl.int32)
+    keys, chosen = _choice_keys(scores, eligible), tl.zeros((CHOICES,), tl.int32)
     for choice in tl.static_range(TOP_K):
-        best, ranks = _take_best(ranks, ids)
+        best, keys = _take_best(keys, ids)
         chosen = tl.where(choices == choice, best, chosen)
     chosen = tl.where(forced >= 0, forced, chosen)
 

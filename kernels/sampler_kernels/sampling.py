@@ -1,7 +1,7 @@
 """Draws a token for each row of logits, with its log-probability.
 
-A draw is two Gumbel races: one among chunks of the vocabulary, by their summed probability, and
-one inside the winning chunk. That is the exact distribution for a few hundred random numbers.
+The Gumbel-max trick is applied twice: among chunks of the vocabulary, by their summed probability,
+and then inside the winning chunk. That is exact, and needs no random number for every token.
 """
 
 import torch
@@ -55,7 +55,7 @@ def _kept_logits(
 
 
 @jit
-def _coldness(temperature: tl.tensor) -> tl.tensor:
+def _inverse_temperature(temperature: tl.tensor) -> tl.tensor:
     return 1 / tl.where(temperature == 0, 1.0, temperature)
 
 
@@ -79,7 +79,7 @@ def _summarize(
     x, kept = _kept_logits(logits, cutoffs, row, cols, VOCABULARY, WIDTH)
     peak = tl.maximum(tl.max(x), -3e38)
     tl.store(peaks + row * CHUNKS + chunk, peak)
-    mass = tl.sum(tl.exp((x - peak) * _coldness(tl.load(temperatures + row))))
+    mass = tl.sum(tl.exp((x - peak) * _inverse_temperature(tl.load(temperatures + row))))
     tl.store(masses + row * CHUNKS + chunk, mass)
     tl.store(sizes + row * CHUNKS + chunk, tl.sum(kept.to(tl.int32)))
 
@@ -122,20 +122,20 @@ def _draw(
     row, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS)
     await_inputs(OVERLAP)
     temperature, key = tl.load(temperatures + row), tl.load(keys + row)
-    greedy, coldness = temperature == 0, _coldness(temperature)
+    greedy, inv_temp = temperature == 0, _inverse_temperature(temperature)
     at, used = row * CHUNKS + chunks, chunks * CHUNK < VOCABULARY
     chunk_peaks = tl.load(peaks + at, used, -float("inf"))
     peak = tl.max(chunk_peaks)
-    weights = tl.load(masses + at, used, 0.0) * tl.exp((chunk_peaks - peak) * coldness)
+    weights = tl.load(masses + at, used, 0.0) * tl.exp((chunk_peaks - peak) * inv_temp)
 
     race = tl.log(weights) + _gumbel(key, VOCABULARY + chunks)
     cols = _winner(tl.where(greedy, chunk_peaks, race), chunks) * CHUNK + tl.arange(0, CHUNK)
     x, _ = _kept_logits(logits, cutoffs, row, cols, VOCABULARY, WIDTH)
-    token = _winner(tl.where(greedy, x, (x - peak) * coldness + _gumbel(key, cols)), cols)
+    token = _winner(tl.where(greedy, x, (x - peak) * inv_temp + _gumbel(key, cols)), cols)
     target = tl.load(targets + row)
     token = tl.where(target >= 0, target, tl.minimum(token, VOCABULARY - 1))
 
     logit = tl.load(logits + row * WIDTH + token)
     tl.store(tokens + row, token)
-    tl.store(logprobs + row, (logit - peak) * coldness - tl.log(tl.sum(weights)))
+    tl.store(logprobs + row, (logit - peak) * inv_temp - tl.log(tl.sum(weights)))
     tl.store(support_sizes + row, tl.sum(tl.load(sizes + at, used, 0)))

@@ -19,7 +19,7 @@ from sampler_kernels.formats.base import UNQUANTIZED, ExpertFormat
 
 TABLE_VERSION = 1
 ROW_BUCKETS = (1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192)
-"""Token counts up to each of these share a tile, and so do all beyond the last."""
+"""A token count is rounded up to one of these, or down to the last, to choose its tile."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,11 @@ class Tile:
     cols: int
     """Output features."""
     depth: int
+    """Of the inner (K) dimension, in one step of the loop."""
     warps: int
     stages: int
     swap: bool = False
-    """Swap-AB: the weights take the matrix unit's 64-row side, the few tokens the other."""
+    """Swap-AB: tensor cores need 64 rows on the left, so the weights go there, not the tokens."""
     tma: bool = False
 
     def shared_bytes(self, gemm: "Gemm") -> int:

@@ -4,17 +4,17 @@ Each pass tries 8 thresholds, and sums the weight (1 for top-k, the probability 
 tokens that reach each. The next pass searches between the last threshold that had enough and the
 first that had not. Ties with the smallest kept logit are all kept.
 
-The first passes spread their thresholds evenly over logits. Later ones spread them over keys,
-integers that sort as floats do, so the search always ends. One program makes all of a row's
-passes, which then find the row in its cache.
+The first passes spread their thresholds evenly over logits. Later ones spread them over integer
+sort keys, so the search always ends. One program makes all of a row's passes, so the row stays
+in its cache.
 """
 
 import triton.language as tl
 from torch import Tensor
 
-from sampler_kernels.keys import from_key, to_key
 from sampler_kernels.launch import await_inputs, jit, launch, next_power_of_2
 from sampler_kernels.operands import Draws
+from sampler_kernels.sort_keys import from_key, to_key
 
 EVEN_PASSES = tl.constexpr(5)
 
@@ -33,8 +33,8 @@ def find_cutoffs(logits: Tensor, draws: Draws) -> Tensor:
 
 
 @jit
-def _weight(x: tl.tensor, peak: tl.tensor, coldness: tl.tensor, BY_MASS: tl.constexpr) -> tl.tensor:
-    return tl.exp2((x - peak) * coldness) if BY_MASS else tl.full(x.shape, 1.0, tl.float32)
+def _weight(x: tl.tensor, peak: tl.tensor, inv_temp: tl.tensor, BY_MASS: tl.constexpr) -> tl.tensor:
+    return tl.exp2((x - peak) * inv_temp) if BY_MASS else tl.full(x.shape, 1.0, tl.float32)
 
 
 @jit
@@ -45,7 +45,7 @@ def _search(
     enough: tl.tensor,
     floor: tl.tensor,
     peak: tl.tensor,
-    coldness: tl.tensor,
+    inv_temp: tl.tensor,
     BY_MASS: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -66,8 +66,8 @@ def _search(
         thresholds, sums = from_key(keys)[:, None], tl.zeros((8, BLOCK), tl.float32)
         for start in tl.range(0, whole, BLOCK, loop_unroll_factor=4):
             x = tl.load(row + start + lanes)
-            sums = tl.where(x >= thresholds, sums + _weight(x, peak, coldness, BY_MASS), sums)
-        sums = tl.where(end >= thresholds, sums + _weight(end, peak, coldness, BY_MASS), sums)
+            sums = tl.where(x >= thresholds, sums + _weight(x, peak, inv_temp, BY_MASS), sums)
+        sums = tl.where(end >= thresholds, sums + _weight(end, peak, inv_temp, BY_MASS), sums)
         reached = tl.sum(sums, 1)
 
         if BY_MASS:
@@ -75,9 +75,9 @@ def _search(
         best = tl.max(tl.where((reached >= enough) & (reached > 0), tries, 0))
         low = tl.max(tl.where(tries <= best, keys, low))
         high = tl.min(tl.where(tries > best, keys, high))
-        # If not even the lightest possible token could be spared, this is the cutoff.
+        # Stop early if dropping even one token at this threshold would leave too little.
         spare = tl.sum(tl.where(tries == best, reached, 0.0)) - enough
-        high = tl.where(spare < _weight(from_key(low), peak, coldness, BY_MASS), low, high)
+        high = tl.where(spare < _weight(from_key(low), peak, inv_temp, BY_MASS), low, high)
         step += 1
     return from_key(low)
 
@@ -108,14 +108,14 @@ def _find_cutoffs(
             x = tl.load(row + cols, cols < WIDTH, 0.0)
             peaks = tl.where((cols < VOCABULARY) & (x > peaks), x, peaks)
             floors = tl.where((cols < VOCABULARY) & (x < floors), x, floors)
-        peak, coldness = tl.max(peaks), 1.4426950408889634 / temperature
+        peak, inv_temp = tl.max(peaks), 1.4426950408889634 / temperature
         floor = tl.maximum(tl.min(floors), peak - 40 * temperature)
         if top_k > 0:
             cutoff = _search(
-                row, blocks, cutoff, top_k, floor, peak, coldness, False, VOCABULARY, BLOCK
+                row, blocks, cutoff, top_k, floor, peak, inv_temp, False, VOCABULARY, BLOCK
             )
         if top_p < 1:
             cutoff = _search(
-                row, blocks, cutoff, top_p, floor, peak, coldness, True, VOCABULARY, BLOCK
+                row, blocks, cutoff, top_p, floor, peak, inv_temp, True, VOCABULARY, BLOCK
             )
     tl.store(cutoffs + index, cutoff)

@@ -16,11 +16,11 @@ class Gating(NamedTuple):
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
-    """Experts are chosen from this many groups: those whose two best score highest together."""
+    """Experts are chosen from this many groups, ranked by the sum of their two best scores."""
 
 
 class Rotation(NamedTuple):
-    """How queries and keys learn their position. RoPE turns as many pairs as its table has."""
+    """Position encoding of queries and keys. RoPE rotates as many pairs as its table has."""
 
     rotate: bool = True
     interleaved: bool = False

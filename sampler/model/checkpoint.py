@@ -83,9 +83,9 @@ def _copy_tensors(slices: dict[str, Any], weight_map: WeightMap, quiet: bool) ->
         tensor = slices[name][...]
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise WeightError(f"{name} is {tensor.dtype}, and quantized weights are not supported")
-        twin = weight_map.ties.get(name)
-        if twin in slices and not torch.equal(tensor, slices[twin][...]):
-            raise WeightError(f"{name} is tied to {twin}, but differs from it")
+        tied_to = weight_map.ties.get(name)
+        if tied_to in slices and not torch.equal(tensor, slices[tied_to][...]):
+            raise WeightError(f"{name} is tied to {tied_to}, but differs from it")
         weight_map.write(name, tensor)
 
 

@@ -102,7 +102,7 @@ class Decoder:
         elif layer.shared:
             routed = kernels.combine(mix)
         else:
-            return mix  # The next norm sums it.
+            return mix  # The next `add_norm` fuses the combine.
         if layer.shared is None:
             return routed
         shared = self._mlp(x, layer.shared)

@@ -1,7 +1,7 @@
 """Seeded random weights whose routing is as even as a trained model's.
 
-Small residual writes keep each token's own embedding in charge of its routing. Without that, all
-tokens drift to the same few experts and a benchmark reads far too few weights.
+Weights that write to the residual stream are small, so a token's embedding decides its routing.
+Otherwise all tokens drift to the same few experts, and a benchmark reads far too few weights.
 """
 
 from collections.abc import Sequence

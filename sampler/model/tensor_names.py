@@ -15,7 +15,10 @@ PARTS = ("gate_proj", "up_proj", "down_proj")
 
 
 class Run(NamedTuple):
-    """The elements of a weight that one name sets, counted as if it held every expert."""
+    """The range of a flattened weight that one of transformers' tensors fills.
+
+    Offsets count all of a layer's experts, even on a rank that holds only some.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -34,7 +37,7 @@ class Run(NamedTuple):
 
 
 def name_weights(spec: ModelSpec, weights: Weights) -> Iterator[Run]:
-    """A stack's own names come before its experts'."""
+    """Every accepted name. That of a stack of experts comes before the per-expert names."""
     yield from _whole(weights.embedding, EMBEDDING)
     for index, layer in enumerate(weights.layers):
         runs = [*_attention(spec, layer), *_feed_forward(spec, weights, index)]

@@ -1,8 +1,8 @@
 """Where each of transformers' tensors goes.
 
-Loading and weight updates both go through this map. Every name stands for one run of elements
-of one weight, so coverage is a matter of intervals. Where a rank holds only some experts, the
-runs are those of the whole stack, and `pieces` cuts them by the live placement.
+Loading and weight updates both go through this map. Each name fills one range of one weight (a
+`Run`), so checking that every weight is set once means comparing intervals. On a rank that holds
+only some experts, `pieces` keeps the parts of a run that the current placement puts there.
 """
 
 from collections.abc import Mapping, Sequence
@@ -93,7 +93,7 @@ class WeightMap:
             return []
         if name not in self._runs:
             raise WeightError(f"unknown tensor: {name}")
-        if self._shard:  # Experts move.
+        if self._shard:  # Not cached, since experts can move between ranks.
             return self._cut(self._runs[name])
         if name not in self._fixed_pieces:
             self._fixed_pieces[name] = self._cut(self._runs[name])

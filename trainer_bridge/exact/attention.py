@@ -38,13 +38,13 @@ def attend(
         extras = AttentionExtras(kind.window, kind.chunk, sinks)
         return kernels.attention.attention(queries, keys, values, layout.batch, scale, extras)
 
-    def twin(qkv: Tensor, q_gain: Tensor, k_gain: Tensor, sinks: Tensor) -> Tensor:
+    def reference(qkv: Tensor, q_gain: Tensor, k_gain: Tensor, sinks: Tensor) -> Tensor:
         heads = qkv.unflatten(1, (-1, dim))
         qk, v = heads.split_with_sizes([spec.heads + spec.kv_heads, spec.kv_heads], dim=1)
         q, k = _positioned(qk, spec.heads, layout, norms(q_gain, k_gain), kind.rotation)
         return causal_attention(q, k, v, sinks, sequences, kind.window, scale)
 
-    return recomputed(kernel, twin, qkv, *parameters)
+    return recomputed(kernel, reference, qkv, *parameters)
 
 
 def _positioned(
@@ -53,16 +53,16 @@ def _positioned(
     """The reference's queries and keys, in fewer launches for the default `Rotation`."""
     sizes, dim = [heads, qk.shape[1] - heads], qk.shape[2]
 
-    def turned(x: Tensor) -> Tensor:
-        cos, sin = layout.turns
+    def rotated(x: Tensor) -> Tensor:
+        cos, sin = layout.rope_factors
         return torch.addcmul(x * cos, x.roll(dim // 2, -1), sin)
 
     usual = rotation == Rotation() and layout.cos_sin.shape[1] == dim
     if usual and norms is None:
-        return turned(qk).split_with_sizes(sizes, dim=1)
+        return rotated(qk).split_with_sizes(sizes, dim=1)
     q, k = qk.split_with_sizes(sizes, dim=1)
     if usual and norms:
-        return turned(_norm(q, norms.query, norms.eps)), turned(_norm(k, norms.key, norms.eps))
+        return rotated(_norm(q, norms.query, norms.eps)), rotated(_norm(k, norms.key, norms.eps))
     return rope_ref.positioned(q, k, layout.batch.positions, layout.cos_sin, norms, rotation)
 
 

@@ -1,7 +1,7 @@
-"""Products and norms: values from the sampler's kernels, gradients from torch.
+"""Linear layers and norms: values from the sampler's kernels, gradients from torch.
 
-Weights may be float32 masters. They are narrowed to the activations' dtype where they are used,
-and autograd widens their gradients.
+Weights may be float32 masters. They are cast to the activations' dtype where they are used, and
+autograd casts their gradients back.
 """
 
 from collections.abc import Callable
@@ -19,17 +19,17 @@ from sampler_kernels.backends import Kernels
 
 
 def recomputed(
-    kernel: Callable[..., Tensor], twin: Callable[..., Tensor], *inputs: Tensor | None
+    kernel: Callable[..., Tensor], reference: Callable[..., Tensor], *inputs: Tensor | None
 ) -> Tensor:
-    """`kernel(*inputs)`, with the gradients of `twin(*inputs)`. Only the inputs are kept."""
-    result: Tensor = _Recomputed.apply(kernel, twin, *inputs)  # type: ignore[no-untyped-call]
+    """`kernel(*inputs)`, with the gradients of `reference(*inputs)`. Only the inputs are kept."""
+    result: Tensor = _Recomputed.apply(kernel, reference, *inputs)  # type: ignore[no-untyped-call]
     return result
 
 
-def substituted(value: Tensor, twin: Tensor) -> Tensor:
-    """`value`, with the gradients of `twin`, which is used up. The backward pass runs no Python."""
-    twin.data = value
-    return twin
+def substituted(value: Tensor, reference: Tensor) -> Tensor:
+    """`value`, with the gradients of `reference`, which it overwrites. Cheaper than a Function."""
+    reference.data = value
+    return reference
 
 
 def linear(
@@ -44,8 +44,8 @@ def linear(
 
 
 def gated_linear(kernels: Kernels, x: Tensor, gate_up: Tensor) -> Tensor:
-    kernel, twin = (partial(f, gated=True) for f in (kernels.linear, linear_ref.linear))
-    flat = recomputed(kernel, twin, x.flatten(0, -2), gate_up.to(x.dtype))
+    kernel, reference = (partial(f, gated=True) for f in (kernels.linear, linear_ref.linear))
+    flat = recomputed(kernel, reference, x.flatten(0, -2), gate_up.to(x.dtype))
     return flat.view(*x.shape[:-1], -1)
 
 
@@ -60,8 +60,8 @@ def norm(kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 class _Recomputed(Function):
     @staticmethod
-    def forward(ctx: Any, kernel: Callable[..., Tensor], twin: Any, *inputs: Tensor) -> Tensor:
-        ctx.twin = twin
+    def forward(ctx: Any, kernel: Callable[..., Tensor], reference: Any, *inputs: Tensor) -> Tensor:
+        ctx.reference = reference
         ctx.save_for_backward(*inputs)
         return kernel(*inputs)
 
@@ -74,7 +74,7 @@ class _Recomputed(Function):
             for x, needed in zip(ctx.saved_tensors, needs, strict=True)
         ]
         with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
-            output = ctx.twin(*inputs)
+            output = ctx.reference(*inputs)
         grads = iter(torch.autograd.grad(output, list(compress(inputs, needs)), grad))
         return None, None, *(next(grads) if needed else None for needed in needs)
 

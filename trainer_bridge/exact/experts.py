@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 from torch.nn import functional
 
-from sampler_kernels.experts_ref import gates_first, swiglu
+from sampler_kernels.experts_ref import gates_first
+from sampler_kernels.linear_ref import swiglu
 from sampler_kernels.operands import ExpertExtras, Routing
 from sampler_specs.spec import ModelSpec
 from trainer_bridge.exact.support import Setup
@@ -26,19 +27,18 @@ def experts(
 
 
 class _Experts(Function):
-    """Keeps no copy of a weight, and nothing that has a row per (token, expert) pair but the
-    pairs' order."""
+    """To save memory, the backward pass recomputes all activations of (token, expert) pairs."""
 
     @staticmethod
     def forward(
         ctx: Any, setup: Setup, x: Tensor, chosen: Tensor, gates: Tensor, *parameters: Any
     ) -> Tensor:
         spec = setup.spec
-        # The lists are made here, not taken from the router, since replay may change its choice.
+        # Group the pairs by expert again: replay may have changed the router's choice.
         ids, order = chosen.flatten().short().sort()
         every = torch.arange(spec.num_experts + 1, dtype=ids.dtype, device=x.device)
         bounds = torch.searchsorted(ids, every, out_int32=True)
-        # Each expert's list is a window on the sorted pairs; the kernel reads only its count.
+        # Row e starts at expert e's sorted pairs. The kernel ignores what is past its count.
         padded = bounds.new_empty(len(order) + len(x))
         padded[: len(order)] = order
         pairs = padded.unfold(0, len(x), 1).index_select(0, bounds[:-1])
@@ -46,8 +46,8 @@ class _Experts(Function):
         ctx.setup = setup
         ctx.save_for_backward(x, chosen, gates, order, bounds[1:].clone(), *parameters)
 
-        narrow: list[Any] = [p if p is None else p.to(x.dtype) for p in parameters]
-        gate_up, down, gate_up_bias, down_bias = narrow
+        cast: list[Any] = [p if p is None else p.to(x.dtype) for p in parameters]
+        gate_up, down, gate_up_bias, down_bias = cast
         gate_up = gates_first(gate_up, spec.interleaved_experts)
         gate_up, gate_up_scales = setup.expert_format.pack(gate_up.contiguous())
         down, down_scales = setup.expert_format.pack(down.contiguous())
@@ -74,14 +74,14 @@ class _Experts(Function):
         on_input = spec.gates_scale_input
 
         def as_used(stack: Tensor) -> Tensor:
-            """Gradients pass straight through quantization, and are taken at its result."""
+            """Straight-through estimator: gradients are taken at the quantized weights."""
             return setup.expert_format.round(stack.to(x.dtype))
 
         def grouped(left: Tensor, right: Tensor) -> Tensor:
             return functional.grouped_mm(left, right, offs=ends)
 
         def stack_gradient(d_outputs: Tensor, inputs: Tensor) -> Tensor:
-            if spec.transposed_experts:  # In the parameter's own order, so that it is not copied.
+            if spec.transposed_experts:  # Match the parameter's strides, to avoid a copy.
                 return grouped(inputs.T, d_outputs).mT
             return grouped(d_outputs.T, inputs)
 
@@ -94,7 +94,7 @@ class _Experts(Function):
         inner, through_activation = _activate(spec, both)
         d_inner = grouped(grads, as_used(down))
         if not on_input:
-            # Weighting the narrow inner rows, not the outputs, saves computing the outputs again.
+            # Apply the gates to the activations, so that the down GEMM need not be run again.
             d_shares = (d_inner * inner).sum(dim=1, dtype=torch.float32)
             inner *= shares
             d_inner *= shares
@@ -124,7 +124,7 @@ class _Experts(Function):
 
 
 def _activate(spec: ModelSpec, both: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The inner rows, and the map from their gradient, which it may overwrite, to `both`'s."""
+    """The activation of `both` (gate and up), and its backward, which may overwrite its input."""
     if spec.activation or spec.interleaved_experts:
         with torch.enable_grad():
             ordered = gates_first(both.requires_grad_(), spec.interleaved_experts)

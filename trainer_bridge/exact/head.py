@@ -13,8 +13,8 @@ from trainer_bridge.batching import Batch
 FORWARD_LOGITS = 2**28
 """The forward pass takes whole rows, this many logits at a time."""
 BACKWARD_COLUMNS = 8192
-"""The backward pass knows each row's normalizer, so it can take a slice of the vocabulary, and
-writes that slice of the head's gradient once."""
+"""The backward pass takes this much of the vocabulary at a time, which it can do because each
+row's logsumexp is known. So every part of the head's gradient is written only once."""
 
 
 def score(
@@ -44,22 +44,22 @@ class _Score(Function):
         sizes: Tensor | None,
         entropy: bool,
     ) -> tuple[Tensor, Tensor]:
-        logprobs, entropies, chosen, edges = (torch.zeros_like(temperatures) for _ in range(4))
-        narrow, step = weight.to(x.dtype), max(1, FORWARD_LOGITS // len(weight) // 128) * 128
+        logprobs, entropies, chosen, cutoffs = (torch.zeros_like(temperatures) for _ in range(4))
+        head, step = weight.to(x.dtype), max(1, FORWARD_LOGITS // len(weight) // 128) * 128
         for part in (slice(start, start + step) for start in range(0, len(x), step)):
-            logits = kernels.linear(x[part], narrow, scale=scale, dtype=torch.float32)
-            targets, heat = tokens[part], temperatures[part]
+            logits = kernels.linear(x[part], head, scale=scale, dtype=torch.float32)
+            targets, temps = tokens[part], temperatures[part]
             chosen[part] = logits.gather(1, targets[:, None])[:, 0]
             if entropy:
-                entropies[part] = torch.special.entr((logits / heat[:, None]).softmax(1)).sum(1)
+                entropies[part] = torch.special.entr((logits / temps[:, None]).softmax(1)).sum(1)
             if sizes is not None:
-                edges[part] = _truncate(logits, targets, chosen[part], sizes[part])
+                cutoffs[part] = _truncate(logits, targets, chosen[part], sizes[part])
             off = torch.zeros_like(targets, dtype=torch.int32)
-            draws = Draws(off.long(), heat, torch.ones_like(heat), off, targets.int())
+            draws = Draws(off.long(), temps, torch.ones_like(temps), off, targets.int())
             logprobs[part] = kernels.sample(logits, draws, False).logprobs
             del logits
         ctx.scale, ctx.truncated = scale, sizes is not None
-        ctx.save_for_backward(x, weight, tokens, temperatures, logprobs, chosen, edges)
+        ctx.save_for_backward(x, weight, tokens, temperatures, logprobs, chosen, cutoffs)
         ctx.mark_non_differentiable(entropies)
         return logprobs, entropies
 
@@ -67,24 +67,24 @@ class _Score(Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, *columns = ctx.saved_tensors
-        tokens, temperatures, logprobs, chosen, edges = (column[:, None] for column in columns)
+        tokens, temperatures, logprobs, chosen, cutoffs = (column[:, None] for column in columns)
         slope, offset = ctx.scale / temperatures, logprobs - chosen / temperatures
-        # d logprob / d logit = slope * (one-hot - p). The row factors go on the narrow operands.
+        # d logprob / d logit = slope * (one-hot - p). Row factors go on x, which is smaller.
         factor, at_token = -grad[:, None] * slope, logprobs.expm1().to(x.dtype)
         scaled_x = (x * factor).to(x.dtype)
         d_x = torch.zeros_like(x, dtype=torch.float32)
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for start in range(0, len(weight), BACKWARD_COLUMNS):
             part = weight[start : start + BACKWARD_COLUMNS].to(x.dtype)
-            logits = _wide_product(x, part.T)
+            logits = _float32_matmul(x, part.T)
             if ctx.truncated:
-                logits.masked_fill_(logits < edges / ctx.scale, -torch.inf)
+                logits.masked_fill_(logits < cutoffs / ctx.scale, -torch.inf)
             torch.addcmul(offset, logits, slope, out=logits)
             p = logits.exp_().to(x.dtype)
             del logits
             index = (tokens - start).clamp(0, len(part) - 1)
             p.scatter_(1, index, at_token.where(index == tokens - start, p.gather(1, index)))
-            d_x += _wide_product(p, part)
+            d_x += _float32_matmul(p, part)
             if d_weight is not None:
                 d_weight[start : start + len(part)] = p.T @ scaled_x
         return (d_x * factor).to(x.dtype), d_weight, *[None] * 6
@@ -93,12 +93,12 @@ class _Score(Function):
 def _truncate(logits: Tensor, tokens: Tensor, chosen: Tensor, sizes: Tensor) -> Tensor:
     """Keeps each row's `sizes` likeliest tokens, in place; the drawn token is always among them.
 
-    Returns a logit halfway to the first that was dropped, which still parts the two when they are
-    recomputed with other roundings.
+    Returns a cutoff halfway between the last logit kept and the first dropped, so that it still
+    separates them when the backward pass recomputes the logits with other roundings.
     """
     cut = (sizes > 0) & (sizes < logits.shape[1])
     last = sizes.where(cut, 1)[:, None]
-    # Rank 0 is above all tokens.
+    # Pad with a huge logit, so that index i holds the i-th likeliest token.
     ranked = torch.nn.functional.pad(logits.topk(int(last.max()) + 1).values, (1, 0), value=3e38)
     last = last - (chosen[:, None] < ranked.gather(1, last)).long()
     kept, dropped = (ranked.gather(1, last + i).where(cut[:, None], -torch.inf) for i in (0, 1))
@@ -106,7 +106,7 @@ def _truncate(logits: Tensor, tokens: Tensor, chosen: Tensor, sizes: Tensor) -> 
     return ((kept + dropped) / 2)[:, 0]
 
 
-def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+def _float32_matmul(left: Tensor, right: Tensor) -> Tensor:
     """A float32 result, not rounded to the operands' dtype on the way."""
     with torch.autocast(left.device.type, enabled=False):
         if left.is_cuda and left.dtype != torch.float32:

@@ -12,7 +12,7 @@ from trainer_bridge.exact.support import Setup, refusal
 
 
 class Layout:
-    """A run of padding is a sequence too, so every row has finite values and none is moved.
+    """Padding is treated as a sequence of its own, so it stays in place and gives finite values.
 
     Not a dataclass, since FSDP2 would look inside one and cast its tensors.
     """
@@ -44,11 +44,11 @@ class Layout:
             chunk: cut_at((positions % chunk if chunk else positions) == 0)
             for chunk in {kind.chunk for kind in spec.attentions}
         }
-        """By chunk size, or 0. To the backward pass a chunk is a sequence of its own."""
+        """By attention chunk size (0 for none). The backward pass treats chunks as sequences."""
 
     @cached_property
-    def turns(self) -> tuple[Tensor, Tensor]:
-        """Each row's factors, [T, 1, D], on a head and on that head with its halves swapped."""
+    def rope_factors(self) -> tuple[Tensor, Tensor]:
+        """(cos, sin) [T, 1, D], where RoPE is x * cos + (x with its halves swapped) * sin."""
         cos, sin = self.cos_sin[self.batch.positions, None].chunk(2, dim=-1)
         return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 

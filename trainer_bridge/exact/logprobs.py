@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer_bridge.batching import Batch
-from trainer_bridge.exact.modules import Head, Request
+from trainer_bridge.exact.modules import Head, LogprobRequest
 from trainer_bridge.exact.support import language_model, refusal
 
 
@@ -31,7 +31,7 @@ def exact_logprobs(
     for name, module in inner.named_modules():
         if "base_layer" in module._modules and "forward" not in vars(module):
             raise refusal(f"the adapter on {name}, which was added after make_exact")
-    head.request = request = Request(batch, entropy)
+    head.request = request = LogprobRequest(batch, entropy)
     try:
         output = model(
             input_ids=batch.input_ids,
@@ -42,8 +42,8 @@ def exact_logprobs(
         )
     finally:
         head.request = None
-    # Gradients must pass through the output, where DDP and FSDP2 wait for them. Values must not,
-    # since those may cast it.
+    # DDP and FSDP2 hook the model's output, so gradients must flow through it. They may also
+    # cast it, so the values come from the request instead.
     logprobs, entropies = request.results
     return ExactOutput(
         logprobs=logprobs + (output.logits - output.logits.detach()),

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from copy import copy
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -14,6 +15,7 @@ from sampler_specs.reading import family_of
 from trainer_bridge.exact import modules
 from trainer_bridge.exact.router import Router
 from trainer_bridge.exact.support import Setup, checked_spec, language_model, refusal
+from trainer_bridge.overrides import override
 
 _EXPERTS = "moe_sampler"
 
@@ -36,7 +38,7 @@ def make_exact(
     if isinstance(inner.lm_head.forward, modules.Head):
         raise RuntimeError("this model is already in exact mode")
     for module in model.modules():
-        if hasattr(module, "reshard"):  # FSDP2 then shows its full-precision parameters.
+        if hasattr(module, "reshard"):  # Makes FSDP2 expose its full-precision parameters.
             module.reshard()  # type: ignore[operator]
     spec = checked_spec(inner)
     weight = inner.lm_head.weight
@@ -63,15 +65,7 @@ def make_exact(
 
 
 def _install(model: Any, setup: Setup, undo: ExitStack) -> None:
-    """Only instances change: other models of the same class or config stay as they are."""
-
-    def replace(module: nn.Module, name: str, value: object) -> None:
-        if name in vars(module):
-            undo.callback(setattr, module, name, getattr(module, name))
-        else:
-            undo.callback(delattr, module, name)
-        setattr(module, name, value)
-
+    replace = partial(override, undo)
     ALL_EXPERTS_FUNCTIONS.register(_EXPERTS, modules.stacked_experts)
     family, experts_config = family_of(model.config.model_type), copy(model.config)
     experts_config._experts_implementation = _EXPERTS
@@ -84,5 +78,5 @@ def _install(model: Any, setup: Setup, undo: ExitStack) -> None:
             if isinstance(forward, Router) and "forward" in vars(module):
                 raise refusal(f"a replaced forward on {name}: enter replay_routes after make_exact")
             replace(module, "forward", forward)
-    replace(model.model, "forward", modules.Decoder(setup, model.model))
+    replace(model.model, "forward", modules.ModelForward(setup, model.model))
     replace(model.lm_head, "forward", modules.Head(setup, model.lm_head))

@@ -23,8 +23,8 @@ from trainer_bridge.exact.support import Setup, refusal
 from trainer_bridge.exact.weights import merged, whole
 
 
-class Decoder:
-    """Around the model's own forward: lays the batch out once, for every attention layer."""
+class ModelForward:
+    """Wraps the base model's forward, to build one `Layout` that all attention layers share."""
 
     def __init__(self, setup: Setup, module: Any) -> None:
         self.setup, self.module, self.forward = setup, module, module.forward
@@ -127,7 +127,7 @@ def dense_moe_block(setup: Setup, module: Any, hidden_states: Tensor) -> tuple[T
 
 
 @dataclass
-class Request:
+class LogprobRequest:
     batch: Batch
     entropy: bool
     results: list[Tensor] = field(default_factory=list)
@@ -138,7 +138,7 @@ class Head:
 
     def __init__(self, setup: Setup, module: Any) -> None:
         self.kernels, self.module, self.scale = setup.kernels, module, setup.spec.logit_scale
-        self.request: Request | None = None
+        self.request: LogprobRequest | None = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
@@ -149,7 +149,7 @@ class Head:
                 self.kernels, hidden, weight, self.scale, request.batch, request.entropy
             )
         request.results += logprobs.detach(), entropy
-        return logprobs / self.scale  # The model goes on to scale what it takes for logits.
+        return logprobs / self.scale  # The model takes these for logits, and scales them.
 
 
 def forward_for(setup: Setup, family: Family, module: Any) -> Callable[..., Any] | None:
@@ -157,7 +157,7 @@ def forward_for(setup: Setup, family: Family, module: Any) -> Callable[..., Any]
     name = type(module).__name__
     own = [(ending, _BY_ROLE[role]) for ending, role in family.roles.items()]
     forward = next((f for ending, f in (*own, *_BY_ENDING.items()) if name.endswith(ending)), None)
-    if isinstance(forward, type) and issubclass(forward, Router):  # It keeps state between calls.
+    if forward is Router or forward is DenseRouter:  # Objects, as they keep state between calls.
         return forward(setup, module)
     return forward and partial(forward, setup, module)
 

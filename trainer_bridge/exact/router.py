@@ -61,7 +61,7 @@ class DenseRouter(Router):
 
 
 def _float32(in_use: Tensor | None, master: Any) -> Tensor | None:
-    """FSDP2 narrows what it gathers, but the sampler routes with the float32 master."""
+    """FSDP2 gathers weights in 16 bits, but the sampler routes with the float32 master."""
     if in_use is None:
         return None
     if in_use.itemsize >= master.itemsize:

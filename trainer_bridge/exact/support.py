@@ -1,4 +1,4 @@
-"""Which models exact mode takes. Whatever would change a bit unseen is refused by name."""
+"""Which models exact mode takes. Anything that could silently change a bit is refused."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -78,7 +78,7 @@ def _check_adapter(name: str, layer: Any) -> None:
 
 
 def _check_trainable(spec: ModelSpec, config: Any) -> None:
-    """What the sampler takes, but the backward pass or training mode would not."""
+    """Refuses settings that the sampler runs, but the backward pass or training mode cannot."""
     settings: dict[str, tuple[Any, Any]] = {
         # torch's attention and grouped GEMMs need rows of whole 16-byte words.
         "head_dim": (spec.head_dim, range(8, 129, 8)),

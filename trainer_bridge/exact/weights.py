@@ -17,7 +17,7 @@ def whole(weight: Tensor) -> Tensor:
 
 
 def merged(linear: Any) -> Tensor:
-    """LoRA terms are added to the weight in float32, not to the product as PEFT does."""
+    """LoRA terms are added to the weight in float32, not to the layer's output as in PEFT."""
     weight = whole(linear.weight)
     if "base_layer" in linear._modules and not (linear.merged or linear.disable_adapters):
         for adapter in linear.active_adapters:

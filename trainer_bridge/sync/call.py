@@ -26,7 +26,7 @@ class UpdateCall:
             "/moe_sampler.v1.Weights/Update", None, pb.UpdateResponse.FromString
         )
         self._call = method(iter(self._outbox.get, None), timeout=timeout)
-        # gRPC locks a call while it writes, so a trainer that read for itself could not pack then.
+        # Read on another thread: reading blocks while gRPC writes, which would stall packing.
         self._reader = threading.Thread(target=self._read, name="weight-sync", daemon=True)
         self._reader.start()
 
@@ -37,7 +37,7 @@ class UpdateCall:
         self.sent_bytes += len(message)
 
     def wait(self, unanswered: int = 0) -> pb.UpdateResponse:
-        """Returns the latest response once no more than `unanswered` requests lack theirs."""
+        """Returns the latest response once at most `unanswered` requests are still in flight."""
         while self._unanswered > unanswered:
             if (response := self._inbox.get()) is None:
                 self._inbox.put(None)

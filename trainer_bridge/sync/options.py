@@ -9,7 +9,7 @@ from sampler_protos.transfer.chunks import MAX_VERSION
 from sampler_protos.transfer.leases import DEFAULT_LEASE_SECONDS
 
 Mode = Literal["wait", "in_flight", "abort"]
-Transport = Literal["auto", "ipc", "nccl", "grpc"]
+TransportName = Literal["auto", "ipc", "nccl", "grpc"]
 Staging = Literal["auto", "host", "kv_pool", "gpu", "in_place"]
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
@@ -19,7 +19,7 @@ class SyncOptions(TypedDict, total=False):
     """The keyword arguments of `sync_weights`; docs/weight-sync.md explains them."""
 
     mode: Mode
-    transport: Transport
+    transport: TransportName
     staging: Staging
     delta: bool
     version: int | None
@@ -48,7 +48,7 @@ class Settings:
     """`SyncOptions` with their defaults, checked."""
 
     mode: Mode = "wait"
-    transport: Transport = "auto"
+    transport: TransportName = "auto"
     staging: Staging = "auto"
     delta: bool = False
     version: int | None = None
@@ -57,7 +57,7 @@ class Settings:
     timeout: float | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in ("mode", Mode), ("transport", Transport), ("staging", Staging):
+        for name, choices in ("mode", Mode), ("transport", TransportName), ("staging", Staging):
             if (value := getattr(self, name)) not in get_args(choices):
                 raise invalid(f"{name} must be one of {get_args(choices)}, not {value!r}")
         for name, least in ("version", 0), ("bucket_bytes", 32):

@@ -12,11 +12,11 @@ from trainer_bridge.sync.sources import Entry
 
 
 @dataclass
-class Packed:
+class PackedChunk:
     data: Tensor
     """uint8: the filled part of a slot."""
     declared: list[pb.TensorInfo] = field(default_factory=list)
-    """The tensors that the chunk is the first to reach."""
+    """The tensors that begin in this chunk."""
     layout: list[tuple[str, int, int]] = field(default_factory=list)
     """(name, first element, elements) of each run in the chunk."""
 
@@ -28,9 +28,9 @@ def describe_tensor(entry: Entry, sampler: pb.DescribeResponse) -> pb.TensorInfo
 
 def pack(
     entries: Iterable[Entry], sampler: pb.DescribeResponse, next_slot: Callable[[], Tensor]
-) -> Iterator[Packed]:
+) -> Iterator[PackedChunk]:
     """Copies each tensor out before it asks for the next, so the source may reuse its memory."""
-    chunk, used = Packed(next_slot()), 0
+    chunk, used = PackedChunk(next_slot()), 0
     room = len(chunk.data)
     for entry in entries:
         info = describe_tensor(entry, sampler)
@@ -39,7 +39,7 @@ def pack(
         while done < flat.numel():
             if used == room:
                 yield chunk
-                chunk, used = Packed(next_slot()), 0
+                chunk, used = PackedChunk(next_slot()), 0
             count = min(flat.numel() - done, (room - used) // dtype.itemsize)
             end = used + count * dtype.itemsize
             with cpu_threads(1):

@@ -11,13 +11,13 @@ import torch.distributed as dist
 from sampler_protos.errors import SamplerError
 from trainer_bridge.sync.sources import Entry
 
-_meetings = 0
+_barriers_passed = 0
 
 
-def sync_together(entries: Iterator[Entry], send: Callable[[], int], patience: float) -> int:
+def sync_sharded(entries: Iterator[Entry], send: Callable[[], int], timeout: float) -> int:
     """Runs `send`, which consumes `entries`, on rank 0. All ranks return or raise as it does."""
-    # The store can wait with a deadline and carry on; a collective that times out cannot.
-    store = _meet(patience)
+    # Use the store, not a collective: a collective that times out breaks the process group.
+    store = _barrier(timeout)
     if dist.get_rank() != 0:
         _gather_the_rest(entries)
         code, outcome = json.loads(store.get("outcome"))
@@ -41,12 +41,12 @@ def _gather_the_rest(entries: Iterator[Entry]) -> None:
         entry.load()
 
 
-def _meet(patience: float) -> Any:
-    """Waits for every rank, and returns a store for this meeting alone."""
-    global _meetings
+def _barrier(timeout: float) -> Any:
+    """Waits for every rank, and returns a store that only this sync uses."""
+    global _barriers_passed
     c10d: Any = dist.distributed_c10d
-    store = c10d.PrefixStore(f"moe-sampler/sync/{_meetings}", c10d._get_default_store())
-    deadline, ranks = time.monotonic() + patience, dist.get_world_size()
+    store = c10d.PrefixStore(f"moe-sampler/sync/{_barriers_passed}", c10d._get_default_store())
+    deadline, ranks = time.monotonic() + timeout, dist.get_world_size()
     present = store.add("present", 1)
     while present < ranks:
         if time.monotonic() > deadline:
@@ -56,9 +56,9 @@ def _meet(patience: float) -> Any:
             raise SamplerError(
                 grpc.StatusCode.DEADLINE_EXCEEDED,
                 f"the weights are sharded, so every rank must call sync_weights, but only "
-                f"{present} of {ranks} did within {patience:g} s",
+                f"{present} of {ranks} did within {timeout:g} s",
             )
         time.sleep(0.001)
         present = store.add("present", 0)
-    _meetings += 1
+    _barriers_passed += 1
     return store

@@ -21,7 +21,7 @@ from trainer_bridge.sync import sources, transports
 from trainer_bridge.sync.call import UpdateCall
 from trainer_bridge.sync.options import Mode, Settings, SyncOptions, SyncReport
 from trainer_bridge.sync.packing import describe_tensor, pack
-from trainer_bridge.sync.ranks import sync_together
+from trainer_bridge.sync.ranks import sync_sharded
 
 
 class _CannotConnect(SamplerError):
@@ -43,7 +43,7 @@ class WeightSender:
         self.last_sync: SyncReport | None = None
         self._channel = channel
         self._stub = WeightsStub(channel)
-        self._kept = transports.Kept()
+        self._state = transports.State()
         self._failed_transports: set[str] = set()
         self._lock = threading.Lock()
 
@@ -61,7 +61,7 @@ class WeightSender:
                 return self.last_sync.version
 
             if contents.sharded:
-                return sync_together(contents.entries, send, min(settings.lease, settings.seconds))
+                return sync_sharded(contents.entries, send, min(settings.lease, settings.seconds))
             return send()
 
     def sleep(
@@ -75,15 +75,15 @@ class WeightSender:
     def wake(self, *, timeout: float | None = None) -> None:
         refuse_if_forked()
         seconds = Settings(timeout=timeout).seconds
-        torch.cuda.empty_cache()  # Or the memory that the trainer has freed is still its own.
+        torch.cuda.empty_cache()  # Give the trainer's cached memory back for the sampler.
         with sampler_errors():
             self._stub.Wake(pb.WakeRequest(), timeout=seconds)
 
     def close(self) -> None:
         # A sync on another thread ends with the channel, and then closes its own communicator.
         if self._lock.acquire(blocking=False):
-            self._kept.close_communicator()
-            self._kept = transports.Kept()
+            self._state.close_communicator()
+            self._state = transports.State()
             self._lock.release()
 
     def _send(self, contents: sources.Contents, settings: Settings, started: float) -> SyncReport:
@@ -112,16 +112,16 @@ class WeightSender:
             with _connecting():
                 size = transports.bucket_size(name, settings, contents.device, sampler)
                 kind = transports.TRANSPORTS[name]
-                transport = kind(size, contents.device, settings, self._kept, stack)
+                transport = kind(size, contents.device, settings, self._state, stack)
                 left = started + settings.seconds - time.monotonic()
                 call = stack.enter_context(closing(UpdateCall(self._channel, left)))
                 manifest = [describe_tensor(entry, sampler) for entry in contents.known]
                 call.send(pb.UpdateRequest(tensors=manifest, begin=self._begin(transport)))
                 # A source that can be read again is packed while the sampler gets ready.
-                again = bool(contents.known) and not contents.sharded
-                entries = contents.known if again else contents.entries
+                rereadable = bool(contents.known) and not contents.sharded
+                entries = contents.known if rereadable else contents.entries
                 chunks = pack(entries, sampler, lambda: transport.next_slot(call))
-                first = [next(chunks)] if again else []
+                first = [next(chunks)] if rereadable else []
                 begun = call.wait().begun
                 transport.connect(call, begun)
 
@@ -136,7 +136,7 @@ class WeightSender:
             committed = call.wait().committed
 
         if settings.delta:
-            self._kept.base_id = committed.weights_id
+            self._state.base_id = committed.weights_id
         return SyncReport(
             version=committed.version,
             transport=name,
@@ -152,7 +152,7 @@ class WeightSender:
         settings, begin = transport.settings, transport.begin
         begin.mode, begin.lease_seconds = _wire_mode(settings.mode), settings.lease
         begin.staging = pb.Staging.Value(f"STAGING_{settings.staging.upper()}")
-        begin.base_id = self._kept.base_id if settings.delta else b""
+        begin.base_id = self._state.base_id if settings.delta else b""
         return begin
 
 

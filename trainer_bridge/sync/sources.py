@@ -38,7 +38,7 @@ class Entry:
 class Contents:
     entries: Iterator[Entry]
     known: list[Entry]
-    """All entries, or none if they come from an iterator that may make each as it is asked for."""
+    """All entries; empty if the source is an iterator, which may create its tensors lazily."""
     device: torch.device
     sharded: bool
 
@@ -119,7 +119,7 @@ def _sketch(value: object) -> str:
 def _read_module(module: nn.Module) -> list[Entry]:
     # state_dict has the buffers too, and makes FSDP2 put its full-precision shards back.
     state = module.state_dict()
-    # A module is slow to say that it lacks an attribute, and most processes have no PEFT.
+    # `hasattr` is slow on modules, so skip the search unless PEFT has been imported.
     if "peft" not in sys.modules or not any(hasattr(m, "peft_config") for m in module.modules()):
         return list(_entries(state.items()))
 

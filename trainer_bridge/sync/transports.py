@@ -15,7 +15,7 @@ from sampler_protos.transfer.threads import cpu_threads
 from sampler_protos.v1 import weights_pb2 as pb
 from trainer_bridge.sync.call import UpdateCall
 from trainer_bridge.sync.options import Settings
-from trainer_bridge.sync.packing import Packed
+from trainer_bridge.sync.packing import PackedChunk
 
 # Two processes take turns on a GPU, which costs about a millisecond for each IPC chunk.
 _BUCKET_BYTES = {"grpc": 4 * 2**20, "nccl": 256 * 2**20, "ipc": 2 * 2**30}
@@ -24,8 +24,8 @@ _IPC_SLOTS = 3
 
 
 @dataclass
-class Kept:
-    """What outlives a sync."""
+class State:
+    """What a sender keeps from one sync to the next."""
 
     communicator: nccl.Communicator | None = None
     base_id: bytes = b""
@@ -39,12 +39,12 @@ class Kept:
 
 
 class Transport:
-    """Made before the call and released, by `stack`, after it."""
+    """Created before the Update call. `stack` frees its resources after the call."""
 
     def __init__(
-        self, size: int, device: torch.device, settings: Settings, kept: Kept, stack: ExitStack
+        self, size: int, device: torch.device, settings: Settings, state: State, stack: ExitStack
     ) -> None:
-        self.device, self.settings, self.kept = device, settings, kept
+        self.device, self.settings, self.state = device, settings, state
         self.begin = pb.Begin()
         self.bypassed_bytes = 0
         """Sent, but not over gRPC."""
@@ -60,7 +60,7 @@ class Transport:
         """Memory for the next chunk, once the sampler no longer needs what is in it."""
         return self.bucket
 
-    def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
+    def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: PackedChunk) -> None:
         raise NotImplementedError
 
     def flush(self, call: UpdateCall) -> None:
@@ -74,22 +74,22 @@ class Grpc(Transport):
         self._held: bytes | None = None
 
     def connect(self, call: UpdateCall, begun: pb.Begun) -> None:
-        # Each chunk moves to the new base as it is sent, so there is one copy in all.
-        self._old_base = self.kept.base if begun.has_base else {}
-        self.kept.base_id, self.kept.base = b"", {}
+        # Move each chunk from the old base to the new as it is sent, to hold only one copy.
+        self._old_base = self.state.base if begun.has_base else {}
+        self.state.base_id, self.state.base = b"", {}
 
     @cpu_threads(1)
-    def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
+    def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: PackedChunk) -> None:
         data = chunk.data
         if self.settings.delta:
             base = self._old_base.pop(tuple(chunk.layout), None)
             changes = None if base is None else chunks.find_changes(data, base.to(data.device))
             data = data.to("cpu", copy=True) if base is None else base.copy_(data)
-            self.kept.base[tuple(chunk.layout)] = data
+            self.state.base[tuple(chunk.layout)] = data
             if changes is not None:
                 request.chunk.sparse, data = True, changes
-        # gRPC copies a message while it holds the GIL. So one goes out just as the next is filled,
-        # which needs none.
+        # gRPC holds the GIL while it copies a message, and serializing does not need it. Send the
+        # previous message only now, so that the two overlap.
         self.flush(call)
         self._held = chunks.serialize(request, data, next(self._buffers))
 
@@ -101,7 +101,7 @@ class Grpc(Transport):
 
 
 class Ipc(Transport):
-    """One slot of a shared bucket is filled and one emptied, while word of a third is under way."""
+    """A shared bucket of three slots: one being filled, one being read, one awaiting its reply."""
 
     def allocate(self, size: int, stack: ExitStack) -> None:
         self._slot, self._offset = chunks.padded(size // _IPC_SLOTS), 0
@@ -113,8 +113,8 @@ class Ipc(Transport):
         self._offset = (self._offset + self._slot) % len(self.bucket)
         return self.bucket[self._offset : self._offset + self._slot]
 
-    def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
-        # The checksum in the request has waited for the stream, so the bytes are there.
+    def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: PackedChunk) -> None:
+        # Computing the request's checksum synchronized the CUDA stream, so the slot is filled.
         request.chunk.bucket_offset = self._offset
         call.send(request)
         self.bypassed_bytes += len(chunk.data)
@@ -124,22 +124,22 @@ class Nccl(Transport):
     def allocate(self, size: int, stack: ExitStack) -> None:
         super().allocate(size, stack)
         self.begin.nccl.size = size
-        if self.kept.communicator and self.kept.communicator.device == self.device:
-            self.begin.nccl.unique_id = self.kept.communicator.unique_id
+        if self.state.communicator and self.state.communicator.device == self.device:
+            self.begin.nccl.unique_id = self.state.communicator.unique_id
 
     def connect(self, call: UpdateCall, begun: pb.Begun) -> None:
         if begun.nccl_unique_id != self.begin.nccl.unique_id:
-            self.kept.close_communicator()
+            self.state.close_communicator()
             joining = nccl.Communicator(nccl.TRAINER, self.device, begun.nccl_unique_id)
-            self.kept.communicator = joining
+            self.state.communicator = joining
             joining.connect(self.settings.lease, call.check)
 
-    def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: Packed) -> None:
-        assert self.kept.communicator
+    def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: PackedChunk) -> None:
+        assert self.state.communicator
         call.wait()  # No broadcast starts if the sampler has refused the last chunk.
         call.send(request)
         try:
-            self.kept.communicator.broadcast(chunk.data, self.settings.lease, call.check)
+            self.state.communicator.broadcast(chunk.data, self.settings.lease, call.check)
         except SamplerError:
             call.wait()  # If the sampler hung up, its reason says more than NCCL's.
             raise

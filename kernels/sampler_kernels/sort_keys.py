@@ -1,4 +1,4 @@
-"""Keys: 32-bit integers that sort as the floats that they stand for."""
+"""Maps float32 to int32 sort keys, which have the same order as the floats, and back."""
 
 import triton.language as tl
 
