@@ -29,13 +29,13 @@ SAMPLES = 4
 
 def pace(replica: int) -> None:
     """A step of 32 tokens takes the time in $STEP_MS, of which a quarter grows with the tokens."""
-    from sampler.runtime.runner import Launched, Runner
     from sampler.scheduling.plan import StepPlan
+    from sampler.worker.runner import Launched, ModelRunner
 
     times = [float(text) / 1000 for text in os.environ["STEP_MS"].split(",")]
-    seconds, launch, due = times[replica], Runner.launch, 0.0
+    seconds, launch, due = times[replica], ModelRunner.launch, 0.0
 
-    def paced(runner: Runner, plan: StepPlan) -> Launched:
+    def paced(runner: ModelRunner, plan: StepPlan) -> Launched:
         nonlocal due
         started = time.monotonic()
         # A step that the host made late is made up for by the next few.
@@ -46,16 +46,17 @@ def pace(replica: int) -> None:
         time.sleep(max(due - now, (now - started) * (seconds / min(times) - 1)))
         return launched
 
-    Runner.launch = paced  # type: ignore[method-assign, assignment]
+    ModelRunner.launch = paced  # type: ignore[method-assign, assignment]
 
 
 def run_paced(arguments: list[str]) -> int:
     from sampler.cli.main import main as command_line
-    from sampler.fleet import processes, worker
+    from sampler.fleet import processes
+    from sampler.serving import replica
 
     if arguments[0] == "replica":
         pace(int(arguments[1]))
-        return worker.main()
+        return replica.main()
     processes.COMMAND = (*PACED, "replica")
     if "--replicas" not in arguments:
         pace(-1)

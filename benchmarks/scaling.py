@@ -41,20 +41,21 @@ CONFIG = {
 
 def run_hollow(arguments: list[str]) -> int:
     from sampler.cli.main import main as command_line
-    from sampler.fleet import processes, worker
+    from sampler.fleet import processes
+    from sampler.serving import replica
 
     processes.COMMAND = (*HOLLOW, "replica")
     if "--replicas" not in arguments or arguments[arguments.index("--replicas") + 1] == "1":
-        from sampler.runtime.runner import Runner
+        from sampler.worker.runner import ModelRunner
         from sampler_kernels import attention_plan, attention_ref
 
-        def draw(runner: Runner, _: object, shape: Any, __: object) -> None:
+        def draw(runner: ModelRunner, _: object, shape: Any, __: object) -> None:
             runner._device.drawn[0].random_(VOCAB_SIZE)
             runner._device.routes[: shape.rows] = 1
 
-        Runner._compute = draw  # type: ignore[method-assign, assignment]
+        ModelRunner._compute = draw  # type: ignore[method-assign, assignment]
         attention_ref.plan = lambda spans, *_: attention_plan.plan_work(spans, 8, 33)
-    return worker.main() if arguments[0] == "replica" else command_line(arguments)
+    return replica.main() if arguments[0] == "replica" else command_line(arguments)
 
 
 def measure(folder: str, more: int, longer: int, args: argparse.Namespace) -> tuple[float, ...]:

@@ -18,11 +18,10 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.shapes import shortened
-from sampler.engine import Engine
+from sampler.api import GroupRequest, Job
+from sampler.engine.core import Engine
 from sampler.options import EngineOptions
 from sampler.scheduling.plan import StepPlan
-from sampler.scheduling.requests import GroupRequest
-from sampler.scheduling.sequence import Job
 from sampler_kernels.formats import EXPERT_FORMATS
 
 NAMES = {
@@ -50,26 +49,25 @@ def random_engine(model: Path, layers: int | None, expert_dtype: str) -> Iterato
 
 def sample_plans(engine: Engine, name: str) -> tuple[StepPlan, StepPlan, float]:
     """A workload's first step, its step 128, and the host's microseconds for that one."""
-    scheduler, job, plans = engine.scheduler, Job(lambda completions: None), []
-    for index, group in enumerate(workloads.groups(name, engine.spec.vocab_size, 0)):
-        request = GroupRequest(
-            prompt=group.prompt, seed=index, n=group.samples, max_new_tokens=group.new_tokens
-        )
-        job.add(index, request, engine.runner.limits.length)
+    scheduler, plans = engine.scheduler, []
+    requests = [
+        GroupRequest(prompt=group.prompt, seed=i, n=group.samples, max_new_tokens=group.new_tokens)
+        for i, group in enumerate(workloads.groups(name, engine.spec.vocab_size, 0))
+    ]
+    job = Job(requests, lambda *_: None)
     scheduler.add(job)
     for _ in range(128):
         start = time.perf_counter()
         step = scheduler.schedule()
         assert step
-        plans.append(step.plan())
+        plans.append(step.plan)
         launched = engine.runner.launch(plans[-1])
         waited = time.perf_counter()
         result = launched.result()
         waited = time.perf_counter() - waited
-        scheduler.record(step, plans[-1], result, 0)
+        scheduler.record(step, result, 0)
         host = time.perf_counter() - start - waited
-    for sequence in list(job.unfinished.values()):
-        scheduler.drop(sequence)
+    scheduler.cancel(job)
     return plans[0], plans[-1], 1e6 * host
 
 
@@ -111,7 +109,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
     with random_engine(args.model, args.layers, args.expert_dtype) as engine:
-        engine.call(lambda: profile_workloads(engine)).result()
+        engine.call(lambda: profile_workloads(engine))
 
 
 if __name__ == "__main__":

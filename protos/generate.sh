@@ -10,4 +10,4 @@ environment=$(cd "${1:?usage: generate.sh ENVIRONMENT}" && pwd)
 cd "$(dirname "$0")"
 PATH="$environment/bin:$PATH" python -m grpc_tools.protoc --proto_path=. \
     --python_out=. --grpc_python_out=. --mypy_out=quiet:. --mypy_grpc_out=quiet:. \
-    sampler_protos/*.proto sampler_protos/v1/*.proto
+    sampler_protos/v1/*.proto

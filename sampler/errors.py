@@ -1,4 +1,7 @@
-"""The failures that the sampler explains to its user. Any other exception is a bug."""
+"""The failures that the sampler explains to its user. Any other exception is a bug.
+
+`sampler/serving/errors.py` maps them to status codes.
+"""
 
 
 class StartupError(Exception):
@@ -10,11 +13,35 @@ class InvalidRequestError(Exception):
 
 
 class NotServingError(Exception):
-    """The engine cannot take the request in its present state."""
+    """The sampler cannot take the request until its caller wakes it or sends weights."""
+
+
+class UnavailableError(NotServingError):
+    """The sampler is loading, stopping or restarting."""
+
+
+class OverloadedError(Exception):
+    """The queue of calls is full, or a client reads its results too slowly."""
+
+
+class AbortedError(Exception):
+    """The call was given up, and may be tried again."""
+
+
+class EngineError(Exception):
+    """The engine failed while it computed the call."""
 
 
 class WeightError(Exception):
     """Tensors from a checkpoint or a trainer do not fit the model."""
+
+
+class ChecksumError(Exception):
+    """A chunk of weights changed on its way."""
+
+
+class LeaseExpiredError(Exception):
+    """A trainer fell silent in the middle of a weight update."""
 
 
 class RankError(Exception):

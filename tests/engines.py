@@ -5,7 +5,8 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from sampler.engine import Engine
+from sampler.api import Job
+from sampler.engine.core import Engine
 from sampler.options import EngineOptions
 
 
@@ -18,7 +19,7 @@ def run(engine, *requests):
     """The completions of one call, in order."""
     inbox, done = SimpleQueue(), []
     engine.crashed.add_done_callback(lambda crash: inbox.put(crash.result()))
-    engine.submit(requests, inbox.put)
+    engine.submit(Job(requests, lambda _, completions: inbox.put(completions)))
     while len(done) < sum(getattr(request, "n", 1) for request in requests):
         if isinstance(delivery := inbox.get(timeout=300), BaseException):
             raise delivery

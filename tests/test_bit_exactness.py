@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.shapes import shortened
-from sampler.scheduling.requests import GroupRequest, Sampling, ScoreRequest
+from sampler.api import GroupRequest, Sampling, ScoreRequest
 from tests.engines import all_routes, random_tokens, run, start_engine
 from tests.tiny import FAMILIES, tiny_config
 
@@ -35,8 +35,8 @@ PROBES = [
 
 
 def empty_cache(engine):
-    engine.suspend().result()
-    engine.resume().result()
+    engine.suspend()
+    engine.resume()
 
 
 def assert_same_bits(actual, expected):
@@ -138,9 +138,9 @@ def test_padded_graphs_give_each_sample_its_own_result(engine, alone, size):
 
 
 def test_a_pool_full_of_nan_changes_nothing(engine, alone):
-    engine.suspend().result()
-    engine.call(lambda: engine.runner.kv_memory.fill_(255)).result()
-    engine.resume().result()
+    engine.suspend()
+    engine.call(lambda: engine.runner.kv_cache.memory.fill_(255))
+    engine.resume()
     assert_same_bits(run(engine, *PROBES), alone)
 
 

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from sampler_protos import codec
 from sampler_protos.channels import MAX_MESSAGE_BYTES
 from sampler_protos.errors import invalid
+from sampler_protos.partial import join_partial
 from sampler_protos.types import Rollout
 from sampler_protos.v1 import sampler_pb2 as pb
 from trainer_bridge import arguments
@@ -192,22 +191,4 @@ def _set_for_prompts(request: pb.GenerateRequest, name: str, value: Any, bits: i
 
 
 def _join(start: Rollout, rest: Rollout) -> Rollout:
-    routes, support_sizes = None, None
-    if start.routes is not None and rest.routes is not None:
-        routes = rest.routes
-        # Keep the routes that produced the earlier tokens, not those recomputed with new weights.
-        if start.token_ids:
-            routes[: len(start.routes)] = start.routes
-    if sizes := [part.support_sizes for part in (start, rest) if part.support_sizes is not None]:
-        support_sizes = np.concatenate(sizes)
-    return replace(
-        start,
-        token_ids=start.token_ids + rest.token_ids,
-        logprobs=np.concatenate([start.logprobs, rest.logprobs]),
-        versions=np.concatenate([start.versions, rest.versions]),
-        routes=routes,
-        support_sizes=support_sizes,
-        text=rest.text,
-        finish_reason=rest.finish_reason,
-        error=rest.error,
-    )
+    return replace(join_partial(start, rest), text=rest.text)

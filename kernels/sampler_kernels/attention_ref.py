@@ -33,9 +33,11 @@ def attention(
         alike = np.flatnonzero(spans.counts == count)
         size = max(1, GATHER_ELEMENTS // (int(lengths[alike].max()) * kv_heads * dim))
         for chosen in np.split(alike, range(size, len(alike), size)):
-            # Shorter spans repeat their last key, since slots never written may hold NaN.
-            keys = np.arange(lengths[chosen].max())
-            held = np.minimum(keys, lengths[chosen, None] - 1)[:, None]
+            # A key that no row sees is read from the nearest that one does, since its own slot
+            # may be freed or unwritten, and hold NaN.
+            keys, starts = np.arange(lengths[chosen].max()), spans.starts[chosen, None]
+            first = starts - window + 1 if window else starts // chunk * chunk if chunk else 0
+            held = keys.clip(first, lengths[chosen, None] - 1)[:, None]
             pages = spans.pages[spans.page_offsets[chosen, None, None] + held // PAGE]
             cells = (pages.astype(np.int64) * kv_heads + np.arange(kv_heads)[:, None]) * PAGE
             index = torch.from_numpy(cells + held % PAGE).to(device)

@@ -44,6 +44,12 @@ class AttentionBackend:
     exact: bool = False
     capturable: bool = False
     extras: bool = False
+    skips_unseen_pages: bool = False
+    """It never reads a page that is outside the window or chunk of every row of a span.
+
+    Such pages are then freed, and are -1 in `spans.pages`. Layers of different kinds get different
+    spans, so `plan` is called several times a step.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,8 +178,9 @@ def _triton_attention(device: torch.device, dtype: torch.dtype) -> AttentionBack
     from sampler_kernels.attention import attention, plan
 
     return AttentionBackend(
-        plan=plan, attention=attention, exact=True, capturable=True, extras=True
-    )
+        plan=plan, attention=attention, exact=True, capturable=True, extras=True,
+        skips_unseen_pages=True,
+    )  # fmt: skip
 
 
 def _torch_moe(device: torch.device, dtype: torch.dtype) -> MoeBackend:
@@ -181,7 +188,12 @@ def _torch_moe(device: torch.device, dtype: torch.dtype) -> MoeBackend:
 
 
 def _torch_attention(device: torch.device, dtype: torch.dtype) -> AttentionBackend:
-    return AttentionBackend(plan=attention_ref.plan, attention=attention_ref.attention, extras=True)
+    return AttentionBackend(
+        plan=attention_ref.plan,
+        attention=attention_ref.attention,
+        extras=True,
+        skips_unseen_pages=True,
+    )
 
 
 _MOE = {"triton": _triton_moe, "grouped-mm": _grouped_mm_moe, "torch": _torch_moe}

@@ -41,15 +41,23 @@ def max_new_tokens(request: pb.GenerateRequest, prompt: pb.Prompt) -> int:
     return request.max_new_tokens if request.HasField("max_new_tokens") else 256
 
 
+def sampling(request: pb.GenerateRequest, prompt: pb.Prompt) -> dict[str, Any]:
+    given = prompt.sampling if prompt.HasField("sampling") else request.sampling
+    return {
+        "temperature": given.temperature if given.HasField("temperature") else 1.0,
+        "top_p": given.top_p if given.HasField("top_p") else 1.0,
+        "top_k": given.top_k,
+    }
+
+
 def pack(array: NDArray[Any], dtype: str) -> bytes:
     return array.astype(dtype, copy=False).tobytes()
 
 
-def unpack_ids(data: bytes) -> list[int]:
+def view_ids(data: bytes) -> NDArray[np.int32]:
     if len(data) % 4:
         raise invalid(f"token ids are int32, but {len(data)} bytes is not a multiple of 4")
-    ids: list[int] = np.frombuffer(data, "<i4").tolist()
-    return ids
+    return np.frombuffer(data, "<i4")
 
 
 def pack_routes(routes: NDArray[np.uint8 | np.int16]) -> tuple[pb.RouteShape, bytes]:
@@ -146,32 +154,28 @@ class RolloutReader:
             prompt_ids, prompt_rows = self._prompts[index]
             rows = prompt_rows + rows
         else:
-            prompt_ids = unpack_ids(joined.data("prompt_ids"))
+            prompt_ids = view_ids(joined.data("prompt_ids")).tolist()
             shared = [piece[: len(prompt_ids) - 1] for piece in rows if self._unread[index]]
             self._prompts[index] = prompt_ids, [piece.astype(np.int16) for piece in shared]
         routes = self._widen(rows) if rows else None
         if not self._unread[index]:
             del self._prompts[index]
-        prompt = self._request.prompts[index]
-        sampling = prompt.sampling if prompt.HasField("sampling") else self._request.sampling
         truncated = joined.has("support_sizes")
         return Rollout(
             prompt_ids=prompt_ids.copy(),
-            token_ids=unpack_ids(joined.data("token_ids")),
+            token_ids=view_ids(joined.data("token_ids")).tolist(),
             logprobs=joined.array("logprobs", "<f4"),
             versions=joined.array("versions", "<i8"),
             routes=routes,
             text="".join(part.text for part in joined.parts) if joined.has("text") else None,
             finish_reason=FINISH_NAMES[head.finish_reason],
             support_sizes=joined.array("support_sizes", "<i4") if truncated else None,
-            temperature=sampling.temperature if sampling.HasField("temperature") else 1.0,
-            top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
-            top_k=sampling.top_k,
             seed=head.seed,
             prompt_index=index,
             sample_index=head.sample_index,
             cached_tokens=head.cached_tokens,
             error=head.error,
+            **sampling(self._request, self._request.prompts[index]),
         )
 
     def _widen(self, rows: list[NDArray[Any]]) -> NDArray[np.int16]:

@@ -2,19 +2,24 @@
 
 import argparse
 import math
+from asyncio import AbstractEventLoop
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+import grpc
+
+from sampler.api import EngineClient
+from sampler.engine.follower import follow
+from sampler.executor.launch import torchrun_rank
+from sampler.fleet.fleet import Fleet
 from sampler.fleet.launch import FleetOptions, launcher
+from sampler.frontend.limits import QueueLimits
 from sampler.imports import without_collections
 from sampler.options import EngineOptions
-from sampler.parallel.launch import torchrun_seat
 from sampler.serving.access import Access, read_token
-from sampler.serving.limits import QueueLimits
 from sampler.serving.server import ServerOptions, serve
-from sampler.serving.service import Backend
 from sampler_kernels.formats import EXPERT_FORMATS
 
 Options = TypeVar("Options", EngineOptions, FleetOptions, Access, QueueLimits, ServerOptions)
@@ -74,31 +79,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     engine, fleet = _options(EngineOptions, args), _options(FleetOptions, args)
     is_fleet = fleet.replicas > 1 or fleet.ray_address is not None
-    if not is_fleet and (seat := torchrun_seat(args.expert_parallel)) and seat.rank:
-        with without_collections():
-            from sampler.runtime.ranks.follower import follow
+    if not is_fleet and (rank := torchrun_rank(args.expert_parallel)) and rank.rank:
+        return follow(rank)
 
-        return follow(seat)
-
-    def load() -> Backend:
+    def load_engine(server: grpc.aio.Server, loop: AbstractEventLoop) -> EngineClient:
         # torch takes seconds to import, by which time the port is bound and answers "loading".
         with without_collections():
-            from sampler.serving.backend import EngineBackend
+            from sampler.engine.core import Engine
+            from sampler.serving.placement import PlacementService
 
-        return EngineBackend(engine, _options(QueueLimits, args))
+        loaded = Engine(engine)
+        loop.call_soon_threadsafe(PlacementService(loaded.placer).add_to, server)
+        return loaded
 
-    def load_fleet() -> Backend:
-        from sampler.fleet.backend import FleetBackend
+    def load_fleet(server: grpc.aio.Server, loop: AbstractEventLoop) -> EngineClient:
+        return Fleet(fleet, engine, launcher(fleet, engine, tls=args.tls_cert is not None), loop)
 
-        launch = launcher(fleet, engine, tls=args.tls_cert is not None)
-        return FleetBackend(fleet, launch, _options(QueueLimits, args))
-
-    access = _options(Access, args, token=read_token(args.token_file))
-    time_ranks = args.metrics_port is not None and args.expert_parallel > 1
-    options = _options(ServerOptions, args, access=access, time_ranks=time_ranks)
-    if is_fleet:
-        options = replace(options, backend_services=("moe_sampler.v1.Weights",))
-    return serve(args.model, load_fleet if is_fleet else load, options)
+    options = _options(
+        ServerOptions,
+        args,
+        access=_options(Access, args, token=read_token(args.token_file)),
+        limits=_options(QueueLimits, args),
+        time_ranks=args.metrics_port is not None and args.expert_parallel > 1,
+        more_services=() if is_fleet else ("moe_sampler.v1.Placement",),
+    )
+    return serve(args.model, load_fleet if is_fleet else load_engine, options)
 
 
 def _group(parser: argparse.ArgumentParser, title: str, options: type) -> Callable[..., None]:

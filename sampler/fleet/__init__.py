@@ -1,1 +1,1 @@
-"""Several replicas behind one address. Only `worker`, which runs in each replica, needs torch."""
+"""An EngineClient made of replicas."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from sampler.fleet.group import Group
 from sampler.fleet.replica import Replica
-from sampler.fleet.work import Group
 
 _MARGIN = 1.1
 """Differences below this may be noise, and do not repay a move."""
@@ -12,14 +12,14 @@ _MARGIN = 1.1
 def choose(group: Group, replicas: Sequence[Replica]) -> Replica | None:
     """Of those with room, the one that would be done soonest.
 
-    A replica holds twice as many rollouts as it has seats, so that no seat waits for the network.
+    A replica holds twice as many rollouts as it can run, so that it never waits for the network.
     The rest stay here until it is clear who needs them.
     """
     if group.destination in replicas:
         return group.destination
-    size = group.share * len(group.left)
+    size = group.sample_tokens * len(group.unfinished)
     return min(
-        (r for r in replicas if r.rollouts < 2 * r.facts.seats and r.tokens < r.allowance),
+        (r for r in replicas if r.rollouts < 2 * r.info.max_running and r.tokens < r.token_budget),
         key=lambda replica: (replica.tokens + size) / replica.speed,
         default=None,
     )
@@ -42,16 +42,19 @@ def to_move(giver: Replica, taker: Replica, newest_first: Iterable[Group]) -> It
         return
     empty = not taker.rollouts and _MARGIN * taker.speed > giver.speed
     faster = taker.speed > _MARGIN * giver.speed and taker.rollouts <= taker.peak / 2
-    moved, room = 0, taker.allowance - taker.tokens
+    moved, room = 0, taker.token_budget - taker.tokens
     for group in newest_first:
-        had, taken = giver.rollouts - moved, taker.rollouts + moved + group.away
-        fits = room > 0 and (taken <= taker.facts.seats or taken == group.away)
+        had, taken = giver.rollouts - moved, taker.rollouts + moved + len(group.away)
+        fits = room > 0 and (taken <= taker.info.max_running or taken == len(group.away))
         evens = _MARGIN * taken / taker.speed < had / giver.speed
         # Small steps all take about as long, so a batch's tail is best off on the fastest.
-        there, here = taker.history.pace.step_seconds(taken), giver.history.pace.step_seconds(had)
+        there, here = (
+            taker.history.step_times.step_seconds(taken),
+            giver.history.step_times.step_seconds(had),
+        )
         hastens = _MARGIN * there < here
         if not (fits and ((evens and (empty or moved < giver.backlog)) or (faster and hastens))):
             return
         yield group
-        moved += group.away
-        room -= group.share * group.away
+        moved += len(group.away)
+        room -= group.sample_tokens * len(group.away)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from sampler.errors import StartupError
-from sampler.fleet.processes import LocalProcess, Post, Process
+from sampler.executor.launch import torchrun_rank
+from sampler.fleet.processes import LocalProcess, Process, ReplicaConfig
 from sampler.options import EngineOptions
-from sampler.parallel.launch import torchrun_seat
 
 Launch = Callable[[int], Process]
 """Starts the replica with this index, without waiting for it."""
@@ -24,11 +24,11 @@ class FleetOptions:
 def launcher(options: FleetOptions, engine: EngineOptions, tls: bool) -> Launch:
     if options.replica_timeout < 1:
         raise StartupError(f"--replica-timeout must be 1 or more, not {options.replica_timeout:g}")
-    if torchrun_seat(engine.expert_parallel):
+    if torchrun_rank(engine.expert_parallel):
         raise StartupError("replicas start their own ranks, so run --replicas without torchrun")
     if options.ray_address is None:
-        posts = local_posts(options.replicas, engine, tls)
-        return lambda index: LocalProcess(posts[index])
+        configs = local_configs(options.replicas, engine, tls)
+        return lambda index: LocalProcess(configs[index])
     if ":" in engine.device:
         raise StartupError("Ray assigns the GPUs, so --device must be auto, cpu or cuda")
     try:
@@ -36,10 +36,10 @@ def launcher(options: FleetOptions, engine: EngineOptions, tls: bool) -> Launch:
     except ModuleNotFoundError as error:
         raise StartupError(f"--ray-address needs the extra moe-sampler[ray]: {error}") from None
     gpus = connect(options.ray_address, options.replicas, engine)
-    return lambda index: RayProcess(Post(index=index, engine=engine, tls=tls), gpus)
+    return lambda index: RayProcess(ReplicaConfig(index=index, engine=engine, tls=tls), gpus)
 
 
-def local_posts(count: int, engine: EngineOptions, tls: bool) -> list[Post]:
+def local_configs(count: int, engine: EngineOptions, tls: bool) -> list[ReplicaConfig]:
     ranks, devices = engine.expert_parallel, [engine.device] * count
     kind, _, listed = engine.device.partition(":")
     if kind == "cuda" and listed:
@@ -53,7 +53,7 @@ def local_posts(count: int, engine: EngineOptions, tls: bool) -> list[Post]:
         devices = ["cuda:" + ",".join(cards[i * ranks : (i + 1) * ranks]) for i in range(count)]
     threads = max((os.cpu_count() or 1) // (count * ranks), 1)
     return [
-        Post(
+        ReplicaConfig(
             index=index,
             engine=replace(engine, device=device),
             tls=tls,

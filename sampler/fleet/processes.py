@@ -21,11 +21,11 @@ from sampler.errors import StartupError
 from sampler.options import EngineOptions
 from sampler_protos.channels import TOKEN_VARIABLE, Endpoint
 
-COMMAND: tuple[str, ...] = (sys.executable, "-m", "sampler.fleet.worker")
+COMMAND: tuple[str, ...] = (sys.executable, "-m", "sampler.serving.replica")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Post:
+class ReplicaConfig:
     """What one replica is started with."""
 
     index: int
@@ -48,14 +48,14 @@ class Process(Protocol):
 class LocalProcess:
     """Each has a token and a TLS key of its own, so the operator's never leave the front end."""
 
-    def __init__(self, post: Post, host: str = "127.0.0.1") -> None:
-        self._index, self._token = post.index, secrets.token_hex(32)
+    def __init__(self, config: ReplicaConfig, host: str = "127.0.0.1") -> None:
+        self._index, self._token = config.index, secrets.token_hex(32)
         self._folder = Path(tempfile.mkdtemp(prefix="moe-sampler-"))
-        self._certificate = _write_certificate(self._folder, host) if post.tls else None
-        threads = {"OMP_NUM_THREADS": str(post.threads)} if post.threads else {}
+        self._certificate = _write_certificate(self._folder, host) if config.tls else None
+        threads = {"OMP_NUM_THREADS": str(config.threads)} if config.threads else {}
         inherited = {name: text for name, text in os.environ.items() if name != TOKEN_VARIABLE}
         self._child = subprocess.Popen(
-            [*COMMAND, str(post.index)],
+            [*COMMAND, str(config.index)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=threads | inherited,
@@ -64,7 +64,7 @@ class LocalProcess:
             process_group=0,  # Ctrl-C is for the front end, which needs replicas while it drains.
         )
         # Over a pipe, since other users can read a command line.
-        settings = {**asdict(post), "host": host, "token": self._token, "folder": self._folder}
+        settings = {**asdict(config), "host": host, "token": self._token, "folder": self._folder}
         print(json.dumps(settings, default=str), file=self._child.stdin, flush=True)
 
     def wait_until_ready(self) -> Endpoint:

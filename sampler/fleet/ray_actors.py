@@ -6,7 +6,7 @@ from typing import Any
 import ray
 
 from sampler.errors import StartupError
-from sampler.fleet.processes import LocalProcess, Post
+from sampler.fleet.processes import LocalProcess, ReplicaConfig
 from sampler.options import EngineOptions
 from sampler_protos.channels import Endpoint
 
@@ -31,28 +31,28 @@ def connect(address: str, replicas: int, engine: EngineOptions) -> int:
     return each if on_gpus else 0
 
 
-class _Keeper:
+class _ReplicaActor:
     """The actor. Its child ends when it does, and Ray ends it when the front end is gone."""
 
-    def start(self, post: Post) -> Endpoint:
-        self._process = LocalProcess(post, ray.util.get_node_ip_address())
+    def start(self, config: ReplicaConfig) -> Endpoint:
+        self._process = LocalProcess(config, ray.util.get_node_ip_address())
         return self._process.wait_until_ready()
 
 
 class RayProcess:
-    def __init__(self, post: Post, gpus: int) -> None:
-        self._post = post
-        actor = ray.remote(num_cpus=1, num_gpus=gpus, scheduling_strategy="SPREAD")(_Keeper)
-        self._keeper: Any = actor.remote()
+    def __init__(self, config: ReplicaConfig, gpus: int) -> None:
+        self._config = config
+        actor = ray.remote(num_cpus=1, num_gpus=gpus, scheduling_strategy="SPREAD")(_ReplicaActor)
+        self._actor: Any = actor.remote()
 
     def wait_until_ready(self) -> Endpoint:
         try:
-            endpoint: Endpoint = ray.get(self._keeper.start.remote(self._post))
+            endpoint: Endpoint = ray.get(self._actor.start.remote(self._config))
         except ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), StartupError):
                 raise cause from None
-            raise StartupError(f"replica {self._post.index}: {error}") from None
+            raise StartupError(f"replica {self._config.index}: {error}") from None
         return endpoint
 
     def kill(self) -> None:
-        ray.kill(self._keeper)
+        ray.kill(self._actor)

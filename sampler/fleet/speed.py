@@ -14,7 +14,7 @@ _PRIOR_STEPS = 5.0
 """A replica counts as average until it has been compared on about this many steps."""
 
 
-class Pace:
+class StepTimes:
     """One replica's recent steps and the seconds that they took, by size."""
 
     def __init__(self) -> None:
@@ -40,16 +40,16 @@ class Pace:
         return seconds / steps if steps else math.nan
 
 
-def relative_speeds(paces: Sequence[Pace]) -> list[float]:
+def relative_speeds(replicas: Sequence[StepTimes]) -> list[float]:
     """1 is the fleet's geometric mean."""
-    sums, weights = [0.0] * len(paces), [_PRIOR_STEPS] * len(paces)
-    for size in {size for pace in paces for size in pace.steps}:
-        seen = {index: pace for index, pace in enumerate(paces) if size in pace.steps}
-        rates = {i: math.log(pace.steps[size] / pace.seconds[size]) for i, pace in seen.items()}
+    sums, weights = [0.0] * len(replicas), [_PRIOR_STEPS] * len(replicas)
+    for size in {size for times in replicas for size in times.steps}:
+        seen = {index: times for index, times in enumerate(replicas) if size in times.steps}
+        rates = {i: math.log(times.steps[size] / times.seconds[size]) for i, times in seen.items()}
         mean = sum(rates.values()) / len(rates)
-        steps = sum(pace.steps[size] for pace in seen.values())
-        for index, pace in seen.items():
-            weight = min(pace.steps[size], steps - pace.steps[size])
+        steps = sum(times.steps[size] for times in seen.values())
+        for index, times in seen.items():
+            weight = min(times.steps[size], steps - times.steps[size])
             sums[index] += weight * (rates[index] - mean)
             weights[index] += weight
     return [math.exp(total / weight) for total, weight in zip(sums, weights, strict=True)]

@@ -1,210 +1,180 @@
-"""The Weights service of a fleet. It relays an update, and has all replicas commit together."""
+"""The `WeightStore` of a fleet: each call goes to all replicas, and they commit together."""
 
 import asyncio
 import logging
-import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import grpc
-
-from sampler.fleet.members import Fleet, uninterrupted
-from sampler.fleet.updates import Transaction
-from sampler.serving.service import Context, explain, parse
-from sampler_protos.errors import SamplerError, invalid, shorten
-from sampler_protos.transfer.leases import DEFAULT_LEASE_SECONDS, lease_expired, read_lease
-from sampler_protos.v1 import weights_pb2 as pb
-
-_NAME: str = pb.DESCRIPTOR.services_by_name["Weights"].full_name
-
-_PAUSING = (pb.STAGING_KV_POOL, pb.STAGING_IN_PLACE)
+from sampler.api import Chunk, IpcBucket, NcclBucket, Staging, TensorInfo
+from sampler.errors import AbortedError, UnavailableError
+from sampler.fleet.replica import Replica
+from sampler.weight_sync.host_memory import hosts_have_room
 
 log = logging.getLogger(__name__)
 
 
-class WeightsService:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+def ask_each(replicas: Iterable[Replica], method: str, *args: object) -> dict[Replica, Any]:
+    """Calls all at once from outside the event loop, and returns their answers or their errors.
 
-    def add_to(self, server: grpc.aio.Server) -> None:
-        unary = grpc.unary_unary_rpc_method_handler
-        handlers: dict[str, Any] = {
-            "Describe": unary(_explained(self._describe)),
-            "Update": grpc.stream_stream_rpc_method_handler(_explained(self._update)),
-            "Sleep": unary(_explained(self._sleep)),
-            "Wake": unary(_explained(self._wake)),
-        }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_NAME, handlers)])
-
-    async def _describe(self, _: bytes, context: Context) -> bytes:
-        return self._fleet.replicas[0].facts.weights.SerializeToString()
-
-    async def _update(self, messages: AsyncIterator[bytes], context: Context) -> None:
-        async def reply(**step: Any) -> None:
-            await context.write(pb.UpdateResponse(**step).SerializeToString())
-
-        fleet, messages = self._fleet, aiter(messages)
-        first, _ = await _next(messages, DEFAULT_LEASE_SECONDS)
-        lease = _check(first)
-        async with fleet.turn():
-            update = _Update(fleet, first)
-            try:
-                # The trainer's lease also covers a reply that it does not read.
-                await _within(lease, reply(begun=await update.begin()))
-                while True:
-                    request, message = await _next(messages, lease)
-                    if request.HasField("commit"):
-                        break
-                    await update.transaction.relay(message)
-                    await _within(lease, reply())
-                committed = await update.commit(request)
-            finally:
-                await update.transaction.close()
-        await reply(committed=committed)
-
-    async def _sleep(self, data: bytes, context: Context) -> bytes:
-        fleet, request = self._fleet, parse(pb.SleepRequest, data)
-        if request.mode not in (pb.ROLLOUT_MODE_WAIT, pb.ROLLOUT_MODE_ABORT):
-            raise invalid("rollouts cannot go on during sleep; use mode 'wait' or 'abort'")
-        on_gpus = fleet.replicas[0].facts.weights.gpu_uuid
-        if on_gpus and not request.deep and not fleet.hosts_have_room:
-            raise SamplerError(
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
-                "the host has no room for every replica's weights; sleep(deep=True) discards them",
-            )
-        async with fleet.turn():
-            fleet.falling_asleep = True
-            try:
-                await fleet.drain(abort=request.mode == pb.ROLLOUT_MODE_ABORT)
-            finally:
-                fleet.falling_asleep = False
-            fleet.asleep = True
-            if request.deep:
-                fleet.pristine, fleet.weights_id = False, b""
-                for replica in fleet.replicas:
-                    replica.current = False
-            await uninterrupted(fleet.command(fleet.replicas, "Sleep", request))
-        return pb.SleepResponse().SerializeToString()
-
-    async def _wake(self, _: bytes, context: Context) -> bytes:
-        fleet = self._fleet
-
-        async def wake() -> None:
-            try:
-                await fleet.command(fleet.replicas, "Wake", pb.WakeRequest())
-            except SamplerError:  # All or none, so that the trainer knows whose the memory is.
-                await fleet.command(fleet.replicas, "Sleep", pb.SleepRequest())
-                raise
-            fleet.asleep = False
-
-        async with fleet.turn():
-            if fleet.asleep:
-                await uninterrupted(wake())
-        return pb.WakeResponse().SerializeToString()
+    Replicas that are lost are left out.
+    """
+    calls = {
+        replica: asyncio.run_coroutine_threadsafe(
+            replica.call(method, *args), replica.lost.get_loop()
+        )
+        for replica in replicas
+        if replica.alive
+    }
+    answers = {replica: call.exception() or call.result() for replica, call in calls.items()}
+    return {r: answer for r, answer in answers.items() if not isinstance(answer, UnavailableError)}
 
 
-class _Update:
-    """Replicas always update in flight, since only the front end knows when a call is over."""
+def call_each(replicas: Iterable[Replica], method: str, *args: object) -> dict[Replica, Any]:
+    """As `ask_each`, but raises the first error once all have answered."""
+    answers = ask_each(replicas, method, *args)
+    for answer in answers.values():
+        if isinstance(answer, BaseException):
+            raise answer
+    return answers
 
-    def __init__(self, fleet: Fleet, first: pb.UpdateRequest) -> None:
-        self.transaction = Transaction(fleet.living())
-        self._fleet, self._first, self._started = fleet, first, time.monotonic()
-        self._mode, first.begin.mode = first.begin.mode, pb.ROLLOUT_MODE_IN_FLIGHT
-        self._delta = bool(fleet.weights_id) and first.begin.base_id == fleet.weights_id
-        fleet.updating = True
 
-    async def begin(self) -> pb.Begun:
-        dispatcher = self._fleet.dispatcher
-        begun = await self._open()
-        if begun.staging not in _PAUSING:
-            dispatcher.frozen = False
-        elif dispatcher.busy and self._mode != pb.ROLLOUT_MODE_IN_FLIGHT:
-            # Only now is it known that this staging stops the rollouts that should end first.
-            await self.transaction.close()
-            await self._pause()
-            begun = await self._open()
-        return begun
+def drop(replica: Replica, cause: str) -> None:
+    """Has a replica restarted, from outside the event loop."""
+    replica.current = False
+    replica.lost.get_loop().call_soon_threadsafe(replica.lose, cause)
 
-    async def commit(self, request: pb.UpdateRequest) -> pb.Committed:
-        await self.transaction.verify(request.tensors)
-        if not self._fleet.dispatcher.frozen:
-            await self._pause()
-        given = request.commit.HasField("version")
-        version = request.commit.version if given else self._fleet.version + 1
-        return await uninterrupted(self._switch(version))
 
-    async def _open(self) -> pb.Begun:
-        self._fleet.dispatcher.frozen = True
-        if self._first.begin.staging == pb.STAGING_AUTO and not self._fleet.hosts_have_room:
-            for staging in pb.STAGING_KV_POOL, pb.STAGING_GPU, pb.STAGING_IN_PLACE:
-                self._first.begin.staging = staging
-                try:
-                    answers = await self.transaction.begin(self._first, self._delta)
-                    break
-                except SamplerError as error:
-                    full = error.code == grpc.StatusCode.RESOURCE_EXHAUSTED
-                    if not full or staging == pb.STAGING_IN_PLACE:
-                        raise
-        else:
-            answers = await self.transaction.begin(self._first, self._delta)
-        stagings = [answer.staging for answer in answers]
-        return pb.Begun(
-            staging=max(stagings, key=lambda staging: (staging in _PAUSING, staging)),
-            has_base=all(answer.has_base for answer in answers),
+class FleetWeights:
+    """A replica that is lost drops out of an update. One that refuses anything fails it for all."""
+
+    def __init__(self, replicas: list[Replica]) -> None:
+        self.version, self.asleep = 0, False
+        self.pristine = True
+        """The weights are the checkpoint's, so a replica that has just started has them."""
+        self._replicas = replicas
+        self._updating: list[Replica] = []
+
+    @property
+    def missing(self) -> str | None:
+        if self.pristine or any(replica.ready for replica in self._replicas):
+            return None
+        return (
+            "no replica has the weights, after a deep sleep, a failed update in place or the "
+            "loss of every replica; call sync_weights()"
         )
 
-    async def _pause(self) -> None:
-        dispatcher = self._fleet.dispatcher
-        if self._mode != pb.ROLLOUT_MODE_IN_FLIGHT:
-            dispatcher.frozen = False
-            await self._fleet.drain(abort=self._mode == pb.ROLLOUT_MODE_ABORT)
-        # Otherwise a rollout could move from a replica that has switched to one that has not.
-        dispatcher.frozen = True
+    def begin(self, bucket: IpcBucket | NcclBucket | None = None, lease: float = 0.0) -> bool:
+        if bucket:
+            raise AbortedError("a fleet takes weights only over 'grpc'")
+        self._updating = self._replicas[:]
+        return all(has_base and r.current for r, has_base in self._each("begin").items())
 
-    async def _switch(self, version: int) -> pb.Committed:
-        fleet, committed = self._fleet, await self.transaction.commit(version)
-        fleet.version, fleet.weights_id, fleet.pristine = version, os.urandom(16), False
-        fleet.last_sync_seconds = time.monotonic() - self._started
-        log.info("Weight version %d committed on %d replicas", version, len(committed))
-        paused = max(each.paused_seconds for each in committed.values())
-        return pb.Committed(version=version, weights_id=fleet.weights_id, paused_seconds=paused)
+    def declare(self, tensors: Sequence[TensorInfo], complete: bool = False) -> None:
+        self._each("declare", tensors, complete)
 
+    def stage(self, staging: Staging) -> None:
+        if staging == "host" and not self._hosts_have_room():
+            raise MemoryError("staging 'host' has no room for every replica's weights")
+        self._each("stage", staging)
 
-def _check(first: pb.UpdateRequest) -> float:
-    """Checks what the replicas will not see as it was sent, and returns the lease."""
-    begin, lease = first.begin, read_lease(first)
-    if begin.mode not in pb.RolloutMode.values():
-        raise invalid(f"unknown rollout mode {begin.mode}")
-    if begin.WhichOneof("transport"):
-        raise SamplerError(grpc.StatusCode.ABORTED, "a fleet takes weights only over 'grpc'")
-    return lease
+    def connect(self, reply: Callable[[bytes], None], check_cancelled: Callable[[], None]) -> None:
+        reply(b"")
 
+    def write(self, chunk: Chunk) -> None:
+        self._each("write", chunk)
 
-async def _next(messages: AsyncIterator[bytes], lease: float) -> tuple[pb.UpdateRequest, bytes]:
-    message = await _within(lease, anext(messages, None))
-    if message is None:
-        raise invalid("the update ended without a commit")
-    return parse(pb.UpdateRequest, message), message
+    def verify(self) -> None:
+        self._each("verify")
 
+    def commit(self, version: int) -> None:
+        """All have verified the update, so one that fails now is broken."""
+        answers = ask_each(self._updating, "weights.commit", version)
+        if None not in answers.values():
+            raise next(iter(answers.values()), UnavailableError("every replica is restarting"))
+        for replica, error in answers.items():
+            if error:
+                drop(replica, f"it could not commit: {error}")
+            else:
+                replica.current = True
+        self.version, self.pristine = version, False
 
-async def _within(lease: float, step: Awaitable[Any]) -> Any:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(lease):
-            return await step
-    raise lease_expired(lease)
-
-
-def _explained(method: Callable[[Any, Context], Awaitable[Any]]) -> Any:
-    async def handle(request: Any, context: Context) -> Any:
+    def end(self) -> None:
+        replicas, self._updating = self._updating, []
         try:
-            return await method(request, context)
-        except grpc.aio.InternalError:  # The caller has gone.
-            return None
-        except Exception as error:
-            code, message = explain(error)
-        log.warning("A call to the Weights service failed: %s", shorten(message))
-        await context.abort(code, shorten(message))
+            call_each(replicas, "weights.end")
+        finally:
+            self._note_missing(replicas)
 
-    return handle
+    def export(self, offset: int) -> tuple[list[TensorInfo], Chunk] | None:
+        source = [replica for replica in self._replicas if replica.ready][:1]
+        for piece in call_each(source, "weights.export", offset).values():
+            return tuple(piece) if piece else None
+        raise UnavailableError("the replica that had the weights is lost")
+
+    def sleep(self, deep: bool) -> None:
+        if self._replicas[0].info.weights.gpu_uuid and not deep and not self._hosts_have_room():
+            raise MemoryError(
+                "the host has no room for every replica's weights; sleep(deep=True) discards them"
+            )
+        self.asleep = True
+        try:
+            call_each(self._replicas, "weights.sleep", deep)
+        finally:
+            self.pristine &= not deep
+            self._note_missing(self._replicas)
+
+    def wake(self) -> None:
+        try:
+            call_each(self._replicas, "weights.wake")
+        except Exception:  # All or none, so that the trainer knows who has the memory.
+            call_each(self._replicas, "weights.sleep", False)
+            raise
+        self.asleep = False
+
+    def stale_replicas(self) -> list[Replica]:
+        """Those that could copy the weights from another now."""
+        possible = not self.asleep and any(replica.ready for replica in self._replicas)
+        return [r for r in self._replicas if possible and r.alive and not r.current]
+
+    def catch_up(self) -> None:
+        """Updates the stale replicas from the export of one that has the weights."""
+        stale, started, offset = self.stale_replicas(), time.monotonic(), 0
+        self._updating = stale
+        try:
+            self._each("begin")
+            self.stage("in_place")
+            while piece := self.export(offset):
+                self.declare(piece[0])
+                self.write(piece[1])
+                offset += piece[1].size
+            self.verify()
+            self.commit(self.version)
+        except UnavailableError:  # It is tried again if there are replicas left on both sides.
+            pass
+        except Exception as error:
+            for replica in stale:
+                drop(replica, f"it could not take the weights: {error}")
+        finally:
+            self.end()
+        for index, replica in enumerate(self._replicas):
+            if replica in stale and replica.ready:
+                seconds = time.monotonic() - started
+                log.info("Replica %d took version %d in %.1f s", index, self.version, seconds)
+
+    def _each(self, method: str, *args: object) -> dict[Replica, Any]:
+        if answers := call_each(self._updating, f"weights.{method}", *args):
+            return answers
+        raise UnavailableError("every replica is restarting")
+
+    def _note_missing(self, replicas: list[Replica]) -> None:
+        for replica, missing in call_each(replicas, "weights.missing").items():
+            if missing:
+                replica.current = self.pristine = False
+
+    def _hosts_have_room(self) -> bool:
+        """For a copy of the weights per replica. Each would find room for its own alone."""
+        facts = [replica.facts for replica in self._replicas]
+        return hosts_have_room(
+            [(each.host, each.info.weights.weight_bytes, each.free_host_bytes) for each in facts]
+        )

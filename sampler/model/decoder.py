@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sampler.cache.kinds import CacheKind, ChunkCache, FullCache, WindowCache
+from sampler.model.shard import Shard
 from sampler.model.weights import Layer, Mlp, Weights
-from sampler.parallel.shard import Shard
 from sampler_kernels.backends import Kernels
 from sampler_kernels.operands import (
     AttentionBatch,
@@ -21,13 +22,21 @@ from sampler_kernels.operands import (
 from sampler_specs.spec import AttentionSpec, ModelSpec
 
 
+class LayerCache(NamedTuple):
+    """One layer's KV cache, as a step sees it."""
+
+    keys: Tensor
+    values: Tensor
+    slots: Tensor
+    """Where each row's keys and values go; -1 marks padding."""
+    batch: AttentionBatch
+
+
 class Rows(NamedTuple):
     """The T token rows of a step."""
 
     tokens: Tensor
-    slots: Tensor
-    """Where each row's keys and values go; -1 marks padding."""
-    attention: AttentionBatch
+    caches: list[LayerCache]
     routes: Tensor
     """[T, MoE layers, K] int16: -1 or forced experts going in, the experts used coming out."""
 
@@ -41,8 +50,22 @@ class Decoder:
     shard: Shard | None = None
     """Present if other ranks hold some of the experts."""
 
-    def hidden_states(self, rows: Rows, kv: Tensor) -> Tensor:
-        """[T, H], after the final norm. `kv` is [layers, 2, pages, KV heads, PAGE, D]."""
+    def model_bytes(self) -> int:
+        """The size of the whole model's weights, of which this rank may hold a part."""
+        experts = self.spec.num_experts
+        stacks = [stack for layer in self.weights.expert_stacks() for stack in layer]
+        return self.weights.nbytes + sum(s[0].nbytes * (experts - len(s)) for s in stacks)
+
+    def cache_kind(self, layer: int) -> CacheKind:
+        attention = self.spec.attention(layer)
+        if self.kernels.attention.skips_unseen_pages and (attention.window or attention.chunk):
+            return (
+                WindowCache(attention.window) if attention.window else ChunkCache(attention.chunk)
+            )
+        return FullCache()
+
+    def hidden_states(self, rows: Rows) -> Tensor:
+        """[T, H], after the final norm."""
         spec, add_norm = self.spec, self.kernels.add_norm
         eps, scale = spec.norm_eps, spec.residual_scale
         residual = functional.embedding(rows.tokens, self.weights.embedding)
@@ -50,14 +73,14 @@ class Decoder:
             residual *= spec.embedding_scale
         routes = enumerate(rows.routes.unbind(1))
         delta: Tensor | Mix | None = None
-        for index, (layer, cache) in enumerate(zip(self.weights.layers, kv, strict=False)):
+        for index, (layer, cache) in enumerate(zip(self.weights.layers, rows.caches, strict=False)):
             residual, x = add_norm(residual, delta, layer.attention_norm, eps, scale)
-            delta = self._attention(x, layer, spec.attention(index), rows, cache[0], cache[1])
+            delta = self._attention(x, layer, spec.attention(index), cache)
             residual, x = add_norm(residual, delta, layer.mlp_norm, eps, scale)
             if layer.router is None:
                 delta = self._mlp(x, layer.mlp)
             else:
-                delta = self._experts(x, layer, *next(routes), rows.slots)
+                delta = self._experts(x, layer, *next(routes), cache.slots)
         return add_norm(residual, delta, self.weights.norm, eps, scale)[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -71,14 +94,12 @@ class Decoder:
         )  # fmt: skip
         return self.kernels.moe.experts(x, routing, mlp.gate_up, mlp.down, *_if_any(extras))
 
-    def _attention(
-        self, x: Tensor, layer: Layer, kind: AttentionSpec, rows: Rows, keys: Tensor, values: Tensor
-    ) -> Tensor:
-        spec, kernels, batch = self.spec, self.kernels, rows.attention
+    def _attention(self, x: Tensor, layer: Layer, kind: AttentionSpec, cache: LayerCache) -> Tensor:
+        spec, kernels, (keys, values, slots, batch) = self.spec, self.kernels, cache
         norms = HeadNorms(layer.q_norm, layer.k_norm, spec.norm_eps) if kind.qk_norm else None
         qkv = kernels.linear(x, layer.qkv, layer.qkv_bias)
         queries = kernels.rope_and_store(
-            qkv, batch.positions, rows.slots, self.cos_sin, norms, keys, values, kind.rotation
+            qkv, batch.positions, slots, self.cos_sin, norms, keys, values, kind.rotation
         )
         extras = _if_any(AttentionExtras(kind.window, kind.chunk, layer.sinks))
         attend = kernels.attention.attention

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
+from sampler.model.shard import Shard
 from sampler.model.weights import Weights
-from sampler.parallel.shard import Shard
 from sampler_specs.spec import ModelSpec
 
 

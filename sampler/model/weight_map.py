@@ -13,9 +13,9 @@ from torch import Tensor
 
 from sampler.errors import WeightError
 from sampler.model.forms import Form
+from sampler.model.shard import Shard
 from sampler.model.tensor_names import EMBEDDING, HEAD, Run, name_weights
 from sampler.model.weights import Weights
-from sampler.parallel.shard import Shard
 from sampler_specs.spec import ModelSpec
 
 DERIVED = ("rotary_emb.inv_freq", "rotary_emb.original_inv_freq")

@@ -7,7 +7,7 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from sampler.parallel.shard import Shard
+from sampler.model.shard import Shard
 from sampler_kernels.formats.base import UNQUANTIZED, ExpertFormat, Packed
 from sampler_specs.spec import ModelSpec
 

@@ -1,32 +1,28 @@
 """A step as plain data: so many tokens of each sequence, and the tokens to draw after them."""
 
-from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sampler.scheduling.sequence import Routes, Sequence
+from sampler.cache.manager import Ints, KVCacheManager, PageTables, SequenceCache
+from sampler.scheduling.sequence import Sequence
 
-Ints = NDArray[np.int32]
+Routes = NDArray[np.int16]
 _SETTINGS = np.dtype([("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("top_k", "i4")])
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepPlan:
+    kv: PageTables
     # One entry per sequence.
     starts: Ints
     counts: Ints
-    prompt_lengths: Ints
-    page_offsets: Ints
-    pages: Ints
-    """All the sequences' page tables, end to end."""
     # One entry per row.
     tokens: Ints
     """-1 - i stands for draw i of the step before, which the host has not seen yet."""
     positions: Ints
-    slots: Ints
     # One entry per draw.
     draw_rows: Ints
     keys: NDArray[np.int64]
@@ -37,8 +33,6 @@ class StepPlan:
     """A token to score, or -1 to draw one."""
     forced_routes: list[tuple[int, Routes]]
     """(first row, experts)."""
-    page_copies: list[tuple[int, int]]
-    """(source, target), made after the step: a forked sample's own last prompt page."""
 
     @property
     def truncates(self) -> bool:
@@ -56,29 +50,30 @@ class StepResult(NamedTuple):
 class Step:
     """A step while the scheduler puts it together, and whom its results belong to."""
 
-    def __init__(self, page_size: int) -> None:
+    plan: StepPlan
+    """Set by `seal`."""
+
+    def __init__(self) -> None:
         self.drawing: list[Sequence] = []
         """The owner of each draw."""
         self.closing: list[Sequence] = []
         """Sequences that end with this step without sampling a token."""
-        self.page_copies: list[tuple[int, int]] = []
         self.tokens: list[int] = []
-        self._page_size = page_size
+        self._caches: list[SequenceCache] = []
         self._spans: list[int] = []
-        self._pages = array("i")
         self._draws: list[int] = []
         self._forced: list[tuple[int, Routes]] = []
 
     def run(self, sequence: Sequence, count: int) -> None:
-        """Compute the sequence's next `count` positions."""
-        start, row = sequence.computed, len(self.tokens)
-        end = sequence.computed = start + count
-        self._spans += (start, count, len(sequence.prompt), len(self._pages))
-        self._pages += sequence.pages
+        """Computes the sequence's next `count` positions."""
+        start, row = sequence.num_computed, len(self.tokens)
+        end = sequence.num_computed = start + count
+        self._spans += (start, count)
+        self._caches.append(sequence.cache)
         if start >= len(sequence.prompt) + len(sequence.output):
             self.tokens.append(-1 - sequence.last_draw)
         else:
-            self.tokens += sequence.known(start, end)
+            self.tokens += sequence.cache.tokens(start, end)
 
         if sequence.scoring:
             self.drawing += [sequence] * count
@@ -86,35 +81,31 @@ class Step:
                 self._draws += (row + offset, target)
             if sequence.forced_routes is not None:
                 self._forced.append((row, sequence.forced_routes[start:end]))
-        if end == sequence.length:
+        if end == sequence.num_tokens:
             self.draw(sequence)
-        elif end == sequence.limit - 1:
+        elif end == sequence.max_length - 1:
             self.closing.append(sequence)
 
     def draw(self, sequence: Sequence) -> None:
-        """Sample the sequence's next token from the newest row."""
+        """Samples the sequence's next token from the newest row."""
         sequence.last_draw = len(self.drawing)
-        sequence.length += 1
+        sequence.num_tokens += 1
+        sequence.num_inputs += sequence.num_tokens < sequence.max_length
         self.drawing.append(sequence)
         self._draws += (len(self.tokens) - 1, -1)
 
-    def plan(self) -> StepPlan:
-        starts, counts, prompt_lengths, page_offsets = _columns(self._spans, 4)
-        draw_rows, targets = _columns(self._draws, 2)
-        pages = np.array(self._pages, np.int32)
+    def seal(self, kv_cache: KVCacheManager) -> None:
+        starts, counts = _pairs(self._spans)
+        draw_rows, targets = _pairs(self._draws)
         shifts = starts - (np.cumsum(counts, dtype=np.int32) - counts)
         positions = np.arange(len(self.tokens), dtype=np.int32) + np.repeat(shifts, counts)
-        index, offset = np.divmod(positions, self._page_size)
         settings = np.array([sequence.draw_settings for sequence in self.drawing], _SETTINGS)
-        return StepPlan(
+        self.plan = StepPlan(
+            kv=kv_cache.end_step(self._caches, starts, counts, positions),
             starts=starts,
             counts=counts,
-            prompt_lengths=prompt_lengths,
-            page_offsets=page_offsets,
-            pages=pages,
             tokens=np.array(self.tokens, np.int32),
             positions=positions,
-            slots=pages[np.repeat(page_offsets, counts) + index] * self._page_size + offset,
             draw_rows=draw_rows,
             keys=_draw_keys(settings["key"], positions[draw_rows] + 1),
             temperatures=settings["temperature"],
@@ -122,12 +113,11 @@ class Step:
             top_ks=settings["top_k"],
             targets=targets,
             forced_routes=self._forced,
-            page_copies=self.page_copies,
         )
 
 
-def _columns(values: list[int], width: int) -> Ints:
-    return np.array(values, np.int32).reshape(-1, width).T
+def _pairs(values: list[int]) -> Ints:
+    return np.array(values, np.int32).reshape(-1, 2).T
 
 
 def _draw_keys(sample_keys: NDArray[np.uint64], positions: Ints) -> NDArray[np.int64]:

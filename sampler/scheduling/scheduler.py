@@ -1,101 +1,117 @@
 """Decides what each step computes, and records what it produced.
 
 `schedule` runs one step ahead of `record`. A sequence that stops has therefore been scheduled
-once too often; that token is dropped. Steps run in order on the device, so its pages can be
-handed on at once. Only preemption needs every result in: see `short_of_pages`.
+once too often; that token is dropped. Steps run in order on the device, so its KV can be
+handed on at once. Only preemption needs every result in: see `will_preempt`.
 """
 
-from array import array
-from collections import deque
-from dataclasses import dataclass
+from collections import OrderedDict, defaultdict
 from itertools import islice, takewhile
 from math import isfinite
 
+from sampler.api import Completion, FinishReason, Job, TokenDelta, Totals
+from sampler.cache.manager import KVCacheManager
 from sampler.scheduling.forecast import Forecast
-from sampler.scheduling.pages import PagePool
-from sampler.scheduling.plan import Step, StepPlan, StepResult
-from sampler.scheduling.requests import Completion, FinishReason
-from sampler.scheduling.route_log import RouteLog
-from sampler.scheduling.sequence import Job, Sequence
+from sampler.scheduling.plan import Step, StepResult
+from sampler.scheduling.sequence import Sequence, SequenceStatus
 
-
-@dataclass
-class Totals:
-    steps: int = 0
-    generated_tokens: int = 0
-    computed_tokens: int = 0
-    cached_tokens: int = 0
-    recomputed_tokens: int = 0
-    preemptions: int = 0
+_RUNNING, _FINISHED = SequenceStatus.RUNNING, SequenceStatus.FINISHED
 
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, log: RouteLog, *, max_running: int, max_tokens: int, cache: bool
+        self,
+        kv_cache: KVCacheManager,
+        *,
+        max_running: int,
+        max_tokens: int,
+        max_model_len: int,
+        prefix_caching: bool,
     ) -> None:
         """A step has at most `max_tokens` rows, and `max_running` sequences and draws."""
         assert max_running <= max_tokens
-        self.pool = pool
-        self.forecast = Forecast(pool)
+        self.kv_cache = kv_cache
+        self.forecast = Forecast(kv_cache)
         self.totals = Totals()
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []
         """Oldest first."""
-        self._log = log
-        self._max_running, self._max_tokens, self._cache = max_running, max_tokens, cache
-        self._full = False
-        """Admission was refused, and no sequence has ended since."""
-        self._ended: dict[Job, list[Completion]] = {}
+        self.jobs: dict[Job, dict[tuple[int, int], Sequence]] = {}
+        """The unfinished sequences, by request index and sample index."""
+        self._max_running, self._max_tokens = max_running, max_tokens
+        self._max_model_len, self._prefix_caching = max_model_len, prefix_caching
+        self._room_at_refusal = -1
+        """Admission is not tried again until a sequence ends or the cache has more room."""
+        self._deltas: dict[Job, list[TokenDelta]] = defaultdict(list)
+        self._completions: dict[Job, list[Completion]] = defaultdict(list)
 
     def add(self, job: Job) -> None:
-        for sequence in list(job.unfinished.values()):
-            if sequence.goal > 0:
-                self.waiting.append(sequence)
-            else:
-                self.finish(sequence, "length")
+        for index, request in enumerate(job.requests):
+            for sample in request.samples:
+                sequence = Sequence(job, index, sample, self._max_model_len, self._prefix_caching)
+                self.jobs.setdefault(job, {})[index, sample] = sequence
+                self.waiting[sequence] = None
+                if not sequence.num_inputs:
+                    self.finish(sequence, "length")
 
-    def short_of_pages(self) -> bool:
-        """Whether `schedule` will preempt, and so needs all earlier steps recorded first."""
-        size, available = self.pool.page_size, self.pool.available
-        return available < len(self.running) and available < sum(
-            sequence.goal > len(sequence.pages) * size for sequence in self.running
+    def stop(self, job: Job, request_index: int, sample_index: int) -> None:
+        if sequence := self.jobs.get(job, {}).get((request_index, sample_index)):
+            self.finish(sequence, "stop")
+
+    def abort(self, job: Job) -> int:
+        sequences = list(self.jobs.get(job, {}).values())
+        for sequence in sequences:
+            self.finish(sequence, "abort")
+        return len(sequences)
+
+    def cancel(self, job: Job) -> None:
+        for sequence in list(self.jobs.get(job, {}).values()):
+            self._remove(sequence)
+
+    def will_preempt(self) -> bool:
+        """If so, every earlier step must be recorded before `schedule` is called."""
+        room = self.kv_cache.room
+        return room < len(self.running) and room < sum(
+            sequence.num_inputs > sequence.cache.capacity for sequence in self.running
         )
 
     def schedule(self) -> Step | None:
-        step, size = Step(self.pool.page_size), self.pool.page_size
-        # Admission reserves pages for all known tokens, so a step adds one page at most.
+        # Admission allocates for all known tokens, so a running sequence grows once at most.
         for sequence in self.running:
-            if sequence.goal > len(sequence.pages) * size:
-                while sequence.pages and not self.pool.available:
+            if sequence.num_inputs > sequence.cache.capacity:
+                while sequence.status is _RUNNING and not self.kv_cache.grow(sequence.cache):
                     self.forecast.note_preemption()
                     self._preempt_youngest()
-                if sequence.pages:
-                    sequence.pages.append(self.pool.take())
 
-        # Each sequence leaves one row and one draw for each that is still to come.
-        later = len(self.running)
+        # Keep one row and one draw of the budget for every later sequence, so that a long prefill
+        # cannot starve them.
+        step, later = Step(), len(self.running)
         for sequence in self.running[:]:
             later -= 1
-            if sequence.computed < sequence.goal:
+            if sequence.num_computed < sequence.num_inputs:
                 self._run(step, sequence, later)
         while self.waiting and self._admit(step):
             self._run(step, self.running[-1], 0)
-        return step if step.tokens else None
+        if not step.tokens:
+            return None
+        step.seal(self.kv_cache)
+        return step
 
-    def record(self, step: Step, plan: StepPlan, result: StepResult, version: int) -> None:
-        self._log.write(plan, result.routes)
+    def record(self, step: Step, result: StepResult, version: int) -> None:
+        self.kv_cache.record_routes(result.routes)
         self.totals.steps += 1
-        self.totals.computed_tokens += len(plan.tokens)
+        self.totals.computed_tokens += len(step.tokens)
         draws = result.tokens.tolist(), result.logprobs.tolist(), result.support_sizes.tolist()
         for sequence, token, logprob, support in zip(step.drawing, *draws, strict=True):
-            if sequence.finished:
+            if sequence.status is _FINISHED:
                 continue
+            output = sequence.output
             if not isfinite(logprob):
-                self.pool.forget(sequence.pages)
-                error = f"the logits for new token {len(sequence.output)} hold NaN or infinity"
+                self.kv_cache.evict(sequence.cache)
+                error = f"the logits for new token {len(output)} hold NaN or infinity"
                 self.finish(sequence, "error", error)
                 continue
-            sequence.output.append(token)
+            output.append(token)
             sequence.logprobs.append(logprob)
             sequence.versions.append(version)
             sequence.support_sizes.append(support)
@@ -104,135 +120,136 @@ class Scheduler:
             self.totals.generated_tokens += 1
             if token in sequence.stops:
                 self.finish(sequence, "stop")
-            elif len(sequence.prompt) + len(sequence.output) == sequence.limit:
+            elif len(sequence.prompt) + len(output) == sequence.max_length:
                 self.finish(sequence, "length")
+            elif sequence.job.on_deltas:
+                index, sample = sequence.request_index, sequence.sample_index
+                self._deltas[sequence.job].append(
+                    TokenDelta(index, sample, len(output) - 1, [token])
+                )
         for sequence in step.closing:
             self.finish(sequence, "length")
 
+    def deliver(self) -> None:
+        """Hands each job what has been recorded for it since the last call."""
+        for job, deltas in self._deltas.items():
+            if job.on_deltas:
+                job.on_deltas(job, deltas)
+        for job, completions in self._completions.items():
+            job.on_completions(job, completions)
+        self._deltas.clear()
+        self._completions.clear()
+
     def finish(self, sequence: Sequence, reason: FinishReason, error: str = "") -> None:
-        if sequence.finished:
+        if sequence.status is _FINISHED:
             return
-        if sequence.output or reason == "length":
-            self._log.save(sequence)
+        self._save_routes(sequence, prefilled=bool(sequence.output) or reason == "length")
         if reason in ("stop", "length"):
             self.forecast.note_ending(sequence)
-        completion = sequence.completion(reason, error, self._log.no_routes)
-        self._ended.setdefault(sequence.job, []).append(completion)
-        self.drop(sequence)
+        self._completions[sequence.job].append(sequence.completion(reason, error))
+        self._remove(sequence)
 
-    def drop(self, sequence: Sequence) -> None:
-        """The one way out for every sequence, whatever ended it."""
-        sequence.finished = True
-        del sequence.job.unfinished[sequence.request_index, sequence.sample_index]
-        if sequence.pages:
-            self.running.remove(sequence)
-            self._release(sequence)
-        self._full = False
-
-    def take_ended(self) -> dict[Job, list[Completion]]:
-        ended, self._ended = self._ended, {}
-        return ended
-
-    def purge_waiting(self) -> None:
-        """Call after dropping sequences that may have been waiting: one pass serves them all."""
-        self.waiting = deque(sequence for sequence in self.waiting if not sequence.finished)
-
-    def forget_kv(self) -> None:
-        """Preempt everything and empty the prefix cache. No step may be unrecorded."""
+    def reset_cache(self) -> None:
+        """Preempts everything and empties the prefix cache. No step may be unrecorded."""
         while self.running:
             self._preempt_youngest()
-        self.pool.forget_all()
-        self._full = False
+        self.kv_cache.reset_prefix_cache()
+
+    def _remove(self, sequence: Sequence) -> None:
+        """The one way out for every sequence, whatever ended it."""
+        unfinished = self.jobs[sequence.job]
+        del unfinished[sequence.request_index, sequence.sample_index]
+        if not unfinished:
+            del self.jobs[sequence.job]
+        if sequence.status is _RUNNING:
+            self.running.remove(sequence)
+            self.kv_cache.free(sequence.cache)
+        else:
+            del self.waiting[sequence]
+        sequence.status, self._room_at_refusal = _FINISHED, -1
 
     def _run(self, step: Step, sequence: Sequence, later: int) -> None:
-        start, size = sequence.computed, self.pool.page_size
-        count = sequence.goal - start
+        start = sequence.num_computed
+        count = sequence.num_inputs - start
         if count > 1:
             count = min(count, self._max_tokens - len(step.tokens) - later)
             if sequence.scoring:
                 count = min(count, self._max_running - len(step.drawing) - later)
-        if start < sequence.computed_before:
-            self.totals.recomputed_tokens += min(count, sequence.computed_before - start)
+        if start < sequence.num_computed_before:
+            self.totals.recomputed_tokens += min(count, sequence.num_computed_before - start)
         step.run(sequence, count)
-
-        if sequence.computed >= (sequence.published + 1) * size and self._shares(sequence):
-            # Others may use these pages in this very step: a layer writes KV before it attends.
-            known = min(sequence.computed, len(sequence.prompt) + len(sequence.output))
-            for index in range(sequence.published, known // size):
-                self.pool.publish(sequence.digest(index, size), sequence.pages[index])
-            sequence.published = known // size
-        if sequence.computed == len(sequence.prompt):
+        if start + count >= sequence.cache.next_commit:
+            self.kv_cache.commit(sequence.cache, start + count)
+        if start + count == len(sequence.prompt):
             self._fork(step, sequence, later)
 
-    def _shares(self, sequence: Sequence) -> bool:
-        # A score needs the logits of every position, and may have forced its experts.
-        return self._cache and not sequence.scoring
-
     def _admit(self, step: Step) -> bool:
-        sequence, size = self.waiting[0], self.pool.page_size
-        if self._full or len(step.tokens) == self._max_tokens or not self._seats(step, 0):
+        sequence, room = next(iter(self.waiting)), self.kv_cache.room
+        full = len(step.tokens) == self._max_tokens or not self._free_slots(step, 0)
+        if full or room <= self._room_at_refusal:
             return False
-        cached = []
-        for index in range((sequence.goal - 1) // size if self._shares(sequence) else 0):
-            if (page := self.pool.lookup(sequence.digest(index, size))) is None:
-                break
-            cached.append(page)
-        fresh = self.pool.pages_for(sequence.goal) - len(cached)
-        revived = sum(self.pool.holders[page] == 0 for page in cached)
-        if self.running and (
-            fresh + revived > self.pool.available
-            or not self.forecast.samples_that_fit(self.running, sequence, 1)
-        ):
-            self._full = True
+        fits = not self.running or self.forecast.samples_that_fit(self.running, sequence, 1)
+        cached = self.kv_cache.allocate(sequence.cache, sequence.num_inputs) if fits else None
+        if cached is None:
+            self._room_at_refusal = room
             return False
-
-        self.pool.share(cached)
-        sequence.pages = array("i", cached + [self.pool.take() for _ in range(fresh)])
-        sequence.published, sequence.computed = len(cached), len(cached) * size
+        sequence.num_computed, self._room_at_refusal = cached, -1
         if not sequence.output:
-            sequence.cached_tokens = sequence.computed
-        self.totals.cached_tokens += sequence.computed
-        self.running.append(self.waiting.popleft())
+            sequence.cached_tokens = cached
+        self.totals.cached_tokens += cached
+        self._start(sequence)
         return True
 
-    def _seats(self, step: Step, later: int) -> int:
+    def _start(self, sequence: Sequence) -> None:
+        del self.waiting[sequence]
+        sequence.status = _RUNNING
+        self.running.append(sequence)
+
+    def _free_slots(self, step: Step, later: int) -> int:
+        """How many more sequences this step can take."""
         return self._max_running - max(len(self.running), len(step.drawing) + later)
 
     def _fork(self, step: Step, leader: Sequence, later: int) -> None:
-        """The leader's waiting siblings draw from its last prompt row, and share its pages."""
-        siblings = takewhile(
+        """The leader's waiting siblings draw from its last prompt row, and share its KV."""
+        unstarted = takewhile(
             lambda other: other.request is leader.request and not other.output, self.waiting
         )
-        whole, partial = divmod(len(leader.prompt), self.pool.page_size)
-        count = len(list(islice(siblings, self._seats(step, later))))
-        if partial:
-            count = min(count, self.pool.available)
+        siblings = list(islice(unstarted, self._free_slots(step, later)))
+        count = self.kv_cache.fork_room(leader.cache, len(siblings))
         if leader.output or not count:
             return
-        for _ in range(self.forecast.samples_that_fit(self.running, leader, count + 1) - 1):
-            sibling = self.waiting.popleft()
-            sibling.follow(leader)
-            sibling.pages = leader.pages[:whole]
-            self.pool.share(sibling.pages)
-            if partial:
-                sibling.pages.append(self.pool.take())
-                step.page_copies.append((leader.pages[whole], sibling.pages[whole]))
-            self.running.append(sibling)
+        count = self.forecast.samples_that_fit(self.running, leader, count + 1) - 1
+        for sibling in siblings[: max(count, 0)]:
+            self.kv_cache.fork(leader.cache, sibling.cache)
+            sibling.num_computed = leader.num_computed
+            sibling.prefill, sibling.cached_tokens = leader.prefill, leader.cached_tokens
+            self._start(sibling)
             step.draw(sibling)
 
     def _preempt_youngest(self) -> None:
         sequence = self.running.pop()
         if sequence.scoring:  # It starts again, so that it has one weight version.
             del sequence.output[:], sequence.logprobs[:], sequence.versions[:]
-        if sequence.output:
-            self._log.save(sequence)
-        self._release(sequence)
-        sequence.computed_before = max(sequence.computed_before, sequence.computed)
-        sequence.computed = 0
-        self.waiting.appendleft(sequence)
+        elif sequence.output:
+            self._save_routes(sequence, prefilled=True)
+        self.kv_cache.free(sequence.cache)
+        sequence.num_computed_before = max(sequence.num_computed_before, sequence.num_computed)
+        sequence.num_computed, sequence.status = 0, SequenceStatus.WAITING
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
         self.totals.preemptions += 1
-        self._full = bool(self.running)
+        self._room_at_refusal = self.kv_cache.room if self.running else -1
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
-        sequence.pages = array("i")
+    def _save_routes(self, sequence: Sequence, prefilled: bool) -> None:
+        """Copies the routes behind the sequence's new tokens into its record, before its KV goes.
+
+        Rows saved earlier stand, even if newer weights have since routed those tokens otherwise.
+        """
+        if not sequence.wants_routes:
+            return
+        first = 0 if sequence.scoring else len(sequence.prompt) - 1
+        if prefilled and sequence.prefill.routes is None:
+            sequence.prefill.routes = self.kv_cache.routes(sequence.cache, 0, first)
+        start, end = first + sum(map(len, sequence.routes)), first + len(sequence.output)
+        if start < end or not sequence.routes:
+            sequence.routes.append(self.kv_cache.routes(sequence.cache, start, end))

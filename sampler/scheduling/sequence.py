@@ -1,44 +1,20 @@
-"""One sample on its way through the engine, and the call that it belongs to."""
+"""One sample on its way through the engine."""
 
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from hashlib import blake2b
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sampler.scheduling.pages import chain_digest
-from sampler.scheduling.requests import (
-    Completion,
-    ExpertIds,
-    FinishReason,
-    GroupRequest,
-    Request,
-    Sampling,
-    ScoreRequest,
-)
-
-Routes = NDArray[np.int16]
+from sampler.api import Completion, ExpertIds, FinishReason, Job, Sampling, ScoreRequest
+from sampler.cache.manager import SequenceCache
 
 
-class Job:
-    """The sequences of one call."""
-
-    def __init__(self, deliver: Callable[[list[Completion]], None]) -> None:
-        self.deliver = deliver
-        self.unfinished: dict[tuple[int, int], Sequence] = {}
-
-    def add(self, index: int, request: Request, max_model_len: int) -> None:
-        samples = range(1)
-        if isinstance(request, GroupRequest):
-            samples = range(request.first_sample, request.first_sample + request.n)
-        for sample in samples:
-            self.unfinished[index, sample] = Sequence(self, index, sample, request, max_model_len)
-
-    def new_tokens(self) -> dict[tuple[int, int], list[int]]:
-        """What each unfinished (request, sample) has generated. Any thread may ask."""
-        return {key: sequence.output[:] for key, sequence in self.unfinished.copy().items()}
+class SequenceStatus(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    FINISHED = auto()
 
 
 @dataclass
@@ -49,24 +25,22 @@ class Prefill:
 
 
 class Sequence:
-    """Its record (output, logprobs, versions, routes) only grows; its pages come and go."""
+    """Its record (output, logprobs, versions, routes) only grows; its KV comes and goes."""
 
     def __init__(
-        self, job: Job, request_index: int, sample_index: int, request: Request, max_model_len: int
+        self, job: Job, request_index: int, sample_index: int, max_model_len: int, caching: bool
     ) -> None:
-        self.job = job
-        self.request_index = request_index
-        self.sample_index = sample_index
-        self.request = request
+        self.job, self.request_index, self.sample_index = job, request_index, sample_index
+        self.request = request = job.requests[request_index]
         self.scoring = isinstance(request, ScoreRequest)
         if isinstance(request, ScoreRequest):
-            self.prompt, self.limit = request.tokens, len(request.tokens)
+            self.prompt, self.max_length = request.tokens, len(request.tokens)
             self.sampling, seed = Sampling(temperature=request.temperature), 0
             self.stops: frozenset[int] = frozenset()
             self.wants_routes, self.forced_routes = True, request.forced_routes
         else:
             self.prompt = request.prompt
-            self.limit = min(len(self.prompt) + request.max_new_tokens, max_model_len)
+            self.max_length = min(len(self.prompt) + request.max_new_tokens, max_model_len)
             self.sampling, seed, self.stops = request.sampling, request.seed, request.stop_token_ids
             self.wants_routes, self.forced_routes = request.routes, None
         key = blake2b(f"{seed}/{sample_index}".encode(), digest_size=8).digest()
@@ -79,54 +53,27 @@ class Sequence:
         self.logprobs, self.versions, self.support_sizes = array("f"), array("q"), array("i")
         self.prefill = Prefill()
         self.routes: list[ExpertIds] = []
-        """Rows after the prompt's, copied out whenever the sequence gives up its pages."""
+        """Rows after the prompt's, copied from the cache whenever the sequence leaves it."""
         self.cached_tokens = 0
-        self.finished = False
 
-        self.length = len(self.prompt)
-        """Tokens that exist, those drawn by steps still on the device included."""
-        self.computed = 0
-        """Positions whose KV is in `pages` once the steps scheduled so far have run."""
-        self.computed_before = 0
-        """The most that `computed` had reached when the sequence was preempted."""
+        self.status = SequenceStatus.WAITING
+        # A score needs the logits of every position, and may have forced its experts.
+        self.cache = SequenceCache(self.prompt, self.output, caching and not self.scoring)
+        self.num_tokens = len(self.prompt)
+        """Includes tokens that steps still on the device have drawn."""
+        self.num_inputs = min(self.num_tokens, self.max_length - 1)
+        """How many of them go through the model. A sequence's last token never does."""
+        self.num_computed = 0
+        """Tokens whose KV exists once the steps scheduled so far have run."""
+        self.num_computed_before = 0
+        """The most that `num_computed` had reached when the sequence was preempted."""
         self.last_draw = 0
         """Index of its newest token among the draws of the step that made it."""
-        self.pages = array("i")
-        self.published = 0
-        """Leading pages that the prefix cache has been offered."""
-        self._digests: list[bytes] = []
 
-    @property
-    def goal(self) -> int:
-        """Positions to compute before the next token. The last token is never an input."""
-        return self.length if self.length < self.limit else self.limit - 1
-
-    def known(self, start: int, end: int) -> list[int]:
-        """Those of the tokens at these positions that have reached the host."""
-        split = len(self.prompt)
-        return self.prompt[start:end] + self.output[max(start - split, 0) : max(end - split, 0)]
-
-    def digest(self, page: int, page_size: int) -> bytes:
-        while (index := len(self._digests)) <= page:
-            tokens = self.known(index * page_size, (index + 1) * page_size)
-            self._digests.append(chain_digest(self._digests[-1] if index else b"", tokens))
-        return self._digests[page]
-
-    def follow(self, leader: "Sequence") -> None:
-        """Take over the prompt that `leader` has just computed; the caller adds the pages."""
-        self.computed, self.published = leader.computed, leader.published
-        self.prefill, self.cached_tokens = leader.prefill, leader.cached_tokens
-        self._digests = leader._digests[:]
-
-    def completion(self, reason: FinishReason, error: str, no_routes: ExpertIds) -> Completion:
-        prompt_routes = routes = None
+    def completion(self, reason: FinishReason, error: str) -> Completion:
+        routes = None
         if self.wants_routes:
-            routes = (
-                self.routes[0] if len(self.routes) == 1 else np.vstack([no_routes, *self.routes])
-            )
-            prompt_routes = no_routes if self.scoring else self.prefill.routes
-            if prompt_routes is None:
-                prompt_routes = np.full((len(self.prompt) - 1, *no_routes.shape[1:]), -1, np.int16)
+            routes = self.routes[0] if len(self.routes) == 1 else np.concatenate(self.routes)
         return Completion(
             request_index=self.request_index,
             sample_index=self.sample_index,
@@ -136,7 +83,7 @@ class Sequence:
             support_sizes=np.array(self.support_sizes, np.int32)
             if self.sampling.truncates
             else None,
-            prompt_routes=prompt_routes,
+            prompt_routes=self.prefill.routes,
             routes=routes,
             finish_reason=reason,
             cached_tokens=self.cached_tokens,

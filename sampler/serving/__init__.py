@@ -1,1 +1,1 @@
-"""The gRPC service. Only `backend` and the modules that it alone imports know of an engine."""
+"""gRPC: protobuf to and from plain data; access, health and metrics."""

@@ -3,16 +3,16 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import grpc
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from sampler.api import EngineClient
 from sampler.errors import StartupError
 from sampler.serving.health import STATES
-from sampler.serving.service import Backend
 from sampler_protos.v1 import sampler_pb2 as pb
 
 _log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Metrics(Collector):
 
     def __init__(self, status: Callable[[], pb.StatusResponse]) -> None:
         self._status = status
-        self._rank_speeds: dict[int, Sequence[float]] = {}
+        self._rank_speeds: dict[int, list[float]] = {}
         self.registry = prometheus_client.CollectorRegistry()
         self.registry.register(self)
         prometheus_client.ProcessCollector(registry=self.registry)
@@ -84,11 +84,11 @@ class Metrics(Collector):
                     ranks.add_metric([str(index), str(rank)], speed)
             yield ranks
 
-    async def time_ranks(self, backend: Backend) -> None:
+    async def time_ranks(self, engine: EngineClient) -> None:
         """Ranks wait for one another in every layer, so their steps cannot tell them apart."""
         while True:
             try:
-                self._rank_speeds = await backend.rank_speeds()
+                self._rank_speeds = await asyncio.to_thread(engine.rank_speeds)
             except Exception as error:
                 self._rank_speeds = {}
                 _log.warning("Could not time the ranks: %r", error)

@@ -1,47 +1,28 @@
-"""The Placement service, and the server's own checks of its placement."""
+"""The Placement service."""
 
-import asyncio
-import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import grpc
 import numpy as np
-import torch
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
-from sampler.control.lifecycle import Lifecycle
-from sampler.control.placer import Placer
-from sampler.control.rebalancer import Rebalancer
-from sampler.errors import InvalidRequestError, NotServingError
+from sampler.engine.placer import Placer
+from sampler.errors import NotServingError
 from sampler.placement.records import PlacementError, Plan
-from sampler.serving.service import Context
-from sampler_protos.errors import shorten
+from sampler.serving.handlers import Context, add_service, parse, run_blocking
+from sampler.weight_sync.engine import plain_memory_errors
 from sampler_protos.v1 import placement_pb2 as pb
-
-_NAME: str = pb.DESCRIPTOR.services_by_name["Placement"].full_name
-_CODES: dict[type[Exception], grpc.StatusCode] = {
-    DecodeError: grpc.StatusCode.INVALID_ARGUMENT,
-    InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
-    PlacementError: grpc.StatusCode.INVALID_ARGUMENT,
-    NotServingError: grpc.StatusCode.FAILED_PRECONDITION,
-    torch.OutOfMemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-}
-
-log = logging.getLogger(__name__)
 
 
 class PlacementService:
-    def __init__(self, lifecycle: Lifecycle) -> None:
-        self._placer = Placer(lifecycle)
-        self._closed = threading.Event()
+    def __init__(self, placer: Placer) -> None:
+        self._placer = placer
         # Its own, so that calls that wait here take no thread from generation.
         self._threads = ThreadPoolExecutor(8, "placement")
-        if seconds := lifecycle.engine.options.rebalance_seconds:
-            self._threads.submit(Rebalancer(self._placer, seconds).run, self._closed)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers = {
@@ -50,36 +31,17 @@ class PlacementService:
             "GetPlan": self._handler(pb.GetPlanRequest, self._get_plan),
             "Move": self._handler(pb.Plan, self._move),
         }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_NAME, handlers)])
-
-    async def rank_speeds(self) -> list[float]:
-        """Empty while the server sleeps or stops, or has no memory to spare."""
-        with suppress(NotServingError, torch.OutOfMemoryError):
-            return await asyncio.wrap_future(self._threads.submit(self._placer.rank_speeds))
-        return []
-
-    def close(self) -> None:
-        self._closed.set()
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        add_service(server, pb.DESCRIPTOR.services_by_name["Placement"].full_name, handlers)
 
     def _handler(
         self, kind: type[Message], method: Callable[[Any, threading.Event], Message]
     ) -> Any:
-        async def handle(data: bytes | None, context: Context) -> bytes:
-            cancelled, loop = threading.Event(), asyncio.get_running_loop()
-            try:
-                request = kind.FromString(data or b"")
-                response = await loop.run_in_executor(self._threads, method, request, cancelled)
-                return response.SerializeToString()
-            except tuple(_CODES) as error:
-                code = next(code for cause, code in _CODES.items() if isinstance(error, cause))
-                message = str(error)
-            except Exception as error:
-                log.exception("A call to the Placement service failed")
-                code, message = grpc.StatusCode.INTERNAL, repr(error)
-            finally:
-                cancelled.set()
-            await context.abort(code, shorten(message))
+        @plain_memory_errors()
+        def answer(data: bytes, cancelled: threading.Event) -> bytes:
+            return method(parse(kind, data), cancelled).SerializeToString()
+
+        async def handle(data: bytes, context: Context) -> bytes:
+            return await run_blocking(self._threads, partial(answer, data), context)
 
         return grpc.unary_unary_rpc_method_handler(handle)
 

@@ -1,17 +1,22 @@
-"""Messages to the engine's requests. Their limits have been checked already."""
+"""Requests to plain data. Counts are checked first, so that a huge message is never unpacked."""
 
 import hashlib
 import secrets
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
+from numpy.typing import NDArray
 
-from sampler.scheduling.requests import GroupRequest, Sampling, ScoreRequest
-from sampler.serving.text import Tokenizer
+from sampler.api import Sampling, ScoreRequest
+from sampler.errors import InvalidRequestError
+from sampler.frontend import limits
+from sampler.frontend.calls import GenerateCall, Prompt
+from sampler.frontend.tokenizer import ChatMessage
+from sampler.serving.handlers import parse
 from sampler_protos import codec
-from sampler_protos.errors import SamplerError, invalid
+from sampler_protos.errors import SamplerError
 from sampler_protos.v1 import sampler_pb2 as pb
 
 
@@ -21,45 +26,45 @@ def prompt_seed(seed: int, index: int) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def group_requests(
-    request: pb.GenerateRequest,
-    tokenizer: Tokenizer | None,
-    eos_token_ids: frozenset[int],
-    vocab_size: int,
-    max_model_len: int,
-) -> list[GroupRequest]:
-    if request.stop and tokenizer is None:
-        raise invalid("stop strings need a tokenizer, and this model has none; use stop_token_ids")
-    stop_token_ids = frozenset(request.stop_token_ids)
-    if (largest := max(stop_token_ids, default=0)) >= vocab_size:
-        raise invalid(f"stop token id {largest} is outside the vocabulary of {vocab_size}")
-    if not request.ignore_eos:
-        stop_token_ids |= eos_token_ids
+def generate_call(request: pb.GenerateRequest) -> GenerateCall:
+    limits.at_most("prompts in one call", len(request.prompts), limits.MAX_PROMPTS)
     seed = request.seed if request.HasField("seed") else secrets.randbits(64)
-    groups = []
+    prompts = []
     for index, prompt in enumerate(request.prompts):
         with _naming(f"prompt {index}"):
-            ids = _token_ids(prompt, tokenizer)
-            if prompt.resumed_tokens and prompt.resumed_tokens >= len(ids):
-                raise invalid(f"{prompt.resumed_tokens} of its {len(ids)} tokens cannot be resumed")
-        sampling = prompt.sampling if prompt.HasField("sampling") else request.sampling
-        groups.append(
-            GroupRequest(
-                prompt=ids,
+            content = _content(prompt)
+        prompts.append(
+            Prompt(
+                content=content,
                 seed=prompt.seed if prompt.HasField("seed") else prompt_seed(seed, index),
-                n=codec.samples(request),
+                max_new_tokens=codec.max_new_tokens(request, prompt),
+                sampling=Sampling(**codec.sampling(request, prompt)),
                 first_sample=prompt.first_sample,
-                max_new_tokens=min(codec.max_new_tokens(request, prompt), max_model_len),
-                sampling=Sampling(
-                    temperature=sampling.temperature if sampling.HasField("temperature") else 1.0,
-                    top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
-                    top_k=min(sampling.top_k, vocab_size),
-                ),
-                stop_token_ids=stop_token_ids,
-                routes=request.routes,
+                resumed_tokens=prompt.resumed_tokens,
             )
         )
-    return groups
+    return GenerateCall(
+        prompts=prompts,
+        n=codec.samples(request),
+        stop=request.stop,
+        stop_token_ids=request.stop_token_ids,
+        ignore_eos=request.ignore_eos,
+        routes=request.routes,
+    )
+
+
+async def read_scores(stream: AsyncIterator[bytes], max_model_len: int) -> list[pb.ScoreRequest]:
+    """A Score call's messages. It is refused as soon as it is over a limit."""
+    messages: list[pb.ScoreRequest] = []
+    nbytes = 0
+    async for data in stream:
+        message, nbytes = parse(pb.ScoreRequest, data), nbytes + len(data)
+        with _naming(f"sequence {len(messages)}"):
+            limits.check_score_length(len(message.token_ids) // 4, max_model_len)
+        messages.append(message)
+        limits.at_most("sequences in one call", len(messages), limits.MAX_PROMPTS)
+        limits.at_most("bytes in one call", nbytes, limits.MAX_SCORE_BYTES)
+    return messages
 
 
 def score_requests(messages: Sequence[pb.ScoreRequest]) -> list[ScoreRequest]:
@@ -69,25 +74,31 @@ def score_requests(messages: Sequence[pb.ScoreRequest]) -> list[ScoreRequest]:
             routes = None
             if message.HasField("route_shape") or message.routes:
                 routes = codec.view_routes(message.route_shape, message.routes).astype(np.int16)
-            tokens = codec.unpack_ids(message.token_ids)
+            tokens = codec.view_ids(message.token_ids).tolist()
         # Unset and 0 both mean 1: greedy rollouts report temperature-1 values.
         temperature = message.temperature or 1.0
         requests.append(ScoreRequest(tokens=tokens, temperature=temperature, forced_routes=routes))
     return requests
 
 
-def _token_ids(prompt: pb.Prompt, tokenizer: Tokenizer | None) -> list[int]:
-    kind = prompt.WhichOneof("content")
-    if kind in ("token_ids", None):
-        return codec.unpack_ids(prompt.token_ids)
-    if tokenizer is None:
-        raise invalid(f"this model has no tokenizer, so it takes token ids, not {kind}")
-    return tokenizer.encode(prompt.text) if kind == "text" else tokenizer.encode_chat(prompt.chat)
-
-
 @contextmanager
 def _naming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except SamplerError as error:
-        raise SamplerError(error.code, f"{what}: {error.message}") from None
+    with limits.naming(what):
+        try:
+            yield
+        except SamplerError as error:  # The codec found a malformed array.
+            raise InvalidRequestError(error.message) from None
+
+
+def _content(prompt: pb.Prompt) -> NDArray[np.int32] | str | list[ChatMessage]:
+    match prompt.WhichOneof("content"):
+        case "text":
+            return prompt.text
+        case "chat":
+            messages = prompt.chat.messages
+            limits.at_most("messages in a chat", len(messages), limits.MAX_CHAT_MESSAGES)
+            return [
+                ChatMessage(m.role, m.content if m.HasField("content") else None, m.extra_json)
+                for m in messages
+            ]
+    return codec.view_ids(prompt.token_ids)

@@ -11,17 +11,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import grpc
 import psutil
 from grpc_reflection.v1alpha import reflection
 
-from sampler.serving import health, service
+from sampler.api import EngineClient
+from sampler.frontend.frontend import Frontend
+from sampler.frontend.limits import QueueLimits
+from sampler.serving import health, service, weights
 from sampler.serving.access import Access, RequireToken, listen
 from sampler.serving.metrics import Metrics, log_status
-from sampler.serving.service import Backend, SamplerService
+from sampler.serving.service import SamplerService
 from sampler_protos.channels import create_server
 
 _log = logging.getLogger(__name__)
 
+# The step loop gives up the GIL at every kernel launch, and by default would then wait 5 ms for
+# any busy serving thread.
+SWITCH_INTERVAL = 0.0002
 # For last results and error messages to reach their clients.
 _FAREWELL_SECONDS = 5.0
 
@@ -29,28 +36,31 @@ _FAREWELL_SECONDS = 5.0
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     access: Access = field(default_factory=Access)
+    limits: QueueLimits = field(default_factory=QueueLimits)
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = None
     time_ranks: bool = False
     """For the metrics."""
     log_interval: float = 30.0
     drain_seconds: float = 20.0
-    backend_services: tuple[str, ...] = ("moe_sampler.v1.Weights", "moe_sampler.v1.Placement")
-    """What `Backend.attach` will add. Reflection needs the names before the server starts."""
+    more_services: tuple[str, ...] = ()
+    """What `load` will add. Reflection needs the names before the server starts."""
 
 
-def serve(model: str, load: Callable[[], Backend], options: ServerOptions) -> int:
-    """Serves until a signal or a crash, and returns the exit status. `load` runs in a thread."""
-    # The step loop gives up the GIL at every kernel launch, and by default would then wait 5 ms
-    # for any busy serving thread.
-    sys.setswitchinterval(0.0002)
+Load = Callable[[grpc.aio.Server, asyncio.AbstractEventLoop], EngineClient]
+"""Starts the engine or the fleet. It runs in a thread, while the server answers "loading"."""
+
+
+def serve(model: str, load: Load, options: ServerOptions) -> int:
+    """Serves until a signal or a crash, and returns the exit status."""
+    sys.setswitchinterval(SWITCH_INTERVAL)
     try:
         return asyncio.run(_serve(model, load, options))
     finally:
         _kill_children()
 
 
-async def _serve(model: str, load: Callable[[], Backend], options: ServerOptions) -> int:
+async def _serve(model: str, load: Load, options: ServerOptions) -> int:
     signals = asyncio.Semaphore(0)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
@@ -66,26 +76,29 @@ async def _serve(model: str, load: Callable[[], Backend], options: ServerOptions
     checks = health.Health(lambda: sampler.status().state)
     checks.add_to(server)
     sampler.add_to(server)
-    names = [service.NAME, health.NAME, reflection.SERVICE_NAME, *options.backend_services]
-    reflection.enable_server_reflection(names, server)
+    names = [service.NAME, weights.NAME, health.NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection([*names, *options.more_services], server)
     await server.start()
     upkeep = [asyncio.create_task(checks.run())]
     try:
         _log.info("Loading %s at %s", model, address)
         signalled = asyncio.create_task(signals.acquire())
-        backend = await _load(load, signalled)
-        backend.attach(server)
-        sampler.backend = backend
+        loop = asyncio.get_running_loop()
+        frontend = await _load(
+            lambda: Frontend(load(server, loop), options.limits, loop), signalled
+        )
+        weights.WeightsService(frontend.lifecycle).add_to(server)
+        sampler.frontend = frontend
         if options.log_interval:
             upkeep.append(asyncio.create_task(log_status(sampler.status, options.log_interval)))
         if options.time_ranks:
-            upkeep.append(asyncio.create_task(metrics.time_ranks(backend)))
+            upkeep.append(asyncio.create_task(metrics.time_ranks(frontend.engine)))
         print(f"Serving {model} at {address}", flush=True)
 
-        crashed = asyncio.create_task(backend.run())
+        crashed = asyncio.create_task(frontend.run())
         await asyncio.wait([crashed, signalled], return_when=asyncio.FIRST_COMPLETED)
         if not crashed.done():
-            await _drain(sampler, backend, options.drain_seconds, lambda: not signals.locked())
+            await _drain(sampler, frontend, options.drain_seconds, lambda: not signals.locked())
         if crashed.done():
             sampler.ending = "failed"
             _log.error("The engine failed", exc_info=crashed.result())
@@ -95,11 +108,11 @@ async def _serve(model: str, load: Callable[[], Backend], options: ServerOptions
         await server.stop(_FAREWELL_SECONDS)
         for task in upkeep:
             task.cancel()
-        if sampler.backend:
-            await asyncio.to_thread(sampler.backend.close)
+        if sampler.frontend:
+            await asyncio.to_thread(sampler.frontend.engine.close)
 
 
-async def _load(load: Callable[[], Backend], signalled: asyncio.Task[bool]) -> Backend:
+async def _load(load: Callable[[], Frontend], signalled: asyncio.Task[bool]) -> Frontend:
     loading = asyncio.create_task(asyncio.to_thread(load))
     await asyncio.wait([loading, signalled], return_when=asyncio.FIRST_COMPLETED)
     if not loading.done():
@@ -113,7 +126,7 @@ async def _load(load: Callable[[], Backend], signalled: asyncio.Task[bool]) -> B
 
 
 async def _drain(
-    sampler: SamplerService, backend: Backend, seconds: float, hurried: Callable[[], bool]
+    sampler: SamplerService, frontend: Frontend, seconds: float, hurried: Callable[[], bool]
 ) -> None:
     sampler.ending = "draining"
     _log.info(
@@ -124,7 +137,7 @@ async def _drain(
         await asyncio.sleep(0.05)
     if sampler.open_calls:
         with suppress(TimeoutError):
-            aborted = await asyncio.wait_for(backend.abort(), 60)
+            aborted = await asyncio.wait_for(frontend.abort(), 60)
             _log.info("Aborted %d rollouts; their calls return what they have", aborted)
 
 

@@ -1,139 +1,191 @@
-"""The Weights service: hands each call to the lifecycle's thread and explains its failures."""
+"""The Weights service: messages to and from the lifecycle, on the engine's control thread."""
 
 import asyncio
-import logging
+import queue
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from typing import Any, get_args
 
 import grpc
-import torch
 
-from sampler.control.lifecycle import Lifecycle
-from sampler.errors import NotServingError, WeightError
-from sampler.serving.weights_update import Exchange, Receiver, parse_mode
-from sampler_protos.errors import SamplerError, invalid, shorten
-from sampler_protos.transfer import nccl
-from sampler_protos.transfer.ipc import gpu_uuid
+from sampler.api import Chunk, EngineClient, IpcBucket, NcclBucket, Staging, TensorInfo
+from sampler.engine.lifecycle import Lifecycle
+from sampler.errors import InvalidRequestError, LeaseExpiredError, UnavailableError
+from sampler.frontend.limits import require
+from sampler.serving.handlers import Context, add_service, parse, run_blocking
+from sampler.weight_sync.update import Begin, Commit, Mode, Verify
+from sampler_protos.transfer import framing
 from sampler_protos.v1 import weights_pb2 as pb
 
-Context = grpc.aio.ServicerContext[Any, Any]
+NAME: str = pb.DESCRIPTOR.services_by_name["Weights"].full_name
 
-_SERVICE = pb.DESCRIPTOR.services_by_name["Weights"].full_name
-_CODES: dict[type[Exception], grpc.StatusCode] = {
-    WeightError: grpc.StatusCode.INVALID_ARGUMENT,
-    NotServingError: grpc.StatusCode.UNAVAILABLE,
-    MemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    torch.OutOfMemoryError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-}
+_MODES = {pb.RolloutMode.Value(f"ROLLOUT_MODE_{mode.upper()}"): mode for mode in get_args(Mode)}
+_STAGINGS = {pb.Staging.Value(f"STAGING_{name.upper()}"): name for name in get_args(Staging)}
 # Requests read but not yet answered: enough to receive one chunk while another is stored.
 _READ_AHEAD = 3
 
-log = logging.getLogger(__name__)
 
-
-def add_weights_service(server: grpc.aio.Server, lifecycle: Lifecycle) -> str:
-    service, unary = _Service(lifecycle), grpc.unary_unary_rpc_method_handler
-    # Each handler serializes its response, and `update` parses its requests, to spare copies.
-    handlers: dict[str, Any] = {
-        "Describe": unary(service.describe, pb.DescribeRequest.FromString),
-        "Update": grpc.stream_stream_rpc_method_handler(service.update),
-        "Sleep": unary(service.sleep, pb.SleepRequest.FromString),
-        "Wake": unary(service.wake, pb.WakeRequest.FromString),
-    }
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, handlers)])
-    return str(_SERVICE)
-
-
-class _Service:
+class WeightsService:
     def __init__(self, lifecycle: Lifecycle) -> None:
-        self._lifecycle = lifecycle
-        self._receiver = Receiver(lifecycle)
-        self._description = describe_weights(lifecycle).SerializeToString()
+        self._lifecycle, self._engine = lifecycle, lifecycle.engine
+        self._description = pb.DescribeResponse(**vars(self._engine.info.weights))
 
-    async def describe(self, request: pb.DescribeRequest, context: Context) -> bytes:
-        return self._description
+    def add_to(self, server: grpc.aio.Server) -> None:
+        handlers: dict[str, Any] = {
+            "Describe": grpc.unary_unary_rpc_method_handler(self._describe),
+            "Update": grpc.stream_stream_rpc_method_handler(self._update),
+            "Sleep": grpc.unary_unary_rpc_method_handler(self._sleep),
+            "Wake": grpc.unary_unary_rpc_method_handler(self._wake),
+        }
+        add_service(server, NAME, handlers)
 
-    async def update(self, requests: AsyncIterator[bytes], context: Context) -> None:
+    async def _describe(self, data: bytes, context: Context) -> bytes:
+        await run_blocking(None, lambda _: parse(pb.DescribeRequest, data), context)
+        return self._description.SerializeToString()
+
+    async def _update(self, requests: AsyncIterator[bytes], context: Context) -> None:
         loop, room = asyncio.get_running_loop(), asyncio.Semaphore(_READ_AHEAD)
-        responses: asyncio.Queue[bytes | None] = asyncio.Queue()
-        exchange = Exchange(
-            lambda message: loop.call_soon_threadsafe(responses.put_nowait, message)
-        )
+        inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
 
         async def read() -> None:
             try:
                 async for message in requests:
-                    exchange.inbox.put(message)
+                    inbox.put(message)
                     await room.acquire()
             finally:
-                exchange.inbox.put(None)
+                inbox.put(None)
 
-        reader = asyncio.create_task(read())
-        failure = asyncio.create_task(self._run(lambda: self._receiver.receive(exchange)))
-        failure.add_done_callback(lambda _: responses.put_nowait(None))
+        async def write() -> None:
+            with suppress(grpc.aio.InternalError):  # The trainer has gone.
+                while (response := await outbox.get()) is not None:
+                    room.release()
+                    await context.write(response)
+
+        def transact(cancelled: threading.Event) -> None:
+            check = partial(_check_cancelled, self._engine, cancelled)
+            trainer = _Trainer(
+                inbox, lambda m: loop.call_soon_threadsafe(outbox.put_nowait, m), check
+            )
+            committed = self._lifecycle.update(trainer.begin(), trainer, check)
+            trainer.reply(committed=committed._asdict())
+
+        async def flush() -> None:
+            outbox.put_nowait(None)
+            await writer
+
+        reader, writer = asyncio.create_task(read()), asyncio.create_task(write())
         try:
-            while (response := await responses.get()) is not None:
-                room.release()
-                await context.write(response)
-            await _abort_on(await failure, context)
+            await run_blocking(self._engine.control, transact, context, flush)
         finally:
             reader.cancel()
-            failure.cancel()
+            writer.cancel()
 
-    async def sleep(self, request: pb.SleepRequest, context: Context) -> bytes:
-        def sleep() -> None:
-            if (mode := parse_mode(request.mode)) == "in_flight":
-                raise invalid("rollouts cannot go on during sleep; use mode 'wait' or 'abort'")
-            self._receiver.close_communicator()
-            self._lifecycle.sleep(mode, request.deep)
+    async def _sleep(self, data: bytes, context: Context) -> bytes:
+        def sleep(cancelled: threading.Event) -> None:
+            request = parse(pb.SleepRequest, data)
+            check = partial(_check_cancelled, self._engine, cancelled)
+            self._lifecycle.sleep(_mode(request.mode), request.deep, check)
 
-        await _abort_on(await self._run(sleep), context)
+        await run_blocking(self._engine.control, sleep, context)
         return pb.SleepResponse().SerializeToString()
 
-    async def wake(self, request: pb.WakeRequest, context: Context) -> bytes:
-        await _abort_on(await self._run(self._lifecycle.wake), context)
+    async def _wake(self, data: bytes, context: Context) -> bytes:
+        def wake(_: threading.Event) -> None:
+            parse(pb.WakeRequest, data)
+            self._lifecycle.wake()
+
+        await run_blocking(self._engine.control, wake, context)
         return pb.WakeResponse().SerializeToString()
 
-    async def _run(self, transition: Callable[[], None]) -> SamplerError | None:
-        cancelled = threading.Event()
-        try:
-            future = self._lifecycle.submit(lambda: _failure_of(transition), cancelled)
-            return await asyncio.wrap_future(future)
-        finally:
-            cancelled.set()
+
+class _Trainer:
+    """An Update call as a `Sender`. Its messages cross from and to the event loop."""
+
+    def __init__(
+        self,
+        inbox: queue.SimpleQueue[bytes | None],
+        send: Callable[[bytes], object],
+        check_cancelled: Callable[[], None],
+    ) -> None:
+        self._inbox, self._send, self._check_cancelled = inbox, send, check_cancelled
+        self._lease = framing.DEFAULT_LEASE_SECONDS
+
+    def begin(self) -> Begin:
+        request, _ = self._next()
+        require(request.HasField("begin"), "an update must start with Begin")
+        begin, longest = request.begin, framing.MAX_LEASE_SECONDS
+        if begin.HasField("lease_seconds"):
+            self._lease = begin.lease_seconds
+        require(0 < self._lease <= longest, f"the lease must be over 0 and at most {longest} s")
+        require(begin.staging in pb.Staging.values(), f"unknown staging {begin.staging}")
+        buckets: dict[str | None, IpcBucket | NcclBucket] = {
+            "ipc": IpcBucket(begin.ipc.handle),
+            "nccl": NcclBucket(begin.nccl.size, begin.nccl.unique_id),
+        }
+        return Begin(
+            tensors=_tensors(request),
+            mode=_mode(begin.mode),
+            staging=_STAGINGS.get(begin.staging),
+            lease=self._lease,
+            base_id=begin.base_id,
+            bucket=buckets.get(begin.WhichOneof("transport")),
+        )
+
+    def receive(self) -> tuple[list[TensorInfo], Chunk | Verify | Commit | None]:
+        request, data = self._next()
+        step: Chunk | Verify | Commit | None = None
+        match request.WhichOneof("step"):
+            case "chunk":
+                chunk = request.chunk
+                step = Chunk(
+                    size=chunk.size,
+                    checksum=chunk.checksum,
+                    data=data,
+                    bucket_offset=chunk.bucket_offset,
+                    sparse=chunk.sparse,
+                )
+            case "verify":
+                step = Verify()
+            case "commit":
+                version, most = request.commit.version, framing.MAX_VERSION
+                require(version <= most, f"a version must be at most {most}")
+                step = Commit(version if request.commit.HasField("version") else None)
+        return _tensors(request), step
+
+    def begun(self, staging: Staging, has_base: bool, nccl_unique_id: bytes) -> None:
+        number = pb.Staging.Value(f"STAGING_{staging.upper()}")
+        self.reply(begun=pb.Begun(staging=number, has_base=has_base, nccl_unique_id=nccl_unique_id))
+
+    def reply(self, **step: Any) -> None:
+        self._send(pb.UpdateResponse(**step).SerializeToString())
+
+    def _next(self) -> tuple[pb.UpdateRequest, memoryview]:
+        deadline = time.monotonic() + self._lease
+        while (left := deadline - time.monotonic()) > 0:
+            self._check_cancelled()
+            with suppress(queue.Empty):
+                if (message := self._inbox.get(timeout=min(left, 0.1))) is None:
+                    raise InvalidRequestError("the update ended without a commit")
+                return framing.parse(message)
+        raise LeaseExpiredError(
+            f"the update's lease expired: the trainer sent nothing for {self._lease:g} s"
+        )
 
 
-def _failure_of(transition: Callable[[], None]) -> SamplerError | None:
-    """A new error, since the traceback of the raised one would keep its tensors alive."""
-    try:
-        transition()
-    except SamplerError as error:
-        failure = SamplerError(error.code, error.message)
-    except tuple(_CODES) as error:
-        code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
-        failure = SamplerError(code, str(error))
-    except Exception as error:
-        log.exception("A call to the Weights service failed")
-        return SamplerError(grpc.StatusCode.INTERNAL, repr(error))
-    else:
-        return None
-    log.warning("A call to the Weights service failed: %s", shorten(failure.message))
-    return failure
+def _check_cancelled(engine: EngineClient, cancelled: threading.Event) -> None:
+    if cancelled.is_set() or engine.crashed.done():
+        raise UnavailableError("the caller has gone, or the sampler is stopping")
 
 
-async def _abort_on(failure: SamplerError | None, context: Context) -> None:
-    if failure:
-        await context.abort(failure.code, shorten(failure.message))
+def _tensors(request: pb.UpdateRequest) -> list[TensorInfo]:
+    return [TensorInfo(each.name, tuple(each.shape), each.dtype) for each in request.tensors]
 
 
-def describe_weights(lifecycle: Lifecycle) -> pb.DescribeResponse:
-    weight_map, dtype = lifecycle.engine.runner.weight_map, lifecycle.engine.status().dtype
-    dtypes = {name: str(own).removeprefix("torch.") for name, own in weight_map.dtypes.items()}
-    return pb.DescribeResponse(
-        dtype=dtype,
-        other_dtypes={name: other for name, other in dtypes.items() if other != dtype},
-        weight_bytes=lifecycle.weight_bytes,
-        gpu_uuid=gpu_uuid(lifecycle.device),
-        nccl_host=nccl.host_id(),
-    )
+def _mode(number: "pb.RolloutMode.ValueType") -> Mode:
+    require(number in _MODES, f"unknown rollout mode {number}")
+    mode: Mode = _MODES[number]
+    return mode

@@ -1,81 +1,213 @@
 """Decisions of the front end, against stand-ins for replicas that no real engine would be."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import random
+from collections import deque
+from dataclasses import replace
 from types import SimpleNamespace
 
-import grpc
 import pytest
 
+from sampler.api import EngineInfo, GroupRequest, Job
 from sampler.fleet import balance
 from sampler.fleet.dispatch import Dispatcher
 from sampler.fleet.replica import History, Replica
-from sampler.fleet.speed import Pace, relative_speeds
-from sampler.fleet.work import Job
-from sampler.scheduling.requests import GroupRequest
-from sampler.serving.limits import QueueLimits
-from sampler.serving.queue import CallQueue
-from sampler_protos.channels import Endpoint, create_server
-from sampler_protos.replica_pb2 import Introduction
-from sampler_protos.v1 import sampler_pb2 as pb
+from sampler.fleet.speed import StepTimes, relative_speeds
+from tests.scheduling.simulation import VOCABULARY, Simulation, check_record, random_request
+
+INFO = EngineInfo(
+    folder="", vocab_size=VOCABULARY, eos_token_ids=frozenset(), max_model_len=1000, max_running=8,
+    kv_tokens=240, num_experts=2**15, moe_layers=1, top_k=1, platform="", weights=None,
+)  # fmt: skip
 
 
-@asynccontextmanager
-async def stuck_server(runs):
-    """It answers Status, and takes work, but never runs a step."""
+class SimulatedEngine:
+    """A real scheduler behind a connection that holds messages back until `advance`."""
 
-    async def status(request, context):
-        return pb.StatusResponse(kv_tokens=1000).SerializeToString()
+    def __init__(self):
+        self.simulation = Simulation(60)
+        self.scheduler = self.simulation.scheduler
+        self.jobs, self.received = {}, set()
+        self.inbound, self.outbound = deque(), deque()
 
-    async def run(orders, context):
-        runs.append(await anext(aiter(orders)))
+    def submit(self, job):
+        def send(callback):
+            return callback and (lambda _, outputs: self.outbound.append((job, callback, outputs)))
+
+        own = self.jobs[job] = Job(job.requests, send(job.on_completions), send(job.on_deltas))
+        self.inbound.append(lambda: (self.received.add(job), self.scheduler.add(own)))
+
+    def stop(self, job, deltas):
+        own, [delta] = self.jobs[job], deltas
+        self.inbound.append(
+            lambda: self.scheduler.stop(own, delta.request_index, delta.sample_index)
+        )
+
+    def abort_job(self, job):
+        own = self.jobs[job]
+        self.inbound.append(lambda: self.scheduler.abort(own))
+
+    def cancel(self, job):
+        own = self.jobs.pop(job)
+        self.inbound.append(lambda: self.scheduler.cancel(own))
+
+    def has_received(self, job):
+        return job in self.received
+
+    def advance(self, rng):
+        while self.inbound and rng.random() < 0.9:
+            self.inbound.popleft()()
+        self.simulation.step()
+        while self.outbound and rng.random() < 0.95:
+            job, callback, outputs = self.outbound.popleft()
+            if job in self.jobs:
+                callback(job, outputs)
+
+    async def call(self, method):
+        return self.status()
+
+    def status(self):
+        counts = {"running": len(self.scheduler.running), "waiting": len(self.scheduler.waiting)}
+        return SimpleNamespace(
+            kv_tokens=240, kv_tokens_used=0, **counts, **vars(self.scheduler.totals)
+        )
+
+    async def run(self):
         await asyncio.Future()
 
-    server = create_server()
-    for service, methods in {
-        "moe_sampler.v1.Sampler": {"Status": grpc.unary_unary_rpc_method_handler(status)},
-        "moe_sampler.internal.Replica": {"Run": grpc.stream_stream_rpc_method_handler(run)},
-    }.items():
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
-    port = server.add_insecure_port("127.0.0.1:0")
-    await server.start()
-    yield Endpoint(address=f"127.0.0.1:{port}")
-    await server.stop(0)
+
+def simulated_replica(history=None, timeout=60):
+    engine = SimulatedEngine()
+    facts = SimpleNamespace(info=INFO, status=engine.status())
+    return Replica(engine, facts, timeout, history or History())
+
+
+class Caller:
+    """Keeps a job's outputs. With `stops_at`, it stops, late, at that token in the deltas."""
+
+    def __init__(self, requests, stops_at=None):
+        self.done, self.streamed, self.stops, self.stops_at = [], {}, deque(), stops_at
+        self.job = Job(requests, lambda _, ended: self.done.extend(ended), self.on_deltas)
+
+    def on_deltas(self, _, deltas):
+        for delta in deltas:
+            tokens = self.streamed.setdefault((delta.request_index, delta.sample_index), [])
+            assert delta.start <= len(tokens)
+            tokens[delta.start :] = delta.token_ids
+            if self.stops_at in tokens:
+                self.stops.append(delta)
+
+
+def on_one_engine(request):
+    simulation = Simulation(200)
+    job = simulation.submit(request)
+    simulation.drain()
+    return {each.sample_index: each.token_ids.tolist() for each in simulation.done[job]}
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_losses_moves_stops_and_aborts_lose_repeat_or_spoil_no_rollout(seed, monkeypatch):
+    rng, callers, cancelled, aborted = random.Random(seed), [], set(), set()
+    monkeypatch.setattr("sampler.fleet.dispatch.POLL_SECONDS", -1)
+
+    async def simulate():
+        replicas = [simulated_replica() for _ in range(rng.choice([2, 3]))]
+        dispatcher = Dispatcher(replicas, INFO)
+
+        def disturb(event):
+            if event < 0.06:
+                requests = [random_request(rng) for _ in range(rng.randint(1, 4))]
+                callers.append(Caller(requests, rng.choice([None, 4])))
+                dispatcher.submit(callers[-1].job)
+            elif event < 0.07 and callers:
+                cancelled.add(caller := rng.choice(callers))
+                dispatcher.cancel(caller.job)
+            elif event < 0.08 and callers:
+                aborted.update(chosen := rng.choice([callers, callers[-1:]]))
+                dispatcher.abort([caller.job for caller in chosen])
+            elif event < 0.1:
+                index = rng.randrange(len(replicas))
+                (lost := replicas[index]).lose("killed")
+                dispatcher.reclaim(lost)
+                assert (lost.rollouts, lost.tokens, lost.engine.jobs) == (0, 0, {})
+                replicas[index] = simulated_replica(lost.history)
+            elif event < 0.2:
+                for each in replicas:
+                    each.speed = rng.choice([0.3, 1, 3])
+
+        for tick in range(2000):
+            if tick < 250:
+                disturb(rng.random())
+            elif not any(each.rollouts or each.engine.inbound for each in replicas):
+                break
+            for each in replicas:
+                each.engine.advance(rng)
+                each.status = each.engine.status()
+            for caller in callers:
+                while caller.stops and rng.random() < 0.7:
+                    dispatcher.stop(caller.job, [caller.stops.popleft()])
+            dispatcher.rebalance()
+        return replicas
+
+    replicas = asyncio.run(simulate())
+    for each in replicas:
+        assert (each.rollouts, each.tokens) == (0, 0)
+        assert not each.engine.jobs and not each.engine.scheduler.jobs
+    assert sum(each.history.moved_rollouts for each in replicas) > 0
+    for caller in callers:
+        requests = caller.job.requests
+        samples = sorted((each.request_index, each.sample_index) for each in caller.done)
+        wanted = [(i, sample) for i, request in enumerate(requests) for sample in request.samples]
+        assert samples == wanted or (caller in cancelled and len(set(samples)) == len(samples))
+        unbroken = list(map(on_one_engine, requests))
+        for each in caller.done:
+            request, tokens = requests[each.request_index], each.token_ids.tolist()
+            whole = unbroken[each.request_index][each.sample_index]
+            assert tokens == whole[: len(tokens)]
+            if each.finish_reason == "error":
+                assert "two replicas in turn" in each.error
+                each = replace(each, finish_reason="abort")
+            elif each.finish_reason == "abort":
+                assert caller in aborted
+            elif tokens != whole or (each.finish_reason == "stop" and caller.stops_at in tokens):
+                assert each.finish_reason == "stop" and caller.stops_at in tokens
+                each = replace(each, finish_reason="abort")
+            check_record(request, each)
+
+
+def hung_fleet(receives):
+    """Three replicas that never run a step. Only the third is given long enough to survive."""
+
+    async def main():
+        replicas = [simulated_replica(timeout=timeout) for timeout in (0.2, 0.2, 60)]
+        dispatcher, sent = Dispatcher(replicas, INFO), []
+        caller = Caller([GroupRequest(prompt=[5], seed=0, n=2)])
+        dispatcher.submit(caller.job)
+        for each in replicas[:2]:
+            sent += [job.requests for job in each.engine.jobs]
+            if receives:
+                each.engine.inbound.popleft()()
+            assert "ran no step" in await each.watch(lambda: False)
+            dispatcher.reclaim(each)
+        assert [each.alive for each in replicas] == [False, False, True]
+        assert len(sent) == 2 and sent[0] == sent[1]
+        return [each.rollouts for each in replicas], caller.done
+
+    return asyncio.run(main())
 
 
 def test_work_that_hangs_a_replica_is_redone_only_once():
-    async def main():
-        runs, facts = [], Introduction(seats=8, status={"kv_tokens": 1000})
-        async with stuck_server(runs) as endpoint:
-            timeouts = enumerate([1.5, 1.5, 60])
-            replicas = [Replica(i, endpoint, facts, each, History()) for i, each in timeouts]
-            dispatcher = Dispatcher(replicas)
-            duties = [dispatcher.run(), *(replica.watch(lambda: False) for replica in replicas)]
-            tasks = list(map(asyncio.create_task, duties))
-            with CallQueue(QueueLimits()).admit([10], 2) as call:
-                job = Job(
-                    call=call,
-                    requests=[GroupRequest(prompt=[5], seed=0, n=2)],
-                    message=pb.GenerateRequest(prompts=[{}]),
-                    texts=[None],
-                    route_shape=(1, 1),
-                )
-                dispatcher.submit(job, job.groups(100))
-                results = await asyncio.wait_for(call.take(), 60)
-                assert await call.take() == []
-            assert [replica.alive for replica in replicas] == [False, False, True]
-            assert [replica.rollouts for replica in replicas] == [0, 0, 0]
-            for task in tasks:
-                task.cancel()
-        assert len(runs) == 2 and runs[0] == runs[1]
-        endings = [(r.completion.sample_index, r.completion.finish_reason) for r in results]
-        assert endings == [(0, "error"), (1, "error")]
+    rollouts, done = hung_fleet(receives=True)
+    assert rollouts == [0, 0, 0]
+    assert [(c.sample_index, c.finish_reason) for c in done] == [(0, "error"), (1, "error")]
 
-    asyncio.run(main())
+
+def test_work_is_not_blamed_for_replicas_that_never_received_it():
+    assert hung_fleet(receives=False) == ([0, 0, 2], [])
 
 
 def test_speed_does_not_depend_on_how_much_work_a_replica_had():
-    fast, slow, unseen = Pace(), Pace(), Pace()
+    fast, slow, unseen = StepTimes(), StepTimes(), StepTimes()
     # The fast one mostly ran large steps, and so ran fewer steps a second than the slow one.
     for pace, factor, sizes in (fast, 1, [256] * 9 + [4]), (slow, 1.5, [4] * 9 + [256]):
         for size in sizes:
@@ -84,19 +216,19 @@ def test_speed_does_not_depend_on_how_much_work_a_replica_had():
     assert speeds[0] / speeds[1] == pytest.approx(1.5, rel=0.01) and speeds[2] == 1
 
 
-def replica(speed=1.0, rollouts=0, backlog=0, tokens=0, allowance=10_000, fixed=0):
+def replica(speed=1.0, rollouts=0, backlog=0, tokens=0, token_budget=10_000, fixed=0):
     """A step takes as long as `fixed` tokens more than it has."""
     history = History()
     for size in range(1, 33):
-        history.pace.record(1, size, 1e-4 * (fixed + size) / speed)
-    return SimpleNamespace(**locals(), peak=32, facts=SimpleNamespace(seats=32))
+        history.step_times.record(1, size, 1e-4 * (fixed + size) / speed)
+    return SimpleNamespace(**locals(), peak=32, info=SimpleNamespace(max_running=32))
 
 
 def group():
-    return SimpleNamespace(share=10, away=4, left=range(4), destination=None)
+    return SimpleNamespace(sample_tokens=10, away=range(4), unfinished=range(4), destination=None)
 
 
-def test_groups_go_out_by_speed_until_seats_or_kv_run_out():
+def test_groups_go_out_by_speed_until_batches_or_kv_are_full():
     def deal(count, *replicas):
         for _ in range(count):
             if chosen := balance.choose(group(), replicas):
@@ -104,7 +236,7 @@ def test_groups_go_out_by_speed_until_seats_or_kv_run_out():
         return [each.rollouts // 4 for each in replicas]
 
     assert deal(10, replica(1.5), replica()) == [6, 4]
-    assert deal(10, replica(1.5, allowance=80), replica()) == [2, 8]
+    assert deal(10, replica(1.5, token_budget=80), replica()) == [2, 8]
     assert deal(100, replica(1.5), replica()) == [16, 16]
 
 

@@ -13,7 +13,7 @@ import pytest
 import trustme
 
 from benchmarks.fleet import PACED
-from sampler.scheduling.requests import GroupRequest, Sampling
+from sampler.api import GroupRequest, Sampling
 from sampler.serving.requests import prompt_seed
 from sampler_protos.channels import Endpoint, open_channel
 from sampler_protos.errors import sampler_errors

@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 from sampler.errors import StartupError
-from sampler.fleet.launch import FleetOptions, launcher, local_posts
+from sampler.fleet.launch import FleetOptions, launcher, local_configs
 from sampler.options import EngineOptions
 from tests.servers import failed_start, serve, wait_until_gone
 from tests.tiny import save_tiny
@@ -10,12 +10,12 @@ from tests.tiny import save_tiny
 
 def test_each_replica_gets_its_own_run_of_gpus():
     engine = EngineOptions(model="m", device="cuda:3,2,1,0", expert_parallel=2)
-    assert [post.engine.device for post in local_posts(2, engine, False)] == [
+    assert [config.engine.device for config in local_configs(2, engine, False)] == [
         "cuda:3,2",
         "cuda:1,0",
     ]
     engine = EngineOptions(model="m", expert_parallel=2)
-    assert [post.first_gpu for post in local_posts(3, engine, False)] == [0, 2, 4]
+    assert [config.first_gpu for config in local_configs(3, engine, False)] == [0, 2, 4]
 
 
 @pytest.mark.parametrize(

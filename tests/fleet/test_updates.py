@@ -1,39 +1,40 @@
 """A replica that rejoins copies another's weights. Both run in the test's process here."""
 
 import asyncio
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 
 import pytest
 
+from sampler.api import ScoreRequest
+from sampler.fleet.remote import RemoteEngine
 from sampler.fleet.replica import History, Replica
-from sampler.fleet.updates import copy_weights
-from sampler.fleet.worker_service import ReplicaBackend
-from sampler.options import EngineOptions
-from sampler.scheduling.requests import ScoreRequest
+from sampler.fleet.weights import FleetWeights
+from sampler.serving.replica import ReplicaService
 from sampler_protos.channels import Endpoint, create_server
-from sampler_protos.replica_pb2 import Introduction
-from tests.engines import random_tokens, run
+from tests.engines import random_tokens, run, start_engine
 from tests.tiny import MOE_FAMILIES, save_tiny
 
 
 @asynccontextmanager
 async def replica(folder, expert_dtype):
-    options = {"device": "cpu", "kv_tokens": 256, "expert_dtype": expert_dtype}
-    with closing(ReplicaBackend(EngineOptions(model=str(folder), **options))) as backend:
+    with start_engine(folder, kv_tokens=256, expert_dtype=expert_dtype) as engine:
         server = create_server()
-        backend.attach(server)
+        ReplicaService(engine).add_to(server)
         endpoint = Endpoint(address=f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
         await server.start()
-        handle = Replica(0, endpoint, Introduction(), 60, History())
-        yield handle, backend._engine
-        await handle.channel.close()
+        remote = RemoteEngine(endpoint)
+        yield Replica(remote, await remote.call("introduce"), 60, History()), engine
+        await remote.close()
         await server.stop(0)
 
 
 @pytest.mark.parametrize(
     ("family", "expert_dtype"), [("gpt_oss", "auto"), *((name, "fp8") for name in MOE_FAMILIES)]
 )
-def test_copied_weights_give_the_same_bits(tmp_path, family, expert_dtype):
+def test_copied_weights_give_the_same_bits(tmp_path, monkeypatch, family, expert_dtype):
+    # So that chunks begin and end inside tensors.
+    monkeypatch.setattr("sampler.weight_sync.engine._EXPORT_BYTES", 50_000)
+
     def score(engine):
         [completion] = run(engine, ScoreRequest(tokens=random_tokens(40)))
         return completion.logprobs.tolist()
@@ -44,8 +45,11 @@ def test_copied_weights_give_the_same_bits(tmp_path, family, expert_dtype):
             replica(tmp_path / "1", expert_dtype) as (joiner, copy),
         ):
             assert score(copy) != score(original)
-            await copy_weights(source, [joiner], version=3)
-            assert (score(copy), copy.weight_version) == (score(original), 3)
+            weights = FleetWeights([source, joiner])
+            weights.version, joiner.current = 3, False
+            await asyncio.to_thread(weights.catch_up)
+            assert joiner.ready
+            assert (score(copy), copy.status().weight_version) == (score(original), 3)
 
     for seed in (0, 1):
         save_tiny(tmp_path / str(seed), family, seed)

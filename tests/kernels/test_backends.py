@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from sampler.api import GroupRequest, ScoreRequest
 from sampler.errors import StartupError
-from sampler.scheduling.requests import GroupRequest, ScoreRequest
 from sampler_kernels.backends import UnsupportedError, select_kernels
 from tests.engines import random_tokens, run, start_engine
 from tests.tiny import reference, save_tiny

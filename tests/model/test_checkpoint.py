@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 from transformers import Llama4Config, Llama4ForConditionalGeneration
 
 from benchmarks.workloads import weight_std
+from sampler.api import ScoreRequest
 from sampler.errors import StartupError
-from sampler.scheduling.requests import ScoreRequest
 from tests.engines import random_tokens, run, start_engine
 from tests.tiny import MOE_FAMILIES, reference, save_tiny, tiny_config, tiny_model
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sampler.scheduling.requests import GroupRequest, Sampling, ScoreRequest
+from sampler.api import GroupRequest, Sampling, ScoreRequest
 from tests.engines import all_routes, random_tokens, run, start_engine
 from tests.tiny import assert_same_routes, reference, save_tiny
 

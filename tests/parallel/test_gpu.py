@@ -151,7 +151,9 @@ def test_a_server_ends_in_order(servers):
 
 
 def test_a_dead_rank_fails_calls(servers, clients):
-    [rank] = [each for each in descendants(servers[2]) if "sampler.runtime.ranks" in each.cmdline()]
+    [rank] = [
+        each for each in descendants(servers[2]) if "sampler.engine.follower" in each.cmdline()
+    ]
     with generating(clients[2]) as future:
         rank.kill()
         with refused("INTERNAL", "rank 1 has died"):

@@ -106,9 +106,9 @@ def test_ranks_that_loaded_different_weights_stop(tmp_path, capfd):
 def test_a_step_that_hangs_is_noticed_though_every_process_lives():
     script = """
 import threading
-from sampler.parallel.launch import Seat
-from sampler.parallel.watch import Watch
-watch = Watch(Seat(rank=0, size=1, local_rank=0, local_size=1, rendezvous=""))
+from sampler.executor.launch import RankInfo
+from sampler.executor.watchdog import Watchdog
+watch = Watchdog(RankInfo(size=2))
 failed = threading.Event()
 watch.arm(0.1, lambda error: failed.set())
 with watch.deadline("a step"):

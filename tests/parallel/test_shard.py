@@ -10,8 +10,8 @@ import torch
 
 from sampler.model.checkpoint import Checkpoint
 from sampler.model.random_weights import randomize
+from sampler.model.shard import Shard
 from sampler.model.weights import allocate_weights
-from sampler.parallel.shard import Shard
 from tests.tiny import tiny_model
 
 CPU = torch.device("cpu")

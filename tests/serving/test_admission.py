@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from sampler.serving import limits
+from sampler.frontend import limits
 from sampler_protos.v1 import sampler_pb2 as pb
 from tests.servers import wait_until
 from tests.serving.conftest import MAX_MODEL_LEN, refused, wait_until_idle

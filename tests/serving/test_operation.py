@@ -60,7 +60,7 @@ SLOW_LOAD = """
 import subprocess, sys, types
 def load(*options):
     subprocess.run([sys.executable, "-c", "import time; time.sleep(300)"])
-sys.modules["sampler.serving.backend"] = types.SimpleNamespace(EngineBackend=load)
+sys.modules["sampler.engine.core"] = types.SimpleNamespace(Engine=load)
 """
 
 

@@ -1,6 +1,7 @@
 """Text and chat prompts, decoded text, and stop strings."""
 
 import random
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from sampler.serving.stops import StopFinder
-from sampler.serving.text import Tokenizer
+from sampler.api import Completion, TokenDelta
+from sampler.frontend.stops import StopFinder
+from sampler.frontend.tokenizer import Tokenizer
 from tests.serving.conftest import refused
 from tests.serving.test_sampling import assert_matches
 from tests.serving.tokenizer import BOS, byte_level_tokenizer
@@ -106,9 +108,29 @@ def test_where_a_stop_string_is_found_does_not_depend_on_when_we_look(build):
 
         seam = rng.randrange(expected)
         finder = StopFinder(tokenizer, [stop], [ids[:seam]])
-        for seen in [*sorted(rng.choices(range(seam, len(ids)), k=rng.randrange(6))), len(ids)]:
-            found = finder.find((0, 0), ids[seam:seen])
-            assert found == (expected - seam if seen >= expected else None)
+        cuts = sorted({seam, *rng.choices(range(seam, len(ids)), k=rng.randrange(6))})
+        for start, seen in pairwise(cuts):
+            delta = TokenDelta(0, 0, start - seam, ids[start:seen])
+            assert finder.feed([delta]) == [delta] * (seen >= expected)
+        trimmed = finder.trim(completion_of(ids[seam:]))
+        assert (trimmed.token_ids.tolist(), trimmed.finish_reason) == (ids[seam:expected], "stop")
+
+
+def completion_of(ids):
+    arrays = dict.fromkeys(["token_ids", "logprobs", "versions"], np.array(ids))
+    absent = dict.fromkeys(["support_sizes", "prompt_routes", "routes"])
+    zeros = dict.fromkeys(["request_index", "sample_index", "cached_tokens"], 0)
+    return Completion(finish_reason="length", **arrays, **absent, **zeros)
+
+
+def test_tokens_that_a_lost_replica_drew_hide_no_stop_string():
+    tokenizer = Tokenizer(byte_level_tokenizer())
+    lost, redone = (tokenizer.encode(text) for text in ("x x x x x x x x", "x!x x x x x x x x"))
+    end = next(k for k in range(1, 9) if "!" in tokenizer.decode([redone[:k]])[0])
+    for fed in [], [TokenDelta(0, 0, 0, redone, attempt=1)]:
+        finder = StopFinder(tokenizer, ["!"], [[]])
+        assert finder.feed([TokenDelta(0, 0, 0, lost), *fed]) == fed
+        assert finder.trim(completion_of(redone)).token_ids.tolist() == redone[:end]
 
 
 def test_looking_for_stop_strings_decodes_each_token_a_fixed_number_of_times():
@@ -122,5 +144,6 @@ def test_looking_for_stop_strings_decodes_each_token_a_fixed_number_of_times():
     tokenizer = Counting(byte_level_tokenizer())
     finder = StopFinder(tokenizer, ["absent"], [[]])
     ids = np.random.default_rng(0).integers(4, 320, 5000).tolist()
-    assert all(finder.find((0, 0), ids[:seen]) is None for seen in range(0, 5001, 10))
+    assert not finder.feed([TokenDelta(0, 0, at, ids[at : at + 10]) for at in range(0, 5000, 10)])
+    assert finder.trim(completion_of(ids)).finish_reason == "length"
     assert 5000 < tokenizer.decoded <= 5000 * 10

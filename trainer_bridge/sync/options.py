@@ -5,8 +5,7 @@ from numbers import Integral, Real
 from typing import Literal, TypedDict, get_args
 
 from sampler_protos.errors import invalid
-from sampler_protos.transfer.chunks import MAX_VERSION
-from sampler_protos.transfer.leases import DEFAULT_LEASE_SECONDS
+from sampler_protos.transfer.framing import DEFAULT_LEASE_SECONDS, MAX_VERSION
 
 Mode = Literal["wait", "in_flight", "abort"]
 TransportName = Literal["auto", "ipc", "nccl", "grpc"]

@@ -1,1 +1,1 @@
-"""What both ends of a weight update must agree on. All but `leases` needs torch."""
+"""What both ends of a weight update must agree on. All but `framing` needs torch."""

@@ -5,22 +5,20 @@ import warnings
 import zlib
 
 import torch
-from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from sampler_protos.errors import invalid
+from sampler_protos.transfer.framing import DATA_TAG
 from sampler_protos.transfer.threads import cpu_threads
 from sampler_protos.v1 import weights_pb2 as pb
 
 ALIGNMENT = 16
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-MAX_VERSION = 2**62
 
 # Four times a prime: rows stay aligned for vector loads, yet data that moves by a row, an expert
 # or any power of two lands in other lanes.
 _LANES = 4 * 4093
 _SPREAD = 64
-_DATA_TAG = b"\x0a"  # Field 1, length-delimited.
 
 # Received bytes are only ever read.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
@@ -50,7 +48,7 @@ def _fold(words: Tensor, lanes: int) -> Tensor:
     return sums
 
 
-def as_tensor(data: memoryview) -> Tensor:
+def as_tensor(data: bytes | memoryview) -> Tensor:
     """A uint8 view of `data`."""
     return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
 
@@ -88,7 +86,7 @@ def serialize(request: pb.UpdateRequest, data: Tensor, buffer: io.BytesIO) -> by
     """
     if not len(data):
         return request.SerializeToString()
-    length, head = len(data), bytearray(_DATA_TAG)
+    length, head = len(data), bytearray(DATA_TAG)
     while length >= 0x80:
         head.append(length & 0x7F | 0x80)
         length >>= 7
@@ -100,22 +98,3 @@ def serialize(request: pb.UpdateRequest, data: Tensor, buffer: io.BytesIO) -> by
     buffer.truncate()
     as_tensor(buffer.getbuffer()[start:end]).copy_(data)
     return buffer.getvalue()
-
-
-def parse(message: bytes) -> tuple[pb.UpdateRequest, memoryview]:
-    """A request and its data, which is not copied if it comes first, as encoders put it."""
-    start = end = 0
-    if message.startswith(_DATA_TAG):
-        length = 0
-        for start, byte in enumerate(message[1:6], 2):
-            length |= (byte & 0x7F) << 7 * (start - 2)
-            if byte < 0x80:
-                end = start + length
-                break
-    if not start <= end <= len(message):
-        start = end = 0
-    try:
-        request = pb.UpdateRequest.FromString(message[end:])
-    except DecodeError:
-        raise invalid("the message is not an UpdateRequest") from None
-    return request, memoryview(request.data) or memoryview(message)[start:end]

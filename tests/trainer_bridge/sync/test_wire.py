@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from sampler_protos.errors import sampler_errors
-from sampler_protos.transfer import chunks
+from sampler_protos.transfer import chunks, framing
 from sampler_protos.v1 import weights_pb2 as pb
 from sampler_protos.v1.weights_pb2_grpc import WeightsStub
 from tests.trainer_bridge.sync.cases import assert_identical, probe, refused
@@ -190,7 +190,7 @@ def test_the_copy_free_framing_is_plain_protobuf(size):
     assert chunks.serialize(header, tensor, io.BytesIO()) == whole.SerializeToString()
     data_last = header.SerializeToString() + pb.UpdateRequest(data=data).SerializeToString()
     for message in whole.SerializeToString(), data_last:
-        request, view = chunks.parse(message)
+        request, view = framing.parse(message)
         assert (request.chunk.size, bytes(view)) == (size, data)
 
 

@@ -1,0 +1,267 @@
+"""`KVCacheManager`: the only code that knows which sequence holds which page.
+
+It runs a step ahead of the device, as the scheduler does. Steps run in order, so a page that is
+freed after one step has been planned can be written by the next.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sampler.api import ExpertIds
+from sampler.cache.kinds import CacheKind
+from sampler.cache.pool import PagePool
+from sampler.cache.routes import RouteBlock, RouteStore
+
+Ints = NDArray[np.int32]
+
+FREED = -1
+"""In a page table, stands for a page that its layers can no longer see."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PageTables:
+    """What a step needs to find its KV. Arrays have a row for each group of layers."""
+
+    pages: Ints
+    """The sequences' page tables, end to end."""
+    offsets: Ints
+    """Where each sequence's table begins; the same in every group."""
+    shared_lengths: Ints
+    """For each sequence, the leading tokens whose pages its neighbours may hold as well."""
+    slots: Ints
+    """Where each row's keys and values go."""
+    copies: list[tuple[int, int]]
+    """(source, target) pages to copy after the step: a forked sample's last prompt page."""
+
+
+class SequenceCache:
+    """One sequence's share of the cache. Only the manager changes it."""
+
+    def __init__(self, prompt: list[int], output: list[int], shareable: bool) -> None:
+        """`output` grows in place. Only `shareable` sequences use the prefix cache."""
+        self.prompt, self.output, self.shareable = prompt, output, shareable
+        self.capacity = 0
+        """Tokens that its pages cover."""
+        self.next_commit = 0
+        """`commit` has work to do once so many tokens are computed."""
+        self.tables: list[array[int]] = []
+        self.first_pages: list[int] = []
+        """For each table, the first entry that is not FREED."""
+        self.route_blocks: list[RouteBlock] = []
+        self.prefix_hashes: list[bytes] = []
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        """Those of the tokens at these positions that have reached the host."""
+        split = len(self.prompt)
+        return self.prompt[start:end] + self.output[max(start - split, 0) : max(end - split, 0)]
+
+
+class KVCacheManager:
+    def __init__(
+        self,
+        groups: Sequence[CacheKind],
+        num_pages: int,
+        page_size: int,
+        routes: RouteStore,
+    ) -> None:
+        self.groups, self.page_size = groups, page_size
+        self.pool = PagePool(num_pages)
+        self._routes = routes
+        # What the step that is being planned has asked for.
+        self._page_copies: list[tuple[int, int]] = []
+        self._route_copies: list[tuple[RouteBlock, RouteBlock]] = []
+        self._advanced: list[tuple[SequenceCache, int]] = []
+        self._unrecorded: deque[
+            tuple[Iterable[tuple[list[RouteBlock], int, int]], list[tuple[RouteBlock, RouteBlock]]]
+        ] = deque()
+        """For each step on its way: where its routes go, and the copies to make afterwards."""
+
+    @property
+    def total_tokens(self) -> int:
+        """The pool's size, in tokens that every layer holds."""
+        return self.pool.count * self.page_size // len(self.groups)
+
+    @property
+    def used_tokens(self) -> int:
+        return (self.pool.count - self.pool.num_free) * self.page_size // len(self.groups)
+
+    @property
+    def room(self) -> int:
+        """How many times `grow` can succeed."""
+        return self.pool.num_free // len(self.groups)
+
+    def match(self, cache: SequenceCache, num_tokens: int) -> int:
+        """The most leading pages, within `num_tokens`, that need not be computed again.
+
+        Each group must have the pages that the next token would see. Any one group must have the
+        last page, through which the routes are found.
+        """
+        best, runs = 0, [0] * len(self.groups)
+        for count in range(1, num_tokens // self.page_size + 1 if cache.shareable else 0):
+            prefix_hash = self._prefix_hash(cache, count - 1)
+            for group in range(len(runs)):
+                runs[group] = runs[group] + 1 if (group, prefix_hash) in self.pool.cached else 0
+            firsts = self._first_pages(count * self.page_size)
+            if any(runs) and all(run >= count - at for run, at in zip(runs, firsts, strict=True)):
+                best = count
+        return best
+
+    def allocate(self, cache: SequenceCache, num_tokens: int) -> int | None:
+        """Gives a sequence pages for its tokens. Returns how many were cached, or None if full."""
+        pool, hashes = self.pool, cache.prefix_hashes
+        matched = self.match(cache, num_tokens - 1)  # The last token's logits are needed.
+        firsts = self._first_pages(matched * self.page_size)
+        hits = [
+            [pool.cached[group, prefix_hash].page for prefix_hash in hashes[first:matched]]
+            for group, first in enumerate(firsts)
+        ]
+        fresh = -(-num_tokens // self.page_size) - matched
+        revived = sum(pool.ref_count[page] == 0 for pages in hits for page in pages)
+        if fresh * len(self.groups) + revived > pool.num_free:
+            return None
+        tables = [[FREED] * first + pages for first, pages in zip(firsts, hits, strict=True)]
+        last = (pool.cached.get((group, hashes[matched - 1])) for group in range(len(firsts)))
+        blocks = next(filter(None, last)).routes.prefix() if matched else []
+        self._adopt(cache, tables, firsts, blocks)
+        for _ in range(fresh):
+            self.grow(cache)
+        return matched * self.page_size
+
+    def grow(self, cache: SequenceCache) -> bool:
+        """Adds a page to each of the sequence's tables, if there is room."""
+        if not self.room:
+            return False
+        for table in cache.tables:
+            table.append(self.pool.allocate())
+        blocks = cache.route_blocks
+        blocks.append(RouteBlock(blocks[-1] if blocks else None))
+        cache.capacity += self.page_size
+        return True
+
+    def fork_room(self, parent: SequenceCache, wanted: int) -> int:
+        """How many of the `wanted` forks of a prompt fit."""
+        return min(wanted, self.room) if len(parent.prompt) % self.page_size else wanted
+
+    def fork(self, parent: SequenceCache, child: SequenceCache) -> None:
+        """Shares the prompt that `parent` computes in this step. A partial page is copied."""
+        whole, partial = divmod(len(parent.prompt), self.page_size)
+        tables = [table[:whole] for table in parent.tables]
+        self._adopt(child, tables, parent.first_pages[:], parent.route_blocks[:whole])
+        child.prefix_hashes = parent.prefix_hashes[:whole]
+        self._advanced.append((child, len(parent.prompt)))
+        if partial:
+            self.grow(child)
+            for source, target in zip(parent.tables, child.tables, strict=True):
+                self._page_copies.append((source[whole], target[whole]))
+            self._route_copies.append((parent.route_blocks[whole], child.route_blocks[whole]))
+
+    def commit(self, cache: SequenceCache, num_computed: int) -> None:
+        """Offers the pages that this step fills to the prefix cache.
+
+        Other sequences may use them in this very step, since a layer writes KV before it attends.
+        """
+        size = self.page_size
+        full = min(num_computed, len(cache.prompt) + len(cache.output)) // size
+        for index in range(cache.next_commit // size - 1, full if cache.shareable else 0):
+            prefix_hash, routes = self._prefix_hash(cache, index), cache.route_blocks[index]
+            for group, table in enumerate(cache.tables):
+                if table[index] != FREED:
+                    self.pool.cache_page((group, prefix_hash), table[index], routes)
+        cache.next_commit = (full + 1) * size
+        self._advanced.append((cache, num_computed))
+
+    def end_step(
+        self, caches: list[SequenceCache], starts: Ints, counts: Ints, positions: Ints
+    ) -> PageTables:
+        """The tables of a step's sequences. Pages that only this step sees are then freed."""
+        size, groups = self.page_size, range(len(self.groups))
+        joined = b"".join([cache.tables[group] for group in groups for cache in caches])
+        pages = np.frombuffer(joined, np.int32).reshape(len(groups), -1)
+        lengths = np.array([cache.capacity for cache in caches], np.int32) // size
+        offsets = np.cumsum(lengths, dtype=np.int32) - lengths
+        prompt_lengths = np.array([len(cache.prompt) for cache in caches], np.int32)
+        index, within = np.divmod(positions, size)
+        tables = PageTables(
+            pages=pages,
+            offsets=offsets,
+            # A neighbour that lags may need a page that this sequence has freed.
+            shared_lengths=prompt_lengths * (pages[:, offsets] != FREED),
+            slots=pages[:, np.repeat(offsets, counts) + index] * size + within,
+            copies=self._page_copies,
+        )
+        blocks = [cache.route_blocks for cache in caches]
+        spans = zip(blocks, starts.tolist(), counts.tolist(), strict=True)
+        self._unrecorded.append((spans, self._route_copies))
+        for cache, num_computed in self._advanced:
+            self._free_unseen(cache, num_computed)
+        self._page_copies, self._route_copies, self._advanced = [], [], []
+        return tables
+
+    def record_routes(self, routes: NDArray[np.int16]) -> None:
+        """Takes the routes of the oldest step that has not been recorded."""
+        spans, copies = self._unrecorded.popleft()
+        self._routes.append(spans, routes)
+        for source, target in copies:
+            target.extend(source)
+
+    def routes(self, cache: SequenceCache, start: int, end: int) -> ExpertIds:
+        return self._routes.read(cache.route_blocks, start, end)
+
+    def free(self, cache: SequenceCache) -> None:
+        # Last pages first: a prefix is useless without its start, so its end is evicted first.
+        for pages in reversed(list(zip(*cache.tables, strict=True))):
+            self.pool.free(page for page in pages if page != FREED)
+        cache.tables, cache.route_blocks, cache.capacity = [], [], 0
+
+    def evict(self, cache: SequenceCache) -> None:
+        """Takes a sequence's tokens out of the prefix cache."""
+        for group in range(len(self.groups)):
+            self.pool.evict((group, prefix_hash) for prefix_hash in cache.prefix_hashes)
+
+    def reset_prefix_cache(self) -> None:
+        self.pool.evict(list(self.pool.cached))
+
+    def prompt_sharers(self, cache: SequenceCache) -> int:
+        """How many running sequences hold the last whole page of this one's prompt."""
+        index = len(cache.prompt) // self.page_size - 1
+        pages = [table[index] for table in cache.tables if table[index] != FREED]
+        return max([self.pool.ref_count[page] for page in pages], default=1)
+
+    def _adopt(
+        self,
+        cache: SequenceCache,
+        tables: Sequence[Sequence[int]],
+        first_pages: list[int],
+        blocks: list[RouteBlock],
+    ) -> None:
+        """Starts a sequence on full pages that exist already."""
+        cache.tables = [array("i", table) for table in tables]
+        cache.first_pages, cache.route_blocks = first_pages, blocks
+        cache.capacity = len(blocks) * self.page_size
+        cache.next_commit = cache.capacity + self.page_size
+        for table, first in zip(tables, first_pages, strict=True):
+            self.pool.share(table[first:])
+
+    def _first_pages(self, position: int) -> list[int]:
+        return [kind.first_visible(position) // self.page_size for kind in self.groups]
+
+    def _free_unseen(self, cache: SequenceCache, num_computed: int) -> None:
+        firsts = self._first_pages(num_computed)
+        for table, old, new in zip(cache.tables, cache.first_pages, firsts, strict=True):
+            self.pool.free(table[old:new])
+            table[old:new] = array("i", [FREED] * (new - old))
+        cache.first_pages = firsts
+
+    def _prefix_hash(self, cache: SequenceCache, index: int) -> bytes:
+        """Names a full page by its tokens and, through its parent's hash, by all before them."""
+        hashes, size = cache.prefix_hashes, self.page_size
+        while (page := len(hashes)) <= index:
+            tokens = array("i", cache.tokens(page * size, (page + 1) * size)).tobytes()
+            hashes.append(blake2b((hashes[-1] if page else b"") + tokens, digest_size=16).digest())
+        return hashes[index]

@@ -1,0 +1,67 @@
+"""The pool of KV pages, and the prefix cache over it."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sampler.cache.routes import RouteBlock
+
+CacheKey = tuple[int, bytes]
+"""A group of layers, and the prefix hash of the page's tokens and all before them."""
+
+
+class CachedPage(NamedTuple):
+    page: int
+    routes: RouteBlock
+
+
+class PagePool:
+    """A page is in use while its `ref_count` is above 0. A free page is cached or empty."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.ref_count = [0] * count
+        self._empty = list(reversed(range(count)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self.cached: dict[CacheKey, CachedPage] = {}
+        self._key_of: dict[int, CacheKey] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._evictable)
+
+    def allocate(self) -> int:
+        if not self._empty:
+            self.evict([self._key_of[next(iter(self._evictable))]])
+        page = self._empty.pop()
+        self.ref_count[page] = 1
+        return page
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self.ref_count[page] += 1
+            self._evictable.pop(page, None)
+
+    def free(self, pages: Iterable[int]) -> None:
+        """Cached pages will be evicted in this order."""
+        for page in pages:
+            self.ref_count[page] -= 1
+            if self.ref_count[page] > 0:
+                continue
+            if page in self._key_of:
+                self._evictable[page] = None
+            else:
+                self._empty.append(page)
+
+    def cache_page(self, key: CacheKey, page: int, routes: RouteBlock) -> None:
+        if key not in self.cached:
+            self.cached[key], self._key_of[page] = CachedPage(page, routes), key
+
+    def evict(self, keys: Iterable[CacheKey]) -> None:
+        """Takes pages out of the prefix cache. Sequences that use them keep them."""
+        for key in keys:
+            if hit := self.cached.pop(key, None):
+                del self._key_of[hit.page]
+                if hit.page in self._evictable:
+                    del self._evictable[hit.page]
+                    self._empty.append(hit.page)

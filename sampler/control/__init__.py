@@ -1,1 +1,0 @@
-"""What changes a running engine between its steps: weight updates, sleep and expert moves."""

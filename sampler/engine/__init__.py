@@ -1,0 +1,1 @@
+"""One engine: its step loop, its lifecycle and its live placement."""

@@ -1,0 +1,209 @@
+"""The step loop. It owns one thread; everything else reaches it as a command between steps."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import torch
+
+from sampler.api import EngineInfo, EngineStatus, Job, TokenDelta
+from sampler.cache.manager import KVCacheManager
+from sampler.cache.routes import RouteStore
+from sampler.engine.placer import Placer
+from sampler.engine.rebalancer import Rebalancer
+from sampler.errors import NotServingError, UnavailableError
+from sampler.executor.startup import describe_platform, start_executor
+from sampler.model.checkpoint import Checkpoint
+from sampler.options import EngineOptions
+from sampler.scheduling.plan import Routes, Step
+from sampler.scheduling.scheduler import Scheduler
+from sampler.weight_sync.engine import EngineWeights
+from sampler.worker.runner import Launched
+from sampler_kernels.operands import PAGE
+
+T = TypeVar("T")
+
+
+class Engine:
+    """An `EngineClient` in this process."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        checkpoint = Checkpoint(options.model)
+        self.options, self.spec = options, (spec := checkpoint.spec)
+        self.executor = start_executor(options, checkpoint, follower="sampler.engine.follower")
+        self.runner = runner = self.executor.runner
+        routes = RouteStore(PAGE, len(spec.moe_layers), spec.top_k, spec.num_experts)
+        self.scheduler = Scheduler(
+            KVCacheManager(runner.kv_cache.layout.groups, runner.kv_cache.num_pages, PAGE, routes),
+            max_running=runner.limits.draws,
+            max_tokens=runner.limits.rows,
+            max_model_len=runner.limits.length,
+            prefix_caching=options.prefix_cache,
+        )
+        self.weights = EngineWeights(self.executor, self.call)
+        self.info = EngineInfo(
+            folder=str(checkpoint.folder),
+            vocab_size=spec.vocab_size,
+            eos_token_ids=spec.eos_token_ids,
+            max_model_len=runner.limits.length,
+            max_running=runner.limits.draws,
+            kv_tokens=runner.kv_cache.num_tokens,
+            num_experts=spec.num_experts,
+            moe_layers=len(spec.moe_layers),
+            top_k=spec.top_k,
+            platform=describe_platform(runner.device),
+            weights=self.weights.info,
+        )
+        self.crashed: Future[BaseException] = Future()
+        self.control = ThreadPoolExecutor(1, "control", self._use_side_stream)
+        self.placer = Placer(self)
+        self.observers: list[Callable[[Routes], None]] = []
+        """Each is shown every step's routes, on the step loop. Change the list only there."""
+        self._in_flight: tuple[Step, Launched] | None = None
+        self._suspended = False
+        self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._closed = threading.Event()
+        self._stopped: Future[None] = Future()
+        threading.Thread(target=self._run, name="step loop", daemon=True).start()
+        self.executor.watchdog.arm(options.rank_timeout, self._crash)
+        if options.rebalance_seconds:
+            rebalancer = Rebalancer(self.placer, options.rebalance_seconds)
+            threading.Thread(target=rebalancer.run, args=[self._closed], daemon=True).start()
+
+    def submit(self, job: Job) -> None:
+        self.check_alive()
+        self._commands.put(partial(self.scheduler.add, job))
+
+    def stop(self, job: Job, deltas: Sequence[TokenDelta]) -> None:
+        for delta in deltas:
+            stop = partial(self.scheduler.stop, job, delta.request_index, delta.sample_index)
+            self._commands.put(stop)
+
+    def abort_job(self, job: Job) -> None:
+        self._commands.put(partial(self.scheduler.abort, job))
+
+    def cancel(self, job: Job) -> None:
+        self._commands.put(partial(self.scheduler.cancel, job))
+
+    def abort(self) -> int:
+        def abort_all() -> int:
+            count = sum(map(self.scheduler.abort, list(self.scheduler.jobs)))
+            self.scheduler.deliver()
+            return count
+
+        return self.call(abort_all)
+
+    def suspend(self) -> None:
+        def vacate() -> None:
+            self._suspended = True
+            self.scheduler.reset_cache()
+
+        self.call(vacate)
+
+    def resume(self) -> None:
+        self.call(partial(setattr, self, "_suspended", False))
+
+    def call(self, action: Callable[[], T]) -> T:
+        """Runs `action` on the step loop, with no step in flight, and waits for it."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            self._record()
+            try:
+                outcome.set_result(action())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self._commands.put(run)
+        endings: list[Future[Any]] = [outcome, self._stopped, self.crashed]
+        if outcome not in wait(endings, return_when=FIRST_COMPLETED).done:
+            self.check_alive()
+        return outcome.result()
+
+    def check_alive(self) -> None:
+        if self.crashed.done():
+            raise UnavailableError(f"the engine has crashed: {self.crashed.result()!r}")
+        if self._closed.is_set():
+            raise UnavailableError("the engine has stopped")
+
+    def status(self) -> EngineStatus:
+        scheduler, decoder, device = self.scheduler, self.runner.decoder, self.runner.device
+        return EngineStatus(
+            model=self.options.model,
+            device=device.type,
+            dtype=self.info.weights.dtype,
+            expert_dtype=decoder.weights.expert_format.dtype_name(decoder.weights.norm.dtype),
+            moe_backend=decoder.kernels.moe_name,
+            attention_backend=decoder.kernels.attention_name,
+            bit_exact=decoder.kernels.exact and device.type == "cuda",
+            weight_version=self.weights.version,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            kv_tokens=scheduler.kv_cache.total_tokens,
+            kv_tokens_used=scheduler.kv_cache.used_tokens,
+            **vars(scheduler.totals),
+        )
+
+    def rank_speeds(self) -> dict[int, list[float]]:
+        with suppress(NotServingError, torch.OutOfMemoryError):
+            return {0: self.placer.rank_speeds()}
+        return {}
+
+    def close(self) -> None:
+        self._closed.set()
+        self._commands.put(lambda: None)  # Wakes an idle loop.
+        self.control.shutdown()
+        # After a crash, the loop may be stuck in a collective with a rank that has failed.
+        endings: list[Future[Any]] = [self._stopped, self.crashed]
+        wait(endings, return_when=FIRST_COMPLETED)
+        self.executor.close(orderly=not self.crashed.done())
+
+    def _use_side_stream(self) -> None:
+        """So that a transfer that waits for the trainer does not hold up generation."""
+        if self.runner.device.type == "cuda":
+            torch.cuda.set_device(self.runner.device)
+            torch.cuda.set_stream(torch.cuda.Stream(self.runner.device))
+
+    def _crash(self, error: BaseException) -> None:
+        with suppress(InvalidStateError):  # The first cause stands.
+            self.crashed.set_result(error)
+
+    def _run(self) -> None:
+        try:
+            if self.runner.device.type == "cuda":
+                torch.cuda.set_device(self.runner.device)
+            while not (self._closed.is_set() or self.crashed.done()):
+                self._step()
+                self._run_commands()
+        except BaseException as error:
+            self._crash(error)
+        self._stopped.set_result(None)
+
+    def _step(self) -> None:
+        """Launches the next step, then records the one before it while the device works."""
+        if self.scheduler.will_preempt():
+            self._record()
+        step = None if self._suspended else self.scheduler.schedule()
+        launched = (step, self.executor.launch(step.plan)) if step else None
+        self._record()
+        self._in_flight = launched
+
+    def _record(self) -> None:
+        if self._in_flight:
+            (step, launched), self._in_flight = self._in_flight, None
+            result = self.executor.result(launched)
+            self.scheduler.record(step, result, self.weights.version)
+            for observe in self.observers:
+                observe(result.routes)
+        self.scheduler.deliver()
+
+    def _run_commands(self) -> None:
+        """Runs the commands that have come. With nothing to compute, it waits for one."""
+        if not self._in_flight and (self._suspended or not self.scheduler.jobs):
+            self._commands.get()()
+        for _ in range(self._commands.qsize()):
+            self._commands.get()()

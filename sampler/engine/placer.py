@@ -1,0 +1,157 @@
+"""A live server's part in placement: it traces its routing, times its ranks and moves experts."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from sampler.errors import InvalidRequestError, NotServingError
+from sampler.executor.startup import usual_room
+from sampler.model.shard import experts_held
+from sampler.placement.records import Device, PlacementError, Plan, Profile, Trace
+from sampler.scheduling.plan import Routes
+from sampler.worker.expert_timing import kernel_tile, mean_count
+
+if TYPE_CHECKING:
+    from sampler.engine.core import Engine
+
+T = TypeVar("T")
+
+_MAX_TRACE_COUNTS = 25_000_000
+"""So that a trace fits in one message."""
+
+log = logging.getLogger(__name__)
+
+
+class Placer:
+    """Its methods block, and may be called from any thread but the engine's own two."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self.engine = engine
+        self._ranks = engine.options.expert_parallel
+        self._layers, self._experts = len(engine.spec.moe_layers), engine.spec.num_experts
+        self._model = engine.spec.moe_signature
+
+    def plan(self) -> Plan:
+        self._require_experts()
+        shard = self.engine.runner.decoder.shard
+        ids = shard.rank_of_expert if shard else np.zeros((self._layers, self._experts), np.int64)
+        return Plan(device_of_expert=ids, num_devices=self._ranks, model=self._model)
+
+    def trace(
+        self, steps: int, seconds: float, max_tokens: int, cancelled: threading.Event
+    ) -> Trace | None:
+        """The next steps, or those that come in time; None if none does."""
+        self._require_experts()
+        cells, engine = self._layers * self._experts, self.engine
+        _require("steps", steps, 1, _MAX_TRACE_COUNTS // cells)
+        _require("seconds", seconds, 0.001, 86400)
+        offsets = np.arange(0, cells, self._experts)[:, None]
+        counts: list[np.ndarray] = []
+
+        def observe(routes: Routes) -> None:
+            if len(counts) < steps and not 0 < max_tokens < len(routes):
+                counts.append(np.bincount((routes + offsets).ravel(), minlength=cells))
+
+        engine.call(lambda: engine.observers.append(observe))
+        end = time.monotonic() + seconds
+        while len(counts) < steps and time.monotonic() < end:
+            if cancelled.wait(0.02) or engine.crashed.done():
+                break
+        engine.call(lambda: engine.observers.remove(observe))
+        if not counts:
+            return None
+        return Trace(
+            counts=np.reshape(counts, (-1, self._layers, self._experts)), model=self._model
+        )
+
+    def profile(
+        self, tokens: int, max_experts: int, seconds: float, points: int = 16
+    ) -> tuple[Profile, float]:
+        """Also returns the microseconds that moving one expert takes."""
+        self._require_experts()
+        runner, experts = self.engine.runner, self._experts
+        _require("tokens", tokens, 1, runner.limits.rows)
+        _require("seconds", seconds, 0, 60)
+        most = max_experts or self.engine.options.max_experts or usual_room(experts, self._ranks)
+        _require("max_experts", most := min(most, experts), -(-experts // self._ranks), experts)
+        # One expert is kept back, to stand for those of other ranks.
+        top = min(most, max(experts - 1, 1), tokens * self.engine.spec.top_k)
+        busy = sorted({-(-top * point // points) for point in range(1, points + 1)})
+        timings = self._between_steps(
+            lambda: self.engine.executor.collective_rpc(runner.time_experts, tokens, busy, seconds)
+        )
+        names, curves, moves = zip(*timings, strict=True)
+
+        tile = kernel_tile(runner.decoder, tokens)
+        each = -(-mean_count(runner.decoder, tokens) // tile) * tile
+        devices = tuple(
+            # A dip is noise, and a search would make use of it.
+            Device(
+                name=f"rank {rank} ({name})",
+                max_experts=most,
+                microseconds=(0.0, *np.maximum.accumulate(curve).tolist()),
+            )
+            for rank, (name, curve) in enumerate(zip(names, curves, strict=True))
+        )
+        load = (0, *(count * each for count in busy))
+        return Profile(tile=tile, load=load, devices=devices, model=self._model), max(moves)
+
+    def rank_speeds(self) -> list[float]:
+        """From one short timing of the same load on every rank. 1 is their geometric mean."""
+        tokens, share = min(32, self.engine.runner.limits.rows), -(-self._experts // self._ranks)
+        profile, _ = self.profile(tokens, share, seconds=0.02, points=1)
+        times = np.array([device.microseconds[-1] for device in profile.devices])
+        speeds: list[float] = (np.exp(np.log(times).mean()) / times).tolist()
+        return speeds
+
+    def move(self, plan: Plan) -> tuple[int, float]:
+        """Returns how many experts moved, and for how many seconds generation paused."""
+        self._require_experts()
+        runner, target = self.engine.runner, plan.device_of_expert
+        plan.check(
+            layers=self._layers, experts=self._experts, devices=self._ranks, model=self._model
+        )
+        if (shard := runner.decoder.shard) is None:
+            return 0, 0.0
+        held, room = experts_held(target, self._ranks), shard.room
+        if (held > room).any():
+            layer, rank = np.argwhere(held > room)[0]
+            raise PlacementError(
+                f"{plan.source}: layer {layer} puts {held[layer, rank]} experts on rank {rank}, "
+                f"which has room for {room[layer, rank]}; serve with --max-experts {held.max()}"
+            )
+
+        def move() -> tuple[int, float]:
+            moved, start = int((target != shard.rank_of_expert).sum()), time.monotonic()
+            self.engine.executor.collective_rpc(runner.move_experts, target)
+            return moved, time.monotonic() - start
+
+        moved, seconds = self._between_steps(move)
+        log.info("Moved %d experts in %.3f s", moved, seconds)
+        return moved, seconds
+
+    def _between_steps(self, action: Callable[[], T]) -> T:
+        """Takes its turn with updates, since one under way has chosen its experts' slots."""
+
+        def run() -> T:
+            if self.engine.weights.asleep:
+                raise NotServingError("the sampler is asleep; call wake()")
+            if self.engine.weights.updating:  # A fleet's update comes as many separate calls.
+                raise NotServingError("a weight update is under way")
+            return self.engine.call(action)
+
+        self.engine.check_alive()
+        return self.engine.control.submit(run).result()
+
+    def _require_experts(self) -> None:
+        if not self._layers:
+            raise InvalidRequestError("this model has no experts")
+
+
+def _require(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise InvalidRequestError(f"{name} must be from {low:g} to {high:g}, not {value:g}")

@@ -1,0 +1,83 @@
+"""One request of a job, as the fleet keeps it while its samples run on one replica or another."""
+
+from dataclasses import replace
+
+from sampler.api import (
+    Completion,
+    EngineInfo,
+    FinishReason,
+    GroupRequest,
+    Job,
+    Request,
+    TokenDelta,
+)
+from sampler.fleet.replica import Replica
+from sampler_protos.partial import join_partial
+
+
+class Group:
+    """The samples of one prompt, or one sequence to score. It is on one replica at a time."""
+
+    def __init__(self, job: Job, index: int, info: EngineInfo) -> None:
+        self.job, self.index, self._info = job, index, info
+        self.request = request = job.requests[index]
+        if isinstance(request, GroupRequest):
+            new = min(request.max_new_tokens, info.max_model_len - len(request.prompt))
+            self.sample_tokens = new + -(-len(request.prompt) // request.n)
+            """The most KV that one of its samples can take."""
+        else:
+            self.sample_tokens = len(request.tokens)
+        self.unfinished: dict[int, Completion | None] = dict.fromkeys(request.samples)
+        """By sample index, with what each had when it last came back."""
+        self.away: dict[int, int] = {}
+        """The samples that its replica has yet to return, with their request's index there."""
+        self.sent_at = 0.0
+        self.destination: Replica | None = None
+        """Set while it is being moved."""
+        self.attempt = self.losses = 0
+        """How often its replica was lost; and how often that replica had received it."""
+        self.aborted: int | None = None
+        """Once it has been aborted, how many samples that has ended."""
+
+    def depart(self) -> list[Request]:
+        """A whole group is one request. Otherwise each sample is one, with its tokens so far."""
+        request, started = self.request, any(self.unfinished.values())
+        if len(self.unfinished) == len(request.samples) and not started:
+            self.away = dict.fromkeys(self.unfinished, 0)
+            return [request]
+        assert isinstance(request, GroupRequest)
+        self.away = {sample: index for index, sample in enumerate(self.unfinished)}
+        requests: list[Request] = []
+        for sample, kept in self.unfinished.items():
+            tokens = kept.token_ids.tolist() if kept else []
+            prompt, left = request.prompt + tokens, request.max_new_tokens - len(tokens)
+            requests.append(
+                replace(request, prompt=prompt, n=1, first_sample=sample, max_new_tokens=left)
+            )
+        return requests
+
+    def relay(self, delta: TokenDelta) -> TokenDelta:
+        """A replica's delta, as one of the whole job."""
+        kept = self.unfinished[delta.sample_index]
+        start = delta.start + (len(kept.token_ids) if kept else 0)
+        return replace(delta, request_index=self.index, start=start, attempt=self.attempt)
+
+    def record(self, rest: Completion) -> None:
+        """Takes what a replica made of one sample. An aborted one is kept, to be continued."""
+        sample, whole = rest.sample_index, replace(rest, request_index=self.index)
+        if kept := self.unfinished[sample]:
+            whole = join_partial(kept, rest)
+        if rest.finish_reason != "abort":
+            self._deliver(whole)
+        elif len(whole.token_ids) and isinstance(self.request, GroupRequest):
+            self.unfinished[sample] = whole
+
+    def end(self, reason: FinishReason, error: str = "") -> None:
+        """Delivers the unfinished samples as they are."""
+        for sample, kept in list(self.unfinished.items()):
+            completion = kept or self._info.empty_completion(self.request, self.index, sample)
+            self._deliver(replace(completion, finish_reason=reason, error=error))
+
+    def _deliver(self, completion: Completion) -> None:
+        del self.unfinished[completion.sample_index]
+        self.job.on_completions(self.job, [completion])

@@ -1,0 +1,1 @@
+"""Tokenizing, limits, stop strings and the queue of calls, for one engine or a fleet."""

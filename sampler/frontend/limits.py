@@ -1,0 +1,146 @@
+"""What one call may ask for. A call that could never run is refused before any of it starts."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from sampler.api import EngineInfo, GroupRequest, ScoreRequest
+from sampler.errors import InvalidRequestError
+from sampler.frontend.calls import GenerateCall, Prompt
+
+MAX_PROMPTS = 65_536
+"""Per call; also sequences per Score call."""
+MAX_SAMPLES = 4_096
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_BYTES = 256
+MAX_STOP_TOKEN_IDS = 4_096
+MAX_CHAT_MESSAGES = 4_096
+MAX_SCORE_BYTES = 2**31
+MAX_OPEN_CALLS = 16_384
+TEXT_BYTES_PER_TOKEN = 32
+"""Text longer than this many bytes per token of the model's context is refused untokenized."""
+MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-6, 1e6
+"""Beyond these, tempered logits leave the range of float32."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueLimits:
+    """What all calls together may hold."""
+
+    max_queued_rollouts: int = 2**18
+    max_queued_tokens: int = 2**30
+    max_unread_bytes: int = 2**32
+    reader_patience: float = 10.0
+    """Seconds for which results may lie unread even beyond `max_unread_bytes`."""
+
+
+def require(holds: object, problem: str) -> None:
+    if not holds:
+        raise InvalidRequestError(problem)
+
+
+def at_most(what: str, count: int, limit: int) -> None:
+    require(count <= limit, f"{count} {what} is over the limit of {limit}")
+
+
+@contextmanager
+def naming(what: str) -> Iterator[None]:
+    """Says which prompt or sequence a refusal is about."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{what}: {error}") from None
+
+
+def check_call(call: GenerateCall, info: EngineInfo) -> list[int]:
+    """The checks that need no tokenizing. Returns about how long each prompt's rollouts can get."""
+    require(call.n >= 1, "n must be at least 1")
+    at_most("samples per prompt", call.n, MAX_SAMPLES)
+    at_most("stop token ids", len(call.stop_token_ids), MAX_STOP_TOKEN_IDS)
+    if (largest := max(call.stop_token_ids, default=0)) >= info.vocab_size:
+        raise InvalidRequestError(
+            f"stop token id {largest} is outside the vocabulary of {info.vocab_size}"
+        )
+    at_most("stop strings", len(call.stop), MAX_STOP_STRINGS)
+    for string in call.stop:
+        at_most("bytes in a stop string", len(string.encode()), MAX_STOP_STRING_BYTES)
+        require(
+            string and "\ufffd" not in string,  # Half a character decodes as U+FFFD.
+            "a stop string cannot be empty or hold the replacement character U+FFFD",
+        )
+    sizes = []
+    for index, prompt in enumerate(call.prompts):
+        with naming(f"prompt {index}"):
+            length = _estimate_length(prompt, info.max_model_len)
+        sizes.append(min(length + prompt.max_new_tokens, info.max_model_len))
+    return sizes
+
+
+def check_group(request: GroupRequest, info: EngineInfo) -> None:
+    length, sampling = len(request.prompt), request.sampling
+    _check_room(length, info.max_model_len)
+    require(request.first_sample < 2**31 - MAX_SAMPLES, "first_sample is too large")
+    require(0 < sampling.top_p <= 1, f"top_p {sampling.top_p} is not in (0, 1]")
+    longest = min(length + request.max_new_tokens, info.max_model_len)
+    _check_sequence(request.prompt, longest, sampling.temperature, info)
+
+
+def check_score_length(length: int, max_model_len: int) -> None:
+    require(length <= max_model_len, f"{length} tokens is over --max-model-len {max_model_len}")
+
+
+def check_score(request: ScoreRequest, info: EngineInfo) -> None:
+    length, routes = len(request.tokens), request.forced_routes
+    _check_sequence(request.tokens, length, request.temperature, info)
+    if routes is None:
+        return
+    shape = length - 1, info.moe_layers, info.top_k
+    require(routes.shape == shape, f"its routes have shape {routes.shape}, not {shape}")
+    given = np.sort(routes[(routes != -1).any(-1)])
+    require(
+        not given.size or 0 <= given.min() <= given.max() < info.num_experts,
+        f"a token's routes must be all -1, or all from 0 to {info.num_experts - 1}",
+    )
+    repeats = (given[:, 1:] == given[:, :-1]).any()
+    require(not repeats, "its routes name the same expert twice for one token")
+
+
+def _estimate_length(prompt: Prompt, max_model_len: int) -> int:
+    if isinstance(content := prompt.content, np.ndarray):
+        _check_room(len(content), max_model_len)
+        return len(content)
+    texts = [content] if isinstance(content, str) else [part for turn in content for part in turn]
+    size = sum(len(text.encode()) for text in texts if text)
+    require(
+        size <= max_model_len * TEXT_BYTES_PER_TOKEN,
+        f"{size} bytes of text cannot fit --max-model-len {max_model_len}",
+    )
+    return math.ceil(size / 4)
+
+
+def _check_room(length: int, max_model_len: int) -> None:
+    require(
+        length < max_model_len,
+        f"{length} tokens leave no room to generate within --max-model-len {max_model_len}",
+    )
+
+
+def _check_sequence(tokens: list[int], longest: int, temperature: float, info: EngineInfo) -> None:
+    require(tokens, "it is empty")
+    for token in (min(tokens), max(tokens)):
+        require(
+            0 <= token < info.vocab_size,
+            f"token id {token} is outside the vocabulary of {info.vocab_size}",
+        )
+    require(
+        temperature == 0 or MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE,
+        f"temperature {temperature} is neither 0 nor from 1e-6 to 1e6",
+    )
+    require(
+        longest - 1 <= info.kv_tokens,
+        f"it may reach {longest} tokens, but the KV pool holds {info.kv_tokens}; "
+        "ask for fewer, or raise --kv-tokens",
+    )

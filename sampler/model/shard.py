@@ -1,0 +1,82 @@
+"""The experts that one rank holds, each in a slot of its layer's stack."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sampler.distributed import RankGroup
+
+Ints = NDArray[np.int64]
+
+
+def experts_held(rank_of_expert: Ints, ranks: int) -> Ints:
+    """[MoE layers, experts] -> [MoE layers, ranks]."""
+    held: Ints = (rank_of_expert[:, :, None] == np.arange(ranks)).sum(axis=1)
+    return held
+
+
+class Shard:
+    def __init__(self, group: RankGroup, rank_of_expert: Ints, max_experts: int | None) -> None:
+        self.group = group
+        self.rank_of_expert = rank_of_expert
+        """[MoE layers, experts]: the live placement. A move rebinds it."""
+        self.room = np.maximum(experts_held(rank_of_expert, group.size), max_experts or 1)
+        """[MoE layers, ranks]: the slots there are. Graphs capture the stacks, so this is fixed."""
+        here = rank_of_expert == group.rank
+        self.slot_of_expert: Ints = np.where(here, here.cumsum(axis=1) - 1, -1)
+        """[MoE layers, experts]; -1 for an expert elsewhere."""
+        self.local_ids = [
+            torch.tensor(slots, dtype=torch.int32, device=group.device)
+            for slots in self.slot_of_expert
+        ]
+        """The same on the device."""
+
+    def held(self, layer: int, experts: range) -> list[tuple[int, int]]:
+        """(expert, slot) for those of `experts` that are here."""
+        slots = self.slot_of_expert[layer]
+        return [(expert, int(slots[expert])) for expert in experts if slots[expert] >= 0]
+
+    def total(self, partial: Tensor, dtype: torch.dtype) -> Tensor:
+        """Adds the ranks' exact float64 sums, and narrows them as a single rank does."""
+        return self.group.sum(partial).float().to(dtype)
+
+    def move(self, target: Ints, stacks: Sequence[Sequence[Tensor]]) -> None:
+        """Brings about a placement that fits `room`. `stacks` are each layer's expert weights."""
+        buffers = self.group.agree(
+            lambda: [[stack.new_empty(stack.shape[1:]) for stack in stacks[0]] for _ in range(2)]
+        )
+        for layer, weights in enumerate(stacks):
+            self._move_layer(layer, target[layer], weights, list(buffers))
+            self.local_ids[layer].copy_(torch.from_numpy(self.slot_of_expert[layer]))
+        self.rank_of_expert = target
+
+    def _move_layer(
+        self, layer: int, target: Ints, stacks: Sequence[Tensor], spare: list[list[Tensor]]
+    ) -> None:
+        """An expert whose new rank is full waits in a buffer, and one of that rank's goes next."""
+        group, room, slots = self.group, self.room[layer], self.slot_of_expert[layer]
+        ranks = self.rank_of_expert[layer].copy()
+        leaving: list[int] = np.flatnonzero(ranks != target).tolist()
+        waiting: dict[int, list[Tensor]] = {}
+        while leaving:
+            expert = next(e for e in leaving if all(ranks[e] == target[w] for w in waiting))
+            leaving.remove(expert)
+            waiting[expert] = spare.pop()
+            for stack, buffer in zip(stacks, waiting[expert], strict=True):
+                if ranks[expert] == group.rank:
+                    buffer.copy_(stack[slots[expert]])
+                group.broadcast(buffer, int(ranks[expert]))
+            ranks[expert] = slots[expert] = -1
+
+            for expert in list(waiting):
+                rank = target[expert]
+                if (ranks == rank).sum() < room[rank]:
+                    ranks[expert] = rank
+                    if rank == group.rank:
+                        slots[expert] = np.setdiff1d(np.arange(room[rank]), slots)[0]
+                        for stack, buffer in zip(stacks, waiting[expert], strict=True):
+                            stack[slots[expert]] = buffer
+                    spare.append(waiting.pop(expert))

@@ -1,1 +1,0 @@
-"""Expert-parallel ranks on torch.distributed: how they start, talk, fail and share the experts."""

@@ -1,1 +1,0 @@
-"""Runs step plans on a device: inputs, the KV cache, CUDA graphs and weight updates."""

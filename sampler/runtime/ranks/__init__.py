@@ -1,1 +1,0 @@
-"""Expert parallelism: rank 0 runs the engine, and the other ranks repeat what it does."""

@@ -1,0 +1,168 @@
+"""A replica's process: one engine, served to its fleet's front end and to nobody else."""
+
+import asyncio
+import gc
+import json
+import logging
+import os
+import shutil
+import socket
+import sys
+import threading
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import grpc
+
+from sampler.api import Completion, ExpertIds, Job, TokenDelta
+from sampler.errors import StartupError
+from sampler.fleet import remote
+from sampler.imports import without_collections
+from sampler.messages import pack, stream_reader, unpack
+from sampler.options import EngineOptions
+from sampler.serving.access import Access, RequireToken, listen
+from sampler.serving.handlers import Context, add_service, run_blocking
+from sampler.serving.server import SWITCH_INTERVAL
+from sampler.weight_sync.host_memory import free_host_bytes
+from sampler_protos.channels import create_server
+
+if TYPE_CHECKING:
+    from sampler.engine.core import Engine
+
+log = logging.getLogger("sampler.serving.replica")
+
+
+class ReplicaService:
+    """The other end of `RemoteEngine`."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._introduction = remote.Introduction(
+            info=engine.info,
+            status=engine.status(),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            free_host_bytes=free_host_bytes(),
+            checksum=engine.weights.checksum(),
+        )
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        handlers: dict[str, Any] = {
+            "Call": grpc.unary_unary_rpc_method_handler(self._call),
+            "Jobs": grpc.stream_stream_rpc_method_handler(self._jobs),
+        }
+        add_service(server, remote.SERVICE, handlers)
+
+    async def _call(self, data: bytes, context: Context) -> bytes:
+        name, args = unpack(data)
+        if name in ("introduce", "status"):
+            return pack(self._engine.status() if name == "status" else self._introduction)
+
+        def call(_: threading.Event) -> bytes:
+            result = attrgetter(name)(self._engine)
+            return pack(result(*args) if callable(result) else result)
+
+        # Timing the ranks finds its own way to the control thread.
+        threads = None if name == "rank_speeds" else self._engine.control
+        return await run_blocking(threads, call, context)
+
+    async def _jobs(self, stream: AsyncIterator[bytes], context: Context) -> None:
+        outbox, jobs = remote.Outbox(), dict[int, Job]()
+
+        def submit(number: int, requests: list[Any], wants_deltas: bool) -> None:
+            sent_routes: dict[int, ExpertIds | None] = {}
+
+            def on_completions(_: Job, completions: list[Completion]) -> None:
+                for each in completions:  # A group's prompt routes travel once.
+                    same = each.prompt_routes is sent_routes.get(each.request_index)
+                    sent_routes[each.request_index] = each.prompt_routes
+                    sent = replace(each, prompt_routes=None) if same else each
+                    outbox.put("completion", number, sent, same)
+
+            def on_deltas(_: Job, deltas: list[TokenDelta]) -> None:
+                outbox.put("deltas", number, deltas)
+
+            outbox.put("received", number)
+            jobs[number] = Job(requests, on_completions, on_deltas if wants_deltas else None)
+            self._engine.submit(jobs[number])
+
+        async def write() -> None:
+            with suppress(grpc.aio.InternalError):  # The front end has gone.
+                async for piece in outbox:
+                    await context.write(piece)
+
+        reader, writer = stream_reader(), asyncio.create_task(write())
+        try:
+            async for piece in stream:
+                reader.feed(piece)
+                for name, number, *args in reader:
+                    if name == "submit":
+                        submit(number, *args)
+                    else:  # The front end cancels every job in the end.
+                        job = jobs.pop(number) if name == "cancel" else jobs[number]
+                        getattr(self._engine, name)(job, *args)
+        finally:
+            writer.cancel()
+
+
+def main() -> int:
+    """`LocalProcess` writes the settings to stdin, and reads the outcome from stdout."""
+    settings = json.loads(sys.stdin.readline())
+    folder = Path(settings["folder"])
+
+    def follow_parent() -> None:
+        os.read(0, 1)  # Nothing more is written, so this returns when the parent has gone.
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    logging.basicConfig(
+        format=f"%(asctime)s [replica {settings['index']}] %(message)s", datefmt="%Y-%m-%d %H:%M:%S"
+    )
+    logging.getLogger("sampler").setLevel(logging.INFO)
+    sys.setswitchinterval(SWITCH_INTERVAL)
+    access = Access(host=settings["host"], port=0, token=settings["token"])
+    if settings["tls"]:
+        access = replace(access, tls_cert=folder / "cert.pem", tls_key=folder / "key.pem")
+    try:
+        asyncio.run(
+            _serve(_load(EngineOptions(**settings["engine"]), settings["first_gpu"]), access)
+        )
+    except StartupError as error:
+        print(error, flush=True)
+    return 1
+
+
+def _load(options: EngineOptions, first_gpu: int) -> "Engine":
+    log.info("Loading %s", options.model)
+    with without_collections():
+        import torch
+
+        from sampler.engine.core import Engine
+
+    device, gpus = options.device, range(first_gpu, first_gpu + options.expert_parallel)
+    if device in ("auto", "cuda") and torch.cuda.is_available():
+        device = "cuda:" + ",".join(map(str, gpus))
+    placement = Path(options.placement) if options.placement else None
+    return Engine(replace(options, device=device, placement=placement))
+
+
+async def _serve(engine: "Engine", access: Access) -> None:
+    """Until the engine crashes. Otherwise the front end ends this process."""
+    assert access.token
+    server = create_server([RequireToken(access.token)])
+    address = listen(server, access)
+    ReplicaService(engine).add_to(server)
+    await server.start()
+    gc.freeze()
+    print(f"Serving {engine.options.model} at {address}", flush=True)
+    log.error("The engine failed", exc_info=await asyncio.wrap_future(engine.crashed))
+    await server.stop(0.1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

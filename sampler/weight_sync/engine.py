@@ -1,0 +1,202 @@
+"""The `WeightStore` of one engine, over all of its ranks."""
+
+import logging
+import math
+import zlib
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import torch
+
+from sampler.api import Chunk, IpcBucket, NcclBucket, Staging, TensorInfo, WeightsInfo
+from sampler.errors import ChecksumError, InvalidRequestError
+from sampler.executor.executor import Executor
+from sampler.weight_sync.rank import RankWeights
+from sampler.weight_sync.transports import Receiver
+from sampler_protos.channels import MAX_MESSAGE_BYTES
+from sampler_protos.transfer import chunks, ipc, nccl
+from sampler_protos.transfer.threads import cpu_threads
+
+T = TypeVar("T")
+
+_EXPORT_BYTES = 16 * 2**20
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def plain_memory_errors() -> Iterator[None]:
+    """For callers that do not import torch."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(str(error)) from None
+
+
+class EngineWeights:
+    def __init__(
+        self, executor: Executor, between_steps: Callable[[Callable[[], Any]], Any]
+    ) -> None:
+        """`between_steps` runs a function on the step loop, and waits for it."""
+        self._executor, self._between_steps = executor, between_steps
+        self._runner = runner = executor.runner
+        self._kv_tokens = runner.kv_cache.num_tokens
+        self._rank = RankWeights(runner)
+        dtype = _name(runner.weights.norm.dtype)
+        dtypes = {name: _name(own) for name, own in runner.weight_map.dtypes.items()}
+        self.info = WeightsInfo(
+            dtype=dtype,
+            other_dtypes={name: other for name, other in dtypes.items() if other != dtype},
+            weight_bytes=runner.decoder.model_bytes(),
+            gpu_uuid=ipc.gpu_uuid(runner.device),
+            nccl_host=nccl.host_id(),
+        )
+        self.version, self.asleep, self.updating = 0, False, False
+        self.missing: str | None = None
+        self._receiver = Receiver(runner.device, self.info.weight_bytes)
+        # One core cannot store chunks as fast as gRPC brings them, and more than two gain nothing.
+        self._threads = 2 if runner.device.type == "cuda" and torch.get_num_threads() >= 4 else 1
+
+    @plain_memory_errors()
+    def begin(self, bucket: IpcBucket | NcclBucket | None = None, lease: float = 0.0) -> bool:
+        self.updating, self._committed, self._touched_live = True, False, False
+        self._staging: Staging | None = None
+        self._receiver.open(bucket, lease)
+        if self.asleep:
+            self._on_ranks(self._rank.load)
+        return self._runner.weight_map.lossless and not self.missing
+
+    def declare(self, tensors: Sequence[TensorInfo], complete: bool = False) -> None:
+        self._on_ranks(self._rank.declare, tensors)
+        if complete:
+            self._rank.assembly.check_tensors()
+
+    def stage(self, staging: Staging) -> None:
+        self._on_ranks(self._rank.stage, staging)
+        self._staging = staging
+
+    def connect(self, reply: Callable[[bytes], None], check_cancelled: Callable[[], None]) -> None:
+        self._receiver.connect(reply, check_cancelled)
+
+    @plain_memory_errors()
+    @cpu_threads(1)
+    def write(self, chunk: Chunk) -> None:
+        self._rank.assembly.check_size(chunk.size)
+        if not chunk.sparse:
+            content = self._receiver.fetch(chunk)
+        elif chunk.size <= MAX_MESSAGE_BYTES:
+            content = self._on_ranks(self._rank.read_live, chunk.size)
+            chunks.apply_changes(content, chunks.as_tensor(chunk.data))
+        else:
+            raise InvalidRequestError(
+                f"a sparse chunk may stand for at most {MAX_MESSAGE_BYTES} bytes"
+            )
+        if len(content) != chunk.size:
+            raise InvalidRequestError(
+                f"a chunk's size is {chunk.size}, but it has {len(content)} bytes"
+            )
+        self._touched_live |= self._staging == "in_place"
+        with cpu_threads(self._threads):
+            self._on_ranks(self._rank.write, chunk.size, chunk=content)
+        # Last, so that it also shows whether the trainer touched shared memory during the copy.
+        if chunks.checksum(content, self._threads) != chunk.checksum:
+            raise ChecksumError("a chunk does not match its checksum")
+
+    def verify(self) -> None:
+        self._rank.assembly.verify()
+
+    def commit(self, version: int) -> None:
+        self._touched_live = True
+        self._on_ranks(self._rank.apply)
+        self._runner.group.synchronize()
+        self.version, self.missing, self._committed = version, None, True
+
+    def end(self) -> None:
+        self._runner.group.synchronize()  # Queued copies must land before the KV pool is reused.
+        if self._touched_live and not self._committed:
+            self._lose(
+                "an update failed while writing the weights in place; call sync_weights() again"
+            )
+        self.updating = False
+        self._receiver.close(self._committed)
+        self._on_ranks(self._rank.end, self._staging == "gpu" or self._executor.size > 1)
+        if self.asleep:
+            self._on_ranks(self._rank.offload, bool(self.missing))
+
+    def export(self, offset: int) -> tuple[list[TensorInfo], Chunk] | None:
+        tensors, starts = self._export_stream
+        if (end := min(offset + _EXPORT_BYTES, starts[-1])) <= offset:
+            return None
+        first, last = bisect_right(starts, offset) - 1, bisect_left(starts, end)
+        skip, size = offset - starts[first], end - offset
+        content = self._on_ranks(self._rank.export, tensors[first:last], skip, size)
+        data = content.cpu().numpy().data
+        chunk = Chunk(size=size, checksum=chunks.checksum(content), data=data)
+        return tensors[first + (skip > 0) : last], chunk
+
+    def checksum(self) -> int:
+        """Of rank 0's weights, to tell whether two replicas have loaded the same."""
+        total = 0
+        for weight in self._runner.weights.tensors():
+            for part in weight.view(-1).view(torch.uint8).split(2**24):
+                own = chunks.checksum(torch.cat([part, part.new_zeros(-len(part) % 8)]))
+                total = zlib.crc32(own.to_bytes(4), total)
+        return total
+
+    def sleep(self, deep: bool) -> None:
+        self._receiver.disconnect()
+        if not self.asleep:
+            self._on_step_loop(self._runner.release)
+            self.asleep = True
+        if deep:
+            self._lose("deep sleep discarded the weights; call sync_weights()")
+        self._on_ranks(self._rank.offload, bool(self.missing))
+
+    def wake(self) -> None:
+        if not self.asleep:
+            return
+        try:
+            self._on_ranks(self._rank.load)
+            self._on_step_loop(self._runner.allocate, self._kv_tokens)
+        except Exception:  # Most likely the trainer still has the memory; it can try again.
+            self._on_step_loop(self._runner.release)
+            self._on_ranks(self._rank.offload, bool(self.missing))
+            raise
+        self._on_ranks(self._rank.drop_backup)
+        self.asleep = False
+
+    @cached_property
+    def _export_stream(self) -> tuple[list[TensorInfo], list[int]]:
+        """Every weight once, and where each begins in the stream. The last offset is its end."""
+        weight_map, tensors, sizes = self._runner.weight_map, [], []
+        for name in weight_map.smallest_names():
+            shape, dtype = weight_map.shapes[name], weight_map.dtypes[name]
+            tensors.append(TensorInfo(name, shape, _name(dtype)))
+            sizes.append(chunks.padded(math.prod(shape) * dtype.itemsize))
+        return tensors, [0, *accumulate(sizes)]
+
+    def _lose(self, reason: str) -> None:
+        log.warning("Not serving: %s", reason)
+        self.missing = reason
+
+    @plain_memory_errors()
+    def _on_ranks(self, method: Callable[..., T], *args: Any, **local: Any) -> T:
+        """A single rank needs no collective, so its transfers overlap with generation."""
+        if self._executor.size == 1:
+            return method(*args, **local)
+        return self._on_step_loop(method, *args, **local)
+
+    @plain_memory_errors()
+    def _on_step_loop(self, method: Callable[..., T], *args: Any, **local: Any) -> T:
+        self._runner.group.synchronize()
+        rpc = partial(self._executor.collective_rpc, method, *args, **local)
+        result: T = self._between_steps(rpc)
+        return result
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,239 @@
+"""Runs step plans on the device without waiting for their results."""
+
+from bisect import bisect_left
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sampler.distributed import RankGroup
+from sampler.model.decoder import Decoder, Rows
+from sampler.model.shard import Ints
+from sampler.model.weight_map import WeightMap
+from sampler.scheduling.plan import StepPlan, StepResult
+from sampler.worker.expert_timing import time_experts
+from sampler.worker.inputs import StepShape, pack, spans_of, unpack
+from sampler.worker.kv_cache import KVCache
+from sampler_kernels.attention_plan import MAX_PARTS, plan_size_limit
+from sampler_kernels.operands import PAGE, AttentionBatch, Spans
+from sampler_kernels.tiles import ROW_BUCKETS
+
+GRAPH_ROWS = (1, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+"""Padding rows reach no expert and no KV, so these sizes can be far apart."""
+_NO_SPANS = Spans(*np.zeros((len(Spans._fields), 0), np.int32))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepLimits:
+    rows: int
+    draws: int
+    length: int
+    """Of one sequence."""
+
+
+class _Buffers:
+    """A step's inputs and outputs. The device has one set; the host has one per step in flight."""
+
+    def __init__(
+        self, decoder: Decoder, limits: StepLimits, groups: int, device: torch.device, pin: bool
+    ) -> None:
+        def new(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device, pin_memory=pin)
+
+        largest = StepShape(limits.rows, limits.draws, False, groups)
+        work = plan_size_limit(limits.rows, limits.draws * -(-limits.length // PAGE))
+        spec, self._work_words = decoder.spec, -(-work // 4) * 4
+        self.inputs = new(largest.fixed_words + groups * self._work_words)
+        self.drawn = new(3, limits.draws)
+        """Tokens, the bits of their logprobs, and support sizes."""
+        self.routes = new(limits.rows, len(spec.moe_layers), spec.top_k, dtype=torch.int16)
+
+    def work_start(self, shape: StepShape, group: int) -> int:
+        """Where a group's attention plan begins in `inputs`."""
+        return shape.fixed_words + group * self._work_words
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A step on its way. Its result must be used up before the step after next is launched."""
+
+    plan: StepPlan
+    host: _Buffers
+    done: torch.cuda.Event | None
+
+    def result(self) -> StepResult:
+        if self.done:
+            self.done.synchronize()
+        tokens, logprobs, sizes = self.host.drawn.numpy()[:, : len(self.plan.draw_rows)]
+        routes = self.host.routes.numpy()[: len(self.plan.tokens)]
+        return StepResult(tokens, logprobs.view(np.float32), sizes, routes)
+
+
+class ModelRunner:
+    def __init__(
+        self,
+        decoder: Decoder,
+        weight_map: WeightMap,
+        limits: StepLimits,
+        group: RankGroup,
+        graphs: bool,
+    ) -> None:
+        """The KV cache starts with one page, enough for `warm_up`; `allocate` sizes it."""
+        self.group = group
+        self.kv_cache = KVCache(decoder)
+        self.decoder = decoder
+        self.weights = decoder.weights
+        self.weight_map = weight_map
+        self.device = self.weights.norm.device
+        self.limits = limits
+        self._cuda = self.device.type == "cuda"
+        self._groups = len(self.kv_cache.layout.groups)
+        buffers = partial(_Buffers, decoder, limits, self._groups)
+        self._device = buffers(self.device, pin=False)
+        self._hosts = [buffers(torch.device("cpu"), pin=self._cuda) for _ in range(2)]
+        self._graph_rows: list[int] = []
+        if graphs and self._cuda and decoder.kernels.capturable:
+            self._graph_rows = [rows for rows in GRAPH_ROWS if rows < limits.draws] + [limits.draws]
+        self._graphs: dict[StepShape, torch.cuda.CUDAGraph] = {}
+
+    def graph_bytes(self) -> int:
+        """An estimate of what `allocate` takes besides the pool: mostly logits and attention."""
+        spec, rows = self.decoder.spec, max(self._graph_rows, default=0)
+        scratch = 4 * (rows * spec.vocab_size + MAX_PARTS * spec.heads * spec.head_dim)
+        return bool(rows) * scratch + len(self._graph_rows) * spec.layers * 2**17
+
+    def launch(self, plan: StepPlan) -> Launched:
+        rows, draws = len(plan.tokens), len(plan.draw_rows)
+        index = bisect_left(self._graph_rows, max(rows, draws))
+        padded = self._graph_rows[index] if index < len(self._graph_rows) else None
+        shape = StepShape(padded or rows, padded or draws, plan.truncates, self._groups)
+        self._hosts.reverse()
+        host, spans = self._hosts[0], self._send(plan, shape)
+        if padded:
+            self._graphs[shape].replay()
+        else:
+            self._compute(self.decoder, shape, spans)
+        host.drawn.copy_(self._device.drawn, non_blocking=True)
+        host.routes[:rows].copy_(self._device.routes[:rows], non_blocking=True)
+        done = torch.cuda.current_stream(self.device).record_event() if self._cuda else None
+        self.kv_cache.copy_pages(plan.kv.copies)
+        return Launched(plan, host, done)
+
+    def warm_up(self) -> None:
+        """Compiles every kernel that a step can use, and lets the allocator reach its peak."""
+        if not (self._cuda and self.decoder.kernels.triton):
+            return
+        from sampler_kernels.launch import compile_only
+
+        limits = self.limits
+        sizes = sorted({min(rows, limits.rows) for rows in (*ROW_BUCKETS, limits.rows)})[::-1]
+        shapes = [StepShape(rows, min(rows, limits.draws), True, self._groups) for rows in sizes]
+        shapes += [StepShape(limits.draws, limits.draws, False, self._groups)]
+        if self.decoder.kernels.exact:  # Other back ends would act on results never computed.
+            shallow = replace(self.weights, layers=self.weights.layers[:4])
+            with compile_only():
+                for shape in shapes:
+                    self._compute(replace(self.decoder, weights=shallow), shape, self._idle(shape))
+        torch.cuda.empty_cache()
+        for shape in shapes:
+            self._compute(self.decoder, shape, self._idle(shape))
+
+    def allocate(self, kv_tokens: int) -> None:
+        """Makes the KV cache, and captures the graphs that point into it."""
+        self._graphs.clear()
+        self.group.agree(lambda: self.kv_cache.resize(kv_tokens))
+        if not self._graph_rows:
+            return
+        if self.group.size > 1:
+            # A rank that ran out of memory alone would leave the others waiting in their graphs.
+            self.group.agree(
+                lambda: len(self.weights.norm.new_empty(self.graph_bytes(), dtype=torch.uint8))
+            )
+            torch.cuda.empty_cache()
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
+        spans = self._idle(StepShape(1, 1, False, self._groups))
+        with torch.cuda.stream(stream):
+            # Largest first, so that the smaller graphs fit in its memory.
+            for rows in reversed(self._graph_rows):
+                for truncates in (True, False):
+                    shape = StepShape(rows, rows, truncates, self._groups)
+                    graph = torch.cuda.CUDAGraph()
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    self._compute(self.decoder, shape, spans)
+                    graph.capture_end()
+                    self._graphs[shape] = graph
+        for shape, graph in self._graphs.items():  # A graph's first replay uploads it.
+            self._idle(shape)
+            graph.replay()
+        torch.cuda.synchronize(self.device)
+
+    def release(self) -> None:
+        """Gives the KV cache, the graphs and all scratch memory back to the device."""
+        self._graphs.clear()
+        self.kv_cache.resize(0)
+        if self._cuda:
+            torch.cuda.empty_cache()
+
+    def move_experts(self, rank_of_expert: Ints) -> None:
+        if self.decoder.shard:
+            self.decoder.shard.move(rank_of_expert, self.weights.expert_stacks())
+
+    def time_experts(self, tokens: int, busy: list[int], seconds: float) -> list[Any]:
+        return time_experts(self.decoder, self.group, tokens, busy, seconds)
+
+    def _idle(self, shape: StepShape) -> list[Spans]:
+        """Makes the device's inputs a step of nothing but padding."""
+        torch.cuda.synchronize(self.device)
+        spans = self._send(None, shape)
+        torch.cuda.synchronize(self.device)
+        return spans
+
+    def _send(self, plan: StepPlan | None, shape: StepShape) -> list[Spans]:
+        spec, host, device = self.decoder.spec, self._hosts[0], self._device
+        plan_attention, words = self.decoder.kernels.attention.plan, host.inputs.numpy()
+        spans = spans_of(plan) if plan else [_NO_SPANS] * self._groups
+        pack(plan, shape, words)
+        for group, own in enumerate(spans):
+            work = plan_attention(own, spec.heads, spec.kv_heads, self.weights.norm.dtype)
+            start = host.work_start(shape, group)
+            words[start : start + len(work)] = work
+            sent = slice(start if group else 0, start + len(work))
+            device.inputs[sent].copy_(host.inputs[sent], non_blocking=True)
+        device.routes[: shape.rows] = -1
+        for row, routes in plan.forced_routes if plan else ():
+            rows = slice(row, row + len(routes))
+            host.routes.numpy()[rows] = routes
+            device.routes[rows].copy_(host.routes[rows], non_blocking=True)
+        return spans
+
+    def _compute(self, decoder: Decoder, shape: StepShape, spans: list[Spans]) -> None:
+        """The whole step, from the device's inputs to its outputs."""
+        inputs, drawn = unpack(self._device.inputs, shape), self._device.drawn
+        earlier = drawn[0].index_select(0, (~inputs.tokens).clamp(min=0))
+        work = (self._device.inputs[self._device.work_start(shape, g) :] for g in range(len(spans)))
+        batches = list(map(AttentionBatch, spans, repeat(inputs.positions), work))
+        rows = Rows(
+            tokens=torch.where(inputs.tokens < 0, earlier, inputs.tokens),
+            caches=self.kv_cache.layers(inputs.slots.unbind(), batches),
+            routes=self._device.routes[: shape.rows],
+        )
+        with self._overlapped():
+            hidden = decoder.hidden_states(rows)
+            if shape.draws:
+                logits = decoder.logits(hidden.index_select(0, inputs.draw_rows))
+                tokens, logprobs, sizes = decoder.kernels.sample(
+                    logits, inputs.draws, shape.truncates
+                )
+                drawn[:, : shape.draws] = torch.stack([tokens, logprobs.view(torch.int32), sizes])
+
+    def _overlapped(self) -> AbstractContextManager[None]:
+        if not self.decoder.kernels.triton:
+            return nullcontext()
+        from sampler_kernels.launch import overlapped
+
+        return overlapped()

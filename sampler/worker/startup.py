@@ -1,0 +1,143 @@
+"""From options to a runner with its model loaded."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+
+from sampler.distributed import RankGroup
+from sampler.errors import StartupError
+from sampler.model.checkpoint import Checkpoint
+from sampler.model.decoder import Decoder
+from sampler.model.random_weights import randomize
+from sampler.model.shard import Shard
+from sampler.model.weight_map import WeightMap
+from sampler.model.weights import allocate_weights
+from sampler.options import EngineOptions
+from sampler.worker.memory import GIB, free_bytes
+from sampler.worker.runner import ModelRunner, StepLimits
+from sampler_kernels.attention_plan import MAX_GROUP
+from sampler_kernels.backends import UnsupportedError, select_kernels
+from sampler_kernels.formats import EXPERT_FORMATS, format_named
+from sampler_kernels.rope_table import rope_table
+from sampler_kernels.tiles import TableError
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turns the failures that an operator can mend into StartupError."""
+    try:
+        yield
+    except (UnsupportedError, TableError) as error:
+        raise StartupError(str(error)) from error
+    except torch.OutOfMemoryError as error:
+        detail = ". ".join(str(error).split(". ")[:3])
+        raise StartupError(
+            f"too little memory; lower --kv-tokens or --max-step-tokens: {detail}"
+        ) from error
+
+
+@explained()
+def load_runner(
+    options: EngineOptions, checkpoint: Checkpoint, group: RankGroup, shard: Shard | None
+) -> ModelRunner:
+    device = group.device
+    dtype = choose_dtype(options.dtype, device, checkpoint)
+    limits = _step_limits(options, device, checkpoint)
+    decoder = _new_decoder(options, checkpoint, device, dtype, limits.length, shard)
+    weight_map = WeightMap(checkpoint.spec, decoder.weights, shard)
+    if shard:  # Spare slots are timed too, and garbage can be slower than numbers.
+        for stack in chain(*decoder.weights.expert_stacks()):
+            stack.zero_()
+    if options.random_weights:
+        randomize(decoder.weights, checkpoint.spec, shard)
+    else:
+        checkpoint.load(weight_map, quiet=group.rank > 0)
+    return ModelRunner(decoder, weight_map, limits, group, options.cuda_graphs)
+
+
+def choose_device(name: str, select: bool = True) -> torch.device:
+    """With `select`, a GPU also becomes this thread's current one."""
+    if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)):
+        raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, not {name}")
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise StartupError(f"--device {name} was asked for, but torch finds no GPU")
+    if name == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = int(match[1]) if match[1] else torch.cuda.current_device()
+    if index >= torch.cuda.device_count():
+        raise StartupError(f"{name} is needed, but torch finds {torch.cuda.device_count()} GPUs")
+    if select:
+        torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def choose_dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> torch.dtype:
+    """`auto` is the checkpoint's dtype on a GPU, and float32 on a CPU, where that is fastest."""
+    if name == "auto":
+        stored: torch.dtype = checkpoint.config.dtype or torch.bfloat16
+        return stored if device.type == "cuda" and stored in DTYPES.values() else torch.float32
+    if name not in DTYPES:
+        raise StartupError(f"--dtype must be auto or one of {', '.join(DTYPES)}, not {name}")
+    return DTYPES[name]
+
+
+def _step_limits(
+    options: EngineOptions, device: torch.device, checkpoint: Checkpoint
+) -> StepLimits:
+    for name in ("max_model_len", "kv_tokens", "max_running", "max_step_tokens"):
+        if (value := getattr(options, name)) is not None and value < 1:
+            raise StartupError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
+    if not 0 < options.memory_fraction <= 1:
+        raise StartupError(f"--memory-fraction must be in (0, 1], not {options.memory_fraction}")
+    rope = checkpoint.config.rope_parameters
+    stretched = rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 0)
+    longest = max(checkpoint.spec.max_positions, int(stretched) * (rope["rope_type"] == "yarn"))
+    length = options.max_model_len or longest
+    if length > longest:
+        raise StartupError(f"--max-model-len {length} exceeds the model's {longest} positions")
+    rows = options.max_step_tokens or (8192 + 512 if device.type == "cuda" else 1024)
+    return StepLimits(rows=rows, draws=min(options.max_running, rows), length=length)
+
+
+def _new_decoder(
+    options: EngineOptions,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    length: int,
+    shard: Shard | None,
+) -> Decoder:
+    spec = checkpoint.spec
+    if options.expert_dtype not in EXPERT_FORMATS:
+        names = " or ".join(EXPERT_FORMATS)
+        raise StartupError(f"--expert-dtype must be {names}, not {options.expert_dtype}")
+    expert_format = format_named(options.expert_dtype)
+    if expert_format.quantized and not spec.moe_layers:
+        raise StartupError(f"--expert-dtype {options.expert_dtype} needs a model with experts")
+    kernels = select_kernels(
+        device, dtype, options.moe_backend, options.attention_backend,
+        expert_extras=expert_format.quantized or spec.expert_extras,
+        attention_extras=spec.attention_extras,
+    )  # fmt: skip
+    if kernels.attention_name == "triton" and (
+        spec.heads // spec.kv_heads > MAX_GROUP or spec.head_dim > 128
+    ):
+        raise StartupError(
+            f"Triton attention takes at most {MAX_GROUP} query heads per KV head, of size 128 at "
+            "most; --attention-backend torch runs this model, but not bit-exactly"
+        )
+    needed = allocate_weights(spec, torch.device("meta"), dtype, shard, expert_format).nbytes
+    free = free_bytes(device)
+    if needed > free:
+        raise StartupError(
+            f"too little memory: the weights take {needed / GIB:.1f} GiB in {dtype}, "
+            f"and {device} has {free / GIB:.1f} GiB free"
+        )
+    cos_sin = rope_table(checkpoint.config, spec.head_dim, length).to(dtype).to(device)
+    weights = allocate_weights(spec, device, dtype, shard, expert_format)
+    return Decoder(spec, weights, kernels, cos_sin, shard)

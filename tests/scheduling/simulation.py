@@ -1,0 +1,152 @@
+"""The scheduler against a simulated device, whose every output depends on the KV that it reads."""
+
+from collections import Counter
+
+import numpy as np
+
+from sampler.api import GroupRequest, Job, ScoreRequest
+from sampler.cache.kinds import FullCache
+from sampler.cache.manager import FREED, KVCacheManager
+from sampler.cache.routes import RouteStore
+from sampler.scheduling.plan import StepResult
+from sampler.scheduling.scheduler import Scheduler
+
+PAGE, VOCABULARY = 4, 6
+ONE_GROUP = (FullCache(),)
+
+
+def fingerprint(version, context):
+    """Of a whole context, though it can be carried on from the token before."""
+    value = 0
+    for token in context:
+        value = extend(value, version, token)
+    return value
+
+
+def extend(before, version, token):
+    return hash((before, version, token)) % 30_000
+
+
+class Simulation:
+    """The engine's loop. A position's route and logprob fingerprint its whole context.
+
+    `pages` counts those of one group of layers.
+    """
+
+    def __init__(self, pages, max_running=8, max_tokens=16, cache=True, groups=ONE_GROUP):
+        self.limits, self.groups = (max_running, max_tokens), groups
+        pages *= len(groups)
+        self.scheduler = Scheduler(
+            KVCacheManager(groups, pages, PAGE, RouteStore(PAGE, 1, 1, 2**15)),
+            max_running=max_running, max_tokens=max_tokens, max_model_len=1000,
+            prefix_caching=cache,
+        )  # fmt: skip
+        # The group that wrote a slot, and its token's position, token, fingerprint and version.
+        self.kv = np.full((pages, PAGE, 5), -1)
+        self.version, self.drawn, self.in_flight, self.done = 0, [], None, {}
+
+    def submit(self, *requests):
+        job = Job(requests, lambda job, completions: self.done[job].extend(completions))
+        self.done[job] = []
+        self.scheduler.add(job)
+        return job
+
+    def step(self):
+        if self.scheduler.will_preempt():
+            self.settle()
+        step = self.scheduler.schedule()
+        launched = step and (step, self.compute(step.plan))
+        self.settle()
+        self.in_flight = launched
+
+    def settle(self):
+        if self.in_flight:
+            self.scheduler.record(*self.in_flight, self.version)
+        self.in_flight = None
+        self.scheduler.deliver()
+
+    def compute(self, plan):
+        """As a layer does, each group writes the KV of all rows before any row attends."""
+        assert len(plan.draw_rows) <= self.limits[0] and len(plan.tokens) <= self.limits[1]
+        assert len(np.unique(plan.kv.slots)) == plan.kv.slots.size and plan.kv.slots.min() >= 0
+        tokens = [token if token >= 0 else self.drawn[-1 - token] for token in plan.tokens]
+        for group, slots in enumerate(plan.kv.slots):
+            for slot, position, token in zip(slots, plan.positions, tokens, strict=True):
+                self.kv.reshape(-1, 5)[slot] = group, position, token, -1, self.version
+        rows = zip(np.repeat(plan.kv.offsets, plan.counts), plan.positions, strict=True)
+        prints = np.array([self.attend(plan, *row) for row in rows], np.int16)
+        for source, target in plan.kv.copies:
+            self.kv[target] = self.kv[source]
+        free = (plan.keys % 997 + prints[plan.draw_rows]) % VOCABULARY
+        self.drawn = np.where(plan.targets < 0, free, plan.targets)
+        logprobs = -prints[plan.draw_rows].astype(np.float32)
+        return StepResult(self.drawn, logprobs, self.drawn, prints[:, None, None])
+
+    def attend(self, plan, offset, position):
+        """Checks every key that the row sees, and returns its fingerprint."""
+        prints, own = set(), []
+        for group, kind in enumerate(self.groups):
+            first, table = kind.first_visible(position), plan.kv.pages[group, offset:]
+            pages = table[first // PAGE : position // PAGE + 1]
+            assert FREED not in pages
+            keys = self.kv[pages].reshape(-1, 5)[first % PAGE :][: position + 1 - first].tolist()
+            value = None if first else 0
+            for at, (writer, written_at, token, stored, version) in enumerate(keys, first):
+                assert (writer, written_at, version) == (group, at, self.version)
+                # Each key follows from the one before it, so all of them are of one sequence.
+                value = stored if value is None else extend(value, version, token)
+                assert value == stored or at == position
+            prints.add(value)
+            own.append(pages[-1])
+        [value] = prints - {-1}  # A group that sees only the row itself cannot tell.
+        self.kv[own, position % PAGE, 3] = value
+        return value
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.scheduler.jobs:
+                return self.settle()
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+    def check_pages(self):
+        pool = self.scheduler.kv_cache.pool
+        tables = [table for sequence in self.scheduler.running for table in sequence.cache.tables]
+        held = Counter(page for table in tables for page in table if page != FREED)
+        assert pool.ref_count == [held[page] for page in range(pool.count)]
+        assert pool.num_free == pool.count - len(held)
+
+
+def check_record(request, completion):
+    scoring = isinstance(request, ScoreRequest)
+    prompt = request.tokens[:1] if scoring else request.prompt
+    new, versions = completion.token_ids.tolist(), completion.versions.tolist()
+    tokens, routes = prompt + new, completion.routes[:, 0, 0].tolist()
+    expected = [fingerprint(v, tokens[: len(prompt) + i]) for i, v in enumerate(versions)]
+    assert (-completion.logprobs).tolist() == routes == expected
+    if new or completion.finish_reason == "length":
+        assert completion.prompt_routes.shape == (len(prompt) - 1, 1, 1)
+    if new:
+        before = [fingerprint(versions[0], prompt[:end]) for end in range(1, len(prompt))]
+        assert completion.prompt_routes[:, 0, 0].tolist() == before
+    if scoring:
+        assert len(set(versions)) <= 1
+        assert tokens == request.tokens or completion.finish_reason == "abort"
+        return
+    assert not request.stop_token_ids.intersection(new[:-1])
+    if completion.finish_reason == "stop":
+        assert new[-1] in request.stop_token_ids
+    elif completion.finish_reason == "length":
+        assert len(new) == request.max_new_tokens
+
+
+def random_request(rng):
+    # Few distinct prompts, so that prefixes are shared.
+    tokens = [(rng.randrange(2) if i % 7 == 6 else i % 3) for i in range(rng.randint(1, 24))]
+    if rng.random() < 0.15:
+        return ScoreRequest(tokens=tokens)
+    return GroupRequest(
+        prompt=tokens, seed=rng.randrange(99), n=rng.randint(1, 10), routes=True,
+        max_new_tokens=rng.choice([0, 1, 2, 9, 24]),
+        stop_token_ids=frozenset(rng.sample([5], rng.randrange(2))),
+    )  # fmt: skip
