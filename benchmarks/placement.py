@@ -5,20 +5,47 @@ python -m benchmarks.placement [granite] [sweep] [optimum] [speed]
 
 import argparse
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from sampler.placement.baselines import linear, token_balanced
+from sampler.placement.baselines import even_shares, linear, plan_for
 from sampler.placement.cost import cost
 from sampler.placement.files import read_trace
-from sampler.placement.records import Device, Floats, Profile, Trace
-from sampler.placement.search import gem, search
+from sampler.placement.records import Device, Floats, Plan, Profile, Trace, check_together
+from sampler.placement.search import search
 
 GRANITE_TRACE = Path(__file__).parent / "data" / "granite-gsm8k-trace.npz"
-METHODS = {"linear": linear, "token-balanced": token_balanced, "GEM": gem, "ours": search}
 # How much longer the slowest device takes than the fastest.
 VARIABILITY = {"low": 0.05, "moderate": 0.15, "high": 0.28}
+
+
+def token_balanced(trace: Trace, profile: Profile) -> Plan:
+    """Equal shares; the busiest expert left goes to the device with the fewest tokens."""
+    check_together(trace, profile)
+    totals = trace.counts.sum(axis=0)
+    shares = even_shares(totals.shape[1], profile.capacity)
+    ids = np.empty_like(totals)
+    for layer, tokens in enumerate(totals):
+        room, given = shares.copy(), np.zeros(len(shares))
+        for expert in np.argsort(-tokens, kind="stable"):
+            device = ids[layer, expert] = np.where(room > 0, given, np.inf).argmin()
+            given[device] += tokens[expert]
+            room[device] -= 1
+    return plan_for(trace, profile, ids)
+
+
+def gem(trace: Trace, profile: Profile, *, seed: int = 0) -> Plan:
+    """GEM (Wawdhane, Kumar and Das, 2026): load is tokens, and pair swaps keep the shares equal."""
+    check_together(trace, profile)
+    shares = even_shares(trace.counts.shape[2], profile.capacity).tolist()
+    # Full devices leave the search nothing but swaps.
+    full = tuple(replace(d, max_experts=n) for d, n in zip(profile.devices, shares, strict=True))
+    return search(trace, replace(profile, tile=1, devices=full), seed=seed)
+
+
+METHODS = {"linear": linear, "token-balanced": token_balanced, "GEM": gem, "ours": search}
 
 
 def proportional_profile(slowness: Floats, max_experts: int, tile: int) -> Profile:

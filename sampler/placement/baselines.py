@@ -1,4 +1,4 @@
-"""Placements that ignore the devices' speeds."""
+"""The default placement, which ignores the devices' speeds."""
 
 from dataclasses import replace
 
@@ -29,18 +29,3 @@ def linear(trace: Trace, profile: Profile) -> Plan:
     _, layers, experts = trace.counts.shape
     row = np.repeat(np.arange(len(profile.devices)), even_shares(experts, profile.capacity))
     return replace(plan_for(trace, profile, np.tile(row, (layers, 1))), source="linear placement")
-
-
-def token_balanced(trace: Trace, profile: Profile) -> Plan:
-    """Equal shares; the busiest expert left goes to the device with the fewest tokens."""
-    check_together(trace, profile)
-    totals = trace.counts.sum(axis=0)
-    shares = even_shares(totals.shape[1], profile.capacity)
-    ids = np.empty_like(totals)
-    for layer, tokens in enumerate(totals):
-        room, given = shares.copy(), np.zeros(len(shares))
-        for expert in np.argsort(-tokens, kind="stable"):
-            device = ids[layer, expert] = np.where(room > 0, given, np.inf).argmin()
-            given[device] += tokens[expert]
-            room[device] -= 1
-    return plan_for(trace, profile, ids)

@@ -40,11 +40,6 @@ class Trace:
             return
         raise PlacementError(f"{self.source}: counts {problem}")
 
-    def check(self, *, layers: int, experts: int, model: str | None = None) -> None:
-        """Refuses a trace of another model."""
-        _check_model(self.source, self.model, model)
-        _check_shape(self.source, self.counts.shape[1:], layers, experts)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
@@ -129,7 +124,11 @@ class Plan:
     def check(self, *, layers: int, experts: int, devices: int, model: str | None = None) -> None:
         """Refuses a plan for another model or another number of devices."""
         _check_model(self.source, self.model, model)
-        _check_shape(self.source, self.device_of_expert.shape, layers, experts)
+        if (found := self.device_of_expert.shape) != (layers, experts):
+            raise PlacementError(
+                f"{self.source}: made for another model: "
+                f"{found[0]} MoE layers of {found[1]} experts, not {layers} of {experts}"
+            )
         if self.num_devices not in (None, devices):
             raise PlacementError(
                 f"{self.source}: made for {self.num_devices} devices, not {devices}"
@@ -157,11 +156,3 @@ def check_together(trace: Trace, profile: Profile, plan: Plan | None = None) -> 
 def _check_model(source: str, found: str | None, wanted: str | None) -> None:
     if found and wanted and found != wanted:
         raise PlacementError(f"{source}: made for another model: {found!r}, not {wanted!r}")
-
-
-def _check_shape(source: str, found: tuple[int, ...], layers: int, experts: int) -> None:
-    if found != (layers, experts):
-        raise PlacementError(
-            f"{source}: made for another model: {found[0]} MoE layers of {found[1]} experts, "
-            f"not {layers} of {experts}"
-        )

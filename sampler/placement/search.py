@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from sampler.placement.baselines import even_shares, linear, plan_for
+from sampler.placement.baselines import linear, plan_for
 from sampler.placement.cost import curve, tiles
 from sampler.placement.records import (
     Floats,
@@ -73,15 +73,6 @@ def search(
         costs = np.array([whole.cost(row[None])[0] for row in candidates])
         rows.append(candidates[np.argmax(costs <= costs.min() * (1 + _TOLERANCE))])
     return plan_for(trace, profile, np.array(rows))
-
-
-def gem(trace: Trace, profile: Profile, *, seed: int = 0) -> Plan:
-    """GEM (Wawdhane, Kumar and Das, 2026): load is tokens, and pair swaps keep the shares equal."""
-    check_together(trace, profile)
-    shares = even_shares(trace.counts.shape[2], profile.capacity).tolist()
-    # Full devices leave the search nothing but swaps.
-    full = tuple(replace(d, max_experts=n) for d, n in zip(profile.devices, shares, strict=True))
-    return search(trace, replace(profile, tile=1, devices=full), seed=seed)
 
 
 @dataclass(frozen=True)

@@ -209,11 +209,11 @@ def test_files_that_do_not_belong_together_are_refused(scratch, original, place,
     assert cause in refusal(read_all, edited(original, place, value, scratch))
 
 
-def test_a_trace_or_plan_is_checked_against_a_model():
-    with pytest.raises(PlacementError, match=r"trace-v1\.npz: made for another model: 2 MoE"):
-        files.read_trace(TRACE).check(layers=2, experts=8)
-    with pytest.raises(PlacementError, match=r"trace-v1\.npz: made for another model: 'toy'"):
-        files.read_trace(TRACE).check(layers=2, experts=4, model="other")
+def test_a_plan_is_checked_against_a_model():
+    with pytest.raises(PlacementError, match=r"plan-v1\.json: made for another model: 2 MoE"):
+        files.read_plan(PLAN).check(layers=2, experts=8, devices=2)
+    with pytest.raises(PlacementError, match=r"plan-v1\.json: made for another model: 'toy'"):
+        files.read_plan(PLAN).check(layers=2, experts=4, devices=2, model="other")
     with pytest.raises(PlacementError, match="is 2, but there are 2 devices"):
         Plan(device_of_expert=np.array([[0, 2]])).check(layers=1, experts=2, devices=2)
 

@@ -7,12 +7,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.placement import GRANITE_TRACE, proportional_profile, small_case
+from benchmarks.placement import (
+    GRANITE_TRACE,
+    gem,
+    proportional_profile,
+    small_case,
+    token_balanced,
+)
 from sampler.placement import files
-from sampler.placement.baselines import linear, token_balanced
+from sampler.placement.baselines import linear
 from sampler.placement.cost import cost, device_times
 from sampler.placement.records import PlacementError, Plan, Trace
-from sampler.placement.search import gem, search
+from sampler.placement.search import search
 from tests.placement.cases import PLAN, PROFILE, TRACE, cases, seeded
 
 
