@@ -157,9 +157,11 @@ def forward_for(setup: Setup, family: Family, module: Any) -> Callable[..., Any]
     name = type(module).__name__
     own = [(ending, _BY_ROLE[role]) for ending, role in family.roles.items()]
     forward = next((f for ending, f in (*own, *_BY_ENDING.items()) if name.endswith(ending)), None)
-    if forward is Router or forward is DenseRouter:  # Objects, as they keep state between calls.
-        return forward(setup, module)
-    return forward and partial(forward, setup, module)
+    if forward is None:
+        return None
+    bound = partial(forward, setup, module)
+    # Routers are objects, as they keep state between calls.
+    return bound() if forward in (Router, DenseRouter) else bound
 
 
 _BY_ENDING: dict[str, Callable[..., Any]] = {
