@@ -11,8 +11,6 @@ from torch import Tensor
 
 from sampler_protos.types import Rollout
 
-__all__ = ["Batch", "collate"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:

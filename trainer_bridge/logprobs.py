@@ -6,8 +6,6 @@ from torch.utils.checkpoint import checkpoint
 
 from trainer_bridge.batching import Batch
 
-__all__ = ["token_logprobs"]
-
 # Logits are widened to float32 this many at a time, and again in the backward pass.
 _CHUNK_ELEMENTS = 2**26
 

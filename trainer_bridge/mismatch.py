@@ -8,8 +8,6 @@ from torch import Tensor
 
 from trainer_bridge.batching import Batch
 
-__all__ = ["Mismatch", "measure_mismatch"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Mismatch:

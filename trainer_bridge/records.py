@@ -15,8 +15,6 @@ from sampler_protos.types import Rollout
 if TYPE_CHECKING:
     from datasets import Dataset
 
-__all__ = ["load_rollout_dataset", "load_rollouts", "save_rollouts"]
-
 # A column, not file metadata, so that it survives a filter and a save by other tools.
 _VERSION_COLUMN, _VERSION = "format_version", 1
 _FIELDS = {

@@ -16,8 +16,6 @@ from sampler_specs.family import all_families
 from trainer_bridge.layout_faults import check_layout
 from trainer_bridge.overrides import override
 
-__all__ = ["replay_routes"]
-
 _Router = Callable[..., tuple[Tensor, ...]]
 _Value = TypeVar("_Value")
 

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 
 import grpc
 
-__all__ = ["SamplerError"]
-
 # Error text travels as metadata, at up to three bytes for one. From about 8 KB gRPC replaces the
 # whole status with RESOURCE_EXHAUSTED.
 _MAX_DETAILS_BYTES = 2000

@@ -6,8 +6,6 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["FinishReason", "ReplicaStatus", "Rollout", "Score", "Status"]
-
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
