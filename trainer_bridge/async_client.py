@@ -16,14 +16,7 @@ from sampler_protos.v1 import sampler_pb2 as pb
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
 from trainer_bridge import calls
 from trainer_bridge.client import read_scores
-from trainer_bridge.connection import (
-    CONTROL_SECONDS,
-    POLL_SECONDS,
-    BlockingChannel,
-    Connection,
-    Readiness,
-    connection,
-)
+from trainer_bridge.connection import CONTROL_SECONDS, Connection, connection
 from trainer_bridge.route_memory import RouteMemory
 from trainer_bridge.signatures import takes
 
@@ -40,8 +33,7 @@ class AsyncSamplerClient:
     def __init__(self, connection: Connection) -> None:
         """`async with` waits until the server has loaded its model."""
         self._connection = connection
-        self._blocking = BlockingChannel(connection.endpoint)
-        self._weights = BlockingChannel(connection.endpoint)
+        self._weights = Connection(connection.endpoint)
         self._route_memory = RouteMemory()
         self.last_sync: SyncReport | None = None
         """The report of this client's latest `sync_weights`, or None."""
@@ -51,7 +43,7 @@ class AsyncSamplerClient:
 
     async def __aenter__(self) -> Self:
         try:
-            await self._wait(Readiness(self._connection))
+            await _in_own_thread(self._connection.wait_until_ready)
         except BaseException:
             await self.close()
             raise
@@ -62,7 +54,7 @@ class AsyncSamplerClient:
 
     async def close(self) -> None:
         """Cancels the calls that are still open."""
-        for channel in (self._blocking, self._weights):
+        for channel in (self._connection, self._weights):
             await asyncio.to_thread(channel.close)
         if self._channel and not channels.is_forked():
             await self._channel.close()
@@ -86,14 +78,11 @@ class AsyncSamplerClient:
     async def score(self, call: calls.Scoring) -> list[Score]:
         """Returns the log-probabilities and routes of each sequence, in order."""
         # Use the blocking stub: grpc.aio reports INTERNAL if the server refuses during a write.
-        # Each call gets its own thread, since in a pool long calls would keep short ones waiting.
-        responses = self._blocking.stub().Score(iter(call.requests), timeout=call.timeout)
-        thread = ThreadPoolExecutor(1)
+        responses = self._connection.stub().Score(iter(call.requests), timeout=call.timeout)
         try:
-            return await asyncio.wrap_future(thread.submit(read_scores, responses))
+            return await _in_own_thread(lambda: read_scores(responses))
         finally:
             responses.cancel()
-            thread.shutdown(wait=False)
 
     async def status(self, *, timeout: float | None = CONTROL_SECONDS) -> Status:
         with self._call("Status", pb.StatusRequest(), timeout) as response:
@@ -120,27 +109,16 @@ class AsyncSamplerClient:
         await self._send(lambda sender: sender.wake(**options))
 
     async def _send(self, action: "Callable[[WeightSender], T]") -> T:
-        self._blocking.check()
+        self._connection.check()
         channel = self._weights
         try:
             return await asyncio.to_thread(lambda: action(channel.sender()))
         except asyncio.CancelledError:
             # The thread would go on, and commit weights that the trainer changes as they are read.
             if self._weights is channel:
-                self._weights = BlockingChannel(self._connection.endpoint)
+                self._weights = Connection(self._connection.endpoint)
             channel.close()
             raise
-
-    async def _wait(self, readiness: Readiness) -> None:
-        while True:
-            try:
-                state = (await self.status(timeout=readiness.timeout)).state
-            except SamplerError as error:
-                readiness.tolerate(error)
-            else:
-                if readiness.is_ready(state):
-                    return
-            await asyncio.sleep(POLL_SECONDS)
 
     async def _groups(self, call: calls.Generation) -> list[list[Rollout]]:
         return call.groups([rollout async for rollout in self._rollouts(call)])
@@ -157,7 +135,7 @@ class AsyncSamplerClient:
     @contextmanager
     def _call(self, method: str, request: Message, timeout: float | None) -> Iterator[Any]:
         """Only for calls that send a single request; `score` says why."""
-        self._blocking.check()
+        self._connection.check()
         endpoint = self._connection.endpoint
         if self._channel is None:
             self._channel = channels.open_async_channel(endpoint)
@@ -173,3 +151,12 @@ class AsyncSamplerClient:
             raise
         finally:
             call.cancel()
+
+
+async def _in_own_thread(work: Callable[[], T]) -> T:
+    """Not `asyncio.to_thread`, in whose pool long calls would keep short ones waiting."""
+    thread = ThreadPoolExecutor(1)
+    try:
+        return await asyncio.wrap_future(thread.submit(work))
+    finally:
+        thread.shutdown(wait=False)

@@ -1,6 +1,5 @@
 """The blocking client."""
 
-import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -8,18 +7,11 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import grpc
 
 from sampler_protos import codec
-from sampler_protos.errors import SamplerError, sampler_errors
+from sampler_protos.errors import sampler_errors
 from sampler_protos.types import Rollout, Score, Status
 from sampler_protos.v1 import sampler_pb2 as pb
 from trainer_bridge import calls
-from trainer_bridge.connection import (
-    CONTROL_SECONDS,
-    POLL_SECONDS,
-    BlockingChannel,
-    Connection,
-    Readiness,
-    connection,
-)
+from trainer_bridge.connection import CONTROL_SECONDS, Connection, connection
 from trainer_bridge.route_memory import RouteMemory
 from trainer_bridge.signatures import takes
 
@@ -33,10 +25,10 @@ class SamplerClient:
     @takes(connection)
     def __init__(self, connection: Connection) -> None:
         """Connects, and waits until the server has loaded its model."""
-        self._channel = BlockingChannel(connection.endpoint)
+        self._connection = connection
         self._route_memory = RouteMemory()
         try:
-            self._wait(Readiness(connection))
+            connection.wait_until_ready()
         except BaseException:
             self.close()
             raise
@@ -49,7 +41,7 @@ class SamplerClient:
 
     def close(self) -> None:
         """Cancels the calls that are still open."""
-        self._channel.close()
+        self._connection.close()
 
     @takes(calls.generation)
     def generate(self, call: calls.Generation) -> list[list[Rollout]]:
@@ -69,50 +61,36 @@ class SamplerClient:
     @takes(calls.scoring)
     def score(self, call: calls.Scoring) -> list[Score]:
         """Returns the log-probabilities and routes of each sequence, in order."""
-        return read_scores(self._channel.stub().Score(iter(call.requests), timeout=call.timeout))
+        return read_scores(self._connection.stub().Score(iter(call.requests), timeout=call.timeout))
 
     def status(self, *, timeout: float | None = CONTROL_SECONDS) -> Status:
-        with sampler_errors():
-            return codec.read_status(
-                self._channel.stub().Status(pb.StatusRequest(), timeout=timeout)
-            )
+        return self._connection.status(timeout)
 
     def abort(self, *, timeout: float | None = CONTROL_SECONDS) -> int:
         """Ends the rollouts of all clients, whose calls return what they have. Returns how many."""
         with sampler_errors():
-            return self._channel.stub().Abort(pb.AbortRequest(), timeout=timeout).aborted
+            return self._connection.stub().Abort(pb.AbortRequest(), timeout=timeout).aborted
 
     def sync_weights(self, source: "Source", **options: "Unpack[SyncOptions]") -> int:
         """Sends a module, a state dict or (name, tensor) pairs. Returns the new version."""
-        return self._channel.sender().sync(source, **options)
+        return self._connection.sender().sync(source, **options)
 
     @property
     def last_sync(self) -> "SyncReport | None":
         """The report of this client's latest `sync_weights`, or None."""
-        return self._channel.last_sync
+        return self._connection.last_sync
 
     def sleep(self, **options: Any) -> None:
         """Has the server give up its GPU memory."""
-        self._channel.sender().sleep(**options)
+        self._connection.sender().sleep(**options)
 
     def wake(self, **options: Any) -> None:
         """Has the server take its GPU memory back."""
-        self._channel.sender().wake(**options)
-
-    def _wait(self, readiness: Readiness) -> None:
-        while True:
-            try:
-                state = self.status(timeout=readiness.timeout).state
-            except SamplerError as error:
-                readiness.tolerate(error)
-            else:
-                if readiness.is_ready(state):
-                    return
-            time.sleep(POLL_SECONDS)
+        self._connection.sender().wake(**options)
 
     def _start(self, call: calls.Generation) -> Generator[Rollout, None, None]:
         with sampler_errors():
-            responses = self._channel.stub().Generate(call.request, timeout=call.timeout)
+            responses = self._connection.stub().Generate(call.request, timeout=call.timeout)
 
         def rollouts() -> Generator[Rollout, None, None]:
             with _reading(responses), self._route_memory.reader(call.request) as reader:

@@ -3,15 +3,16 @@
 import os
 import threading
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import grpc
 
-from sampler_protos import channels
+from sampler_protos import channels, codec
 from sampler_protos.channels import TOKEN_VARIABLE, Endpoint
-from sampler_protos.errors import SamplerError, invalid
+from sampler_protos.errors import SamplerError, invalid, sampler_errors
+from sampler_protos.types import Status
+from sampler_protos.v1 import sampler_pb2 as pb
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
 from trainer_bridge import arguments
 
@@ -20,14 +21,7 @@ if TYPE_CHECKING:
 
 CONTROL_SECONDS = 60.0
 """The default deadline of `status` and `abort`."""
-POLL_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Connection:
-    endpoint: Endpoint
-    timeout: float
-    wait_for_model: bool
+_POLL_SECONDS = 0.1
 
 
 def connection(
@@ -38,7 +32,7 @@ def connection(
     tls_ca: str | os.PathLike[str] | None = None,
     connect_timeout: float = 60.0,
     wait_for_model: bool = True,
-) -> Connection:
+) -> "Connection":
     """`token` defaults to $MOE_SAMPLER_TOKEN. `tls` trusts the public authorities, and `tls_ca`
     those in a PEM file. `connect_timeout` is how long the server may stay out of reach; one that
     reports that it is loading is waited for, unless `wait_for_model` is false.
@@ -58,42 +52,13 @@ def connection(
     return Connection(endpoint, connect_timeout, wait_for_model)
 
 
-class Readiness:
-    """Decides, from one status call after another, whether to go on waiting for a server."""
+class Connection:
+    """A blocking channel, and the weight sender on it. Creating one does not wait."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._last_heard = time.monotonic()
-
-    @property
-    def timeout(self) -> float:
-        return max(1.0, self._last_heard + self._connection.timeout - time.monotonic())
-
-    def is_ready(self, state: str) -> bool:
-        self._last_heard = time.monotonic()
-        return state != "loading" or not self._connection.wait_for_model
-
-    def tolerate(self, error: SamplerError) -> None:
-        """Raises unless waiting may cure `error`."""
-        if error.code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-            raise error
-        waited = time.monotonic() - self._last_heard
-        # gRPC reports a refused certificate with the same code as a closed port.
-        if waited >= self._connection.timeout or "ssl" in error.message.lower():
-            endpoint = self._connection.endpoint
-            raise SamplerError(
-                grpc.StatusCode.UNAVAILABLE,
-                f"no sampler answers at {endpoint.address} {'with' if endpoint.tls else 'without'} "
-                f"TLS after {waited:.0f} s: {error.message}",
-            )
-
-
-class BlockingChannel:
-    """A channel and the weight sender on it. Both clients send weights through one of these."""
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._channel = channels.open_channel(endpoint)
-        self._stub = SamplerStub(self._channel)
+    def __init__(self, endpoint: Endpoint, timeout: float = 0, wait_for_model: bool = True) -> None:
+        self.endpoint, self._timeout, self._wait_for_model = endpoint, timeout, wait_for_model
+        self.channel = channels.open_channel(endpoint)
+        self._stub = SamplerStub(self.channel)
         self._sender: WeightSender | None = None
         self._lock = threading.Lock()
         self._closed = False
@@ -107,13 +72,43 @@ class BlockingChannel:
         self.check()
         return self._stub
 
+    def status(self, timeout: float | None) -> Status:
+        with sampler_errors():
+            return codec.read_status(self.stub().Status(pb.StatusRequest(), timeout=timeout))
+
+    def wait_until_ready(self) -> None:
+        """Only time without an answer counts towards the timeout, as loading can take long."""
+        last_heard = time.monotonic()
+        while True:
+            try:
+                status = self.status(max(1.0, last_heard + self._timeout - time.monotonic()))
+            except SamplerError as error:
+                self._raise_unless_curable(error, waited=time.monotonic() - last_heard)
+            else:
+                if status.state != "loading" or not self._wait_for_model:
+                    return
+                last_heard = time.monotonic()
+            time.sleep(_POLL_SECONDS)
+
+    def _raise_unless_curable(self, error: SamplerError, waited: float) -> None:
+        if error.code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+            raise error
+        # gRPC reports a refused certificate with the same code as a closed port.
+        if waited >= self._timeout or "ssl" in error.message.lower():
+            endpoint = self.endpoint
+            raise SamplerError(
+                grpc.StatusCode.UNAVAILABLE,
+                f"no sampler answers at {endpoint.address} {'with' if endpoint.tls else 'without'} "
+                f"TLS after {waited:.0f} s: {error.message}",
+            )
+
     def sender(self) -> "WeightSender":
         self.check()
         # Imported on first use, so that a process that only generates does not load torch.
         from trainer_bridge.sync import WeightSender
 
         with self._lock:
-            self._sender = self._sender or WeightSender(self._channel)
+            self._sender = self._sender or WeightSender(self.channel)
             return self._sender
 
     @property
@@ -127,4 +122,4 @@ class BlockingChannel:
         self._closed = True
         if self._sender:
             self._sender.close()
-        self._channel.close()
+        self.channel.close()

@@ -2,9 +2,9 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from sampler.serving.access import read_token
-from trainer_bridge import SamplerClient
 
 
 def add_connection_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,12 +18,12 @@ def add_connection_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def connect(args: argparse.Namespace, *, wait_for_model: bool = True) -> SamplerClient:
-    return SamplerClient(
-        args.address,
-        token=read_token(args.token_file),
-        tls=args.tls,
-        tls_ca=args.tls_ca,
-        connect_timeout=args.connect_timeout,
-        wait_for_model=wait_for_model,
-    )
+def connection_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags as arguments of `SamplerClient`."""
+    return {
+        "address": args.address,
+        "token": read_token(args.token_file),
+        "tls": args.tls,
+        "tls_ca": args.tls_ca,
+        "connect_timeout": args.connect_timeout,
+    }

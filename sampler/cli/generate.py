@@ -5,8 +5,9 @@ import json
 import sys
 from typing import Any
 
-from sampler.cli.connect import add_connection_arguments, connect
+from sampler.cli.connect import add_connection_arguments, connection_options
 from sampler_protos.errors import invalid
+from trainer_bridge import SamplerClient
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     prompts = [_prompt(text, args) for text in args.prompts]
-    with connect(args) as client:
+    with SamplerClient(**connection_options(args)) as client:
         groups = client.generate(
             prompts,
             n=args.n,

@@ -2,13 +2,11 @@
 
 import argparse
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import grpc
 
-from sampler.cli.connect import connect
-from sampler.serving.access import read_token
-from sampler_protos.channels import open_channel
+from sampler.cli.connect import connection_options
 from sampler_protos.errors import SamplerError, sampler_errors
 from sampler_protos.v1.placement_pb2_grpc import PlacementStub
 from trainer_bridge.connection import connection
@@ -20,16 +18,15 @@ WAIT_SECONDS = 1800
 @contextmanager
 def placement_service(args: argparse.Namespace) -> Iterator[PlacementStub]:
     """Waits for a server that is loading. Every failure in the block becomes a SamplerError."""
-    connect(args).close()
-    token = read_token(args.token_file)
-    endpoint = connection(args.address, token=token, tls=args.tls, tls_ca=args.tls_ca).endpoint
-    try:
-        with open_channel(endpoint) as channel, sampler_errors():
-            yield PlacementStub(channel)
-    except SamplerError as error:
-        if error.code != grpc.StatusCode.UNIMPLEMENTED:
-            raise
-        raise SamplerError(error.code, "this takes a single server, not a fleet") from None
+    with closing(connection(**connection_options(args))) as server:
+        server.wait_until_ready()
+        try:
+            with sampler_errors():
+                yield PlacementStub(server.channel)
+        except SamplerError as error:
+            if error.code != grpc.StatusCode.UNIMPLEMENTED:
+                raise
+            raise SamplerError(error.code, "this takes a single server, not a fleet") from None
 
 
 def count(text: str) -> int:

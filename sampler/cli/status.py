@@ -4,7 +4,8 @@ import argparse
 import json
 from dataclasses import asdict
 
-from sampler.cli.connect import add_connection_arguments, connect
+from sampler.cli.connect import add_connection_arguments, connection_options
+from trainer_bridge import SamplerClient
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with connect(args, wait_for_model=False) as client:
+    with SamplerClient(**connection_options(args), wait_for_model=False) as client:
         status = asdict(client.status())
     rows = {name: value for name, value in status.items() if name != "replicas"}
     for index, replica in enumerate(status["replicas"]):

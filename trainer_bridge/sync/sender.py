@@ -12,7 +12,6 @@ from typing import Unpack
 import grpc
 import torch
 
-from sampler_protos.channels import refuse_if_forked
 from sampler_protos.errors import SamplerError, invalid, sampler_errors
 from sampler_protos.transfer.chunks import checksum
 from sampler_protos.v1 import weights_pb2 as pb
@@ -49,7 +48,6 @@ class WeightSender:
 
     def sync(self, source: sources.Source, **options: Unpack[SyncOptions]) -> int:
         started = time.monotonic()
-        refuse_if_forked()
         if unknown := options.keys() - {field.name for field in fields(Settings)}:
             raise invalid(f"sync_weights has no option {min(unknown)!r}")
         settings = Settings(**options)
@@ -67,13 +65,11 @@ class WeightSender:
     def sleep(
         self, *, deep: bool = False, mode: Mode = "wait", timeout: float | None = None
     ) -> None:
-        refuse_if_forked()
         seconds = Settings(mode=mode, timeout=timeout).seconds
         with sampler_errors():
             self._stub.Sleep(pb.SleepRequest(deep=deep, mode=_wire_mode(mode)), timeout=seconds)
 
     def wake(self, *, timeout: float | None = None) -> None:
-        refuse_if_forked()
         seconds = Settings(timeout=timeout).seconds
         torch.cuda.empty_cache()  # Give the trainer's cached memory back for the sampler.
         with sampler_errors():
