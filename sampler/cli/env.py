@@ -12,7 +12,7 @@ VARIABLE_PREFIXES = ("CUDA_", "NCCL_", "OMP_", "PYTORCH_", "TRITON_", "MOE_SAMPL
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """This command has no flags."""
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,7 +12,7 @@ from sampler_protos.v1.placement_pb2_grpc import PlacementStub
 from trainer_bridge.connection import connection
 
 WAIT_SECONDS = 1800
-"""How long a call may queue behind a weight update."""
+"""The deadline of a placement call. It is long, as the call may queue behind a weight update."""
 
 
 @contextmanager

@@ -6,15 +6,15 @@ from sampler.placement.records import Floats, Ints, Plan, Profile, Trace, check_
 
 
 def tiles(counts: Ints, tile: int) -> Ints:
-    """The tiles that each count fills or starts."""
+    """How many GEMM row tiles each token count needs. A partly filled tile costs a whole one."""
     return -(-counts // tile)
 
 
 def curve(profile: Profile, device: int, load: Ints) -> Floats:
     """The device's microseconds at each load.
 
-    Past the last measured load the curve goes on at its mean slope: the last segment alone
-    is too noisy to extend, and a flat end would make an overloaded device look free.
+    Beyond the profile, extrapolate with the mean slope: the last segment's slope is too noisy,
+    and a flat end would make further load on an overloaded device look free.
     """
     times, last = profile.devices[device].microseconds, profile.load[-1]
     slope = max(times[-1] - times[0], 0.0) / last
@@ -42,7 +42,7 @@ def cost(trace: Trace, profile: Profile, plan: Plan) -> float:
 
 
 def overrun(trace: Trace, profile: Profile, *plans: Plan) -> str | None:
-    """A warning, if pricing these plans goes past the measured end of the curves."""
+    """A warning, if any of these plans loads a device beyond what the profile measured."""
     largest = max(device_loads(trace, profile, plan).max() for plan in plans)
     if largest <= profile.load[-1]:
         return None

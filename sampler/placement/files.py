@@ -174,7 +174,7 @@ def _parse_json(content: bytes) -> Any:
 
 def _parse_npz(content: bytes) -> dict[str, Any]:
     with np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False) as archive:
-        # Further fields stay unread, whatever they hold.
+        # Do not load unknown fields, so that one which holds a pickle is no error.
         fields: dict[str, Any] = dict.fromkeys(archive)
         for key in fields.keys() & {"version", "model", "counts"}:
             fields[key] = archive[key] if key == "counts" else np.asarray(archive[key]).tolist()

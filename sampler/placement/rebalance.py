@@ -7,7 +7,7 @@ from sampler.placement.records import Plan, Profile, Trace
 from sampler.placement.search import search
 
 LEAST_GAIN = 0.03
-"""Of the MoE time. Less is within the noise of a short timing."""
+"""The share of MoE time that a move must save. A smaller gain could be timing noise."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,9 +17,9 @@ class Reading:
     trace: Trace
     profile: Profile
     move_microseconds: float
-    """For one expert."""
+    """The time to move one expert to another rank."""
     steps: int
-    """Since the last move, or start-up. A move must repay itself within as many again."""
+    """Steps since the last move or start-up. A move must pay for itself in that many steps."""
 
 
 def propose(live: Plan, reading: Reading) -> Plan:
@@ -28,7 +28,7 @@ def propose(live: Plan, reading: Reading) -> Plan:
 
 
 def repays(live: Plan, proposal: Plan, reading: Reading) -> bool:
-    """Judge on a later reading than the proposal's, or noise and passing bursts would count."""
+    """Whether to move. Pass a newer reading than `propose` saw, so a brief burst cannot decide."""
     before, after = (cost(reading.trace, reading.profile, plan) for plan in (live, proposal))
     saved = (before - after) / len(reading.trace.counts) * reading.steps
     moved = int((proposal.device_of_expert != live.device_of_expert).sum())

@@ -1,4 +1,7 @@
-"""Traces, profiles and plans in memory. Each is valid once built; `source` names it in errors."""
+"""Traces (tokens per expert), profiles (device speeds) and plans (each expert's device).
+
+Each is validated when it is built. `source` names it in errors.
+"""
 
 from dataclasses import dataclass
 
@@ -50,8 +53,8 @@ class Device:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Profile:
-    tile: int
-    load: tuple[int, ...]
+    tile: int  # rows in a GEMM tile; each expert's token count is rounded up to a multiple
+    load: tuple[int, ...]  # the sums of those rounded counts at which the devices were timed
     devices: tuple[Device, ...]
     model: str | None = None
     source: str = "the profile"

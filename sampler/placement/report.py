@@ -53,7 +53,7 @@ Priced by {escape(profile.source)} (tile {profile.tile}) on {escape(trace.source
 
 
 def _colour(device: int) -> str:
-    # The golden angle keeps neighbours apart for any number of devices.
+    # Stepping the hue by the golden angle gives distinct colours for any number of devices.
     return f"hsl({(215 + device * 137.5) % 360:.0f} 60% {(45, 58, 36)[device % 3]}%)"
 
 
@@ -64,7 +64,7 @@ def _label(profile: Profile, device: int) -> str:
 def _device_table(profile: Profile, before: Plan, after: Plan, old: Floats, new: Floats) -> str:
     busy = np.array([times.sum(axis=1).mean(axis=0) / 1000 for times in (old, new)])
     slowest = [times == times.max(axis=2, keepdims=True) for times in (old, new)]
-    # Devices that tie share the blame, so that the column adds up to 100%.
+    # Devices that tie for slowest split that step, so that the column adds up to 100%.
     blame = [(s / s.sum(axis=2, keepdims=True)).mean(axis=(0, 1)) for s in slowest]
     rows = []
     for d in range(len(profile.devices)):

@@ -1,6 +1,6 @@
 """Local search for the plan of least cost. Layers are independent, so each is searched alone.
 
-Shapes: B starts, which descend side by side; D devices; E experts; S steps. Loads are in tiles.
+Shapes: B starting plans, searched as one batch; D devices; E experts; S steps. Loads are in tiles.
 """
 
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from sampler.placement.records import (
     check_together,
 )
 
-# A gain below this share of the cost is rounding error, and chasing it might never end.
+# A gain below this share of the cost is rounding error, and accepting it could loop forever.
 _TOLERANCE = 1e-9
 
 
@@ -36,11 +36,11 @@ def search(
 ) -> Plan:
     """Swaps and moves experts, within capacity, to lower the cost on the trace.
 
-    The first start is `start`, or else linear placement, and the result never costs more on the
-    whole trace. The others are noisy greedy plans; by default small layers get more of them.
-    Each expert that ends away from its device in the first start is charged `move_microseconds`,
-    so only changes that repay themselves within the trace's steps are made.
-    The descent sees a random `max_steps` of a longer trace.
+    The search runs from `starts` plans: `start` (by default linear placement), and randomized
+    greedy plans, of which small layers get more by default. The result never costs more than
+    `start` on the whole trace. Each expert that leaves its device in `start` is charged
+    `move_microseconds`, so only moves that pay for themselves within the trace are made.
+    A trace longer than `max_steps` is searched on a random sample of that many steps.
     """
     check_together(trace, profile, start)
     steps, _, experts = trace.counts.shape
@@ -56,7 +56,7 @@ def search(
             raise PlacementError(f"{name} must be a number from {least} up, not {value}")
 
     rng = np.random.default_rng(seed)
-    # Not every nth step, which could fall in time with a periodic load.
+    # Sample at random, since taking every nth step could alias with a periodic load.
     seen = rng.permutation(steps)[:max_steps]
     devices = np.arange(len(profile.devices))
     work = tiles(trace.counts, profile.tile)
@@ -100,7 +100,7 @@ class _Layer:
         return slowest + fees
 
     def greedy(self, count: int, rng: np.random.Generator) -> Ints:
-        """[count, E]: heavy experts first, each on the device that then ends soonest, roughly."""
+        """[count, E]: busiest experts first, each on the device that finishes first, with noise."""
         experts, devices = self.fee.shape
         each = np.arange(count)
         noise = np.linspace(0.02, 1.0, count)[:, None] ** 2
@@ -117,7 +117,7 @@ class _Layer:
         return ids
 
     def descend(self, ids: Ints) -> Ints:
-        """[B, E] -> [B, E], where no single swap or move helps."""
+        """[B, E] -> [B, E]: improves each plan until no single swap or move helps."""
         ids, active = ids.copy(), np.arange(len(ids))
         while len(active):
             swept = self._sweep(ids[active])
@@ -132,7 +132,7 @@ class _Layer:
         each = np.arange(len(ids))
         cells, costs = self._cells(ids), self.cost(ids)
         room = self.capacity - self._holds(ids).sum(axis=2)
-        # A move is a swap with a weightless stand-in, of which each device keeps one.
+        # Give each device a dummy expert with no load, so that a move is a swap with a dummy.
         ids = np.hstack([ids, np.tile(np.arange(devices), (len(ids), 1))])
         work = np.vstack([self.work, np.zeros_like(cells[0])])
         fee = np.vstack([self.fee, np.zeros((devices, devices))])
