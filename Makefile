@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start dozens of processes, and each would compile the checkout again without bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --no-loadscope-reorder
 
-.PHONY: setup test lint demo
+.PHONY: setup test test-slow test-gpu lint demo
 
 setup: .venv/.installed
 
@@ -10,8 +12,17 @@ setup: .venv/.installed
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
+# Three workers keep two cores busy, since many tests wait for a timeout or for a paced replica.
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not gpu" -n 3 --dist loadfile
+
+# Downloads a 2.6 GB checkpoint once.
+test-slow: setup
+	$(PYTEST) -m slow -n 2 --dist loadfile
+
+# Sized for one 80 GB card and 16 cores. Tests that share a server or an engine share an xdist group.
+test-gpu: setup
+	HF_HUB_OFFLINE=1 $(PYTEST) -m gpu -n 16 --dist loadgroup
 
 lint: setup
 	$(BIN)/ruff check .

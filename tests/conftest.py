@@ -1,21 +1,68 @@
 import gc
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 
+from tests.gpu import sharing_the_gpu
+from tests.interpreter import patch_once_per_launch
+
 # Without a GPU, Triton's interpreter runs the kernels. It is chosen when they are imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    patch_once_per_launch()
 # Tests and their servers run side by side, and torch's threads spin when they outnumber the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+pytest.register_assert_rewrite("tests.checks", "tests.tiny")
+
+# Workers take tests in order. With the long ones first, none is left working alone at the end.
+LONGEST_FIRST = [
+    "tests/fleet/",
+    "tests/test_bit_exactness.py",
+    "tests/parallel/",
+    "tests/trainer_bridge/sync/",
+    "tests/kernels/test_large_offsets.py",
+    "tests/examples/",
+    "tests/model/",
+    "tests/trainer_bridge/",
+    "tests/serving/",
+    "tests/",
+]
 
 
+def turn(item):
+    """A test that waits for all others comes last, or it would hold up its worker's queue."""
+    place = next((i for i, path in enumerate(LONGEST_FIRST) if item.nodeid.startswith(path)), 0)
+    return bool(item.get_closest_marker("gpu_alone")), place
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("gpu_alone"):  # Before xdist reads the groups.
+            item.add_marker(pytest.mark.xdist_group("alone"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    yield
+    items.sort(key=turn)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    on_gpu = item.get_closest_marker("gpu") and torch.cuda.is_available()
+    with sharing_the_gpu() if on_gpu else nullcontext():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # It would walk torch and transformers again and again while they are imported.
+    try:
+        return (yield)
+    finally:
+        gc.enable()
 
 
 def pytest_collection_finish():

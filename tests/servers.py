@@ -1,26 +1,27 @@
 """Real sampler processes for tests."""
 
 import http.client
-import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-ROOT = Path(__file__).parent.parent
+from tests.processes import Fork, environment, start_python
+
 CLI = (sys.executable, "-m", "sampler.cli")
 
 
 @dataclass
 class Server:
-    process: subprocess.Popen
+    process: subprocess.Popen | Fork
     log_path: Path
     address: str = ""
 
@@ -37,49 +38,47 @@ class Server:
                 return match
             if exited or time.monotonic() > deadline:
                 raise AssertionError(f"The server never wrote {pattern!r}:\n{self.log}")
-            time.sleep(0.05)
+            time.sleep(0.02)
 
-    def metrics(self) -> dict[tuple[str, ...], float]:
-        """By short name and label values."""
+    def metric_families(self):
         port = int(self.wait_for_log(r"Metrics at http://127.0.0.1:(\d+)")[1])
         with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
             connection.request("GET", "/metrics")
-            page = connection.getresponse().read().decode()
+            return list(text_string_to_metric_families(connection.getresponse().read().decode()))
+
+    def metrics(self) -> dict[tuple[str, ...], float]:
+        """By short name and label values."""
         return {
             (sample.name.removeprefix("moe_sampler_"), *sample.labels.values()): sample.value
-            for family in text_string_to_metric_families(page)
+            for family in self.metric_families()
             for sample in family.samples
         }
 
 
 def patched(code):
     """The command line, after `code` has planted a fault."""
-    return sys.executable, "-c", f"{code}\nfrom sampler.cli.main import main\nexit(main())"
-
-
-def environment(**variables: str) -> dict[str, str]:
-    """For a child process that imports this checkout, installed or not."""
-    paths = [ROOT, ROOT / "kernels", ROOT / "protos", os.environ.get("PYTHONPATH")]
-    inherited = {name: value for name, value in os.environ.items() if name != "MOE_SAMPLER_TOKEN"}
-    pythonpath = os.pathsep.join(str(path) for path in paths if path)
-    return {"OMP_NUM_THREADS": "1", **inherited, "PYTHONPATH": pythonpath, **variables}
+    return (
+        sys.executable,
+        "-c",
+        f"{code}\nfrom sampler.cli.main import main\nraise SystemExit(main())",
+    )
 
 
 @contextmanager
-def serve(model, *flags, env=None, command=CLI, wait=True):
+def serve(model, *flags, env=None, command=CLI, plain=False, wait=True):
     """Serves `model` on a free loopback port, on the CPU unless `flags` say otherwise.
 
-    `env` adds environment variables. With `wait=False` the model may still be loading.
+    `env` adds environment variables. The process is a fork, which starts at once, unless `plain`
+    asks for the command as a user runs it. With `wait=False` the model may still be loading.
     """
-    arguments = [*command, "serve", model, "--port", 0, "--device", "cpu", *flags]
+    arguments = [str(word) for word in ("serve", model, "--port", 0, "--device", "cpu", *flags)]
     with tempfile.NamedTemporaryFile("ab", suffix=".log") as log:
-        process = subprocess.Popen(
-            [str(argument) for argument in arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=environment(**(env or {})),
-        )
+        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        if plain:
+            variables = environment(**env or {})
+            process = subprocess.Popen([*command, *arguments], env=variables, **streams)
+        else:
+            process = start_python(*command[1:], *arguments, env=env, **streams)
         server = Server(process, Path(log.name))
         try:
             announcement = "Serving" if wait else "Loading"
@@ -95,6 +94,41 @@ def serve(model, *flags, env=None, command=CLI, wait=True):
                 process.wait(60)
             finally:
                 process.kill()
+
+
+class Shared(ExitStack):
+    """A server or engine for many tests, started on first use by entering `start()`.
+
+    A test that ends it, or needs one that is new, calls `close`. The next `get` starts another, so
+    such tests may run in any order; the order of the file only saves starts.
+    """
+
+    def __init__(self, start):
+        super().__init__()
+        self._start, self._running = start, None
+
+    def get(self):
+        if self._running is None:
+            self._running = self.enter_context(self._start())
+            self.callback(setattr, self, "_running", None)
+        return self._running
+
+
+def free_port() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return str(free.getsockname()[1])
+
+
+def write_certificates(folder: Path) -> None:
+    """ca.pem, a new authority; its cert.pem for 127.0.0.1 with key.pem; and those as both.pem."""
+    import trustme  # Not at collection, so that the GPU tests run without it.
+
+    authority = trustme.CA()
+    certificate = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+    certificate.private_key_pem.write_to_path(folder / "key.pem")
+    certificate.private_key_and_cert_chain_pem.write_to_path(folder / "both.pem")
 
 
 def failed_start(*arguments, **variables):

@@ -12,6 +12,8 @@ import pytest
 from benchmarks.shapes import shortened
 from sampler.api import GroupRequest, Sampling, ScoreRequest
 from tests.engines import all_routes, random_tokens, run, start_engine
+from tests.gpu import free_cached_memory
+from tests.servers import Shared
 from tests.tiny import FAMILIES, tiny_config
 
 pytestmark = pytest.mark.gpu
@@ -51,9 +53,11 @@ def assert_same_bits(actual, expected):
 REAL_SHAPES = ["qwen3-30b-a3b", "granite-1b-a400m", "gpt-oss-20b", "qwen3-30b-a3b+fp8"]
 SMALL = {"vocab_size": 49_152, "hidden_size": 512, "max_position_embeddings": 10_000}
 OTHERS = [name for name in FAMILIES if name not in ("qwen3_moe", "granitemoe", "gpt_oss")]
+# A worker for each model: its tests share an engine, compiled kernels and the expected rollouts.
+CASES = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in REAL_SHAPES + OTHERS]
 
 
-@pytest.fixture(scope="module", params=[*REAL_SHAPES, *OTHERS])
+@pytest.fixture(scope="module", params=CASES)
 def start(request, tmp_path_factory):
     """Starts an engine: on a real shape with three layers, or on a small model of a family."""
     name, _, expert_dtype = request.param.partition("+")
@@ -67,16 +71,29 @@ def start(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def engine(start):
-    with start() as engine:
-        assert engine.status().bit_exact
-        yield engine
+def shared(start):
+    with Shared(start) as shared:
+        yield shared
+
+
+@pytest.fixture
+def engine(shared):
+    return shared.get()
+
+
+@pytest.fixture
+def start_instead(shared, start):
+    """Ends the shared engine first: the card cannot hold two engines for every model."""
+    shared.close()
+    free_cached_memory()
+    return start
 
 
 @pytest.fixture(scope="module")
-def alone(engine):
+def alone(shared):
     """Each sample by itself, from an empty cache."""
-    completions = []
+    engine, completions = shared.get(), []
+    assert engine.status().bit_exact
     for probe in PROBES:
         for sample in range(probe.n):
             empty_cache(engine)
@@ -97,24 +114,6 @@ def test_cold_against_cached(engine, alone):
     cached = run(engine, *PROBES)
     assert cached[-1].cached_tokens == 1088
     assert_same_bits(cached, alone)
-
-
-def test_chunked_against_whole(start, alone):
-    with start(max_step_tokens=75) as engine:
-        assert_same_bits(run(engine, *PROBES), alone)
-
-
-def test_preempted_against_not(start, alone):
-    with start(kv_tokens=2500, max_running=16) as engine:
-        engine.scheduler.forecast.share = 0
-        completions = run(engine, *PROBES)
-        assert engine.status().preemptions > 2 and engine.status().recomputed_tokens > 0
-        assert_same_bits(completions, alone)
-
-
-def test_graphs_on_against_off(start, alone):
-    with start(cuda_graphs=False) as engine:
-        assert_same_bits(run(engine, *PROBES), alone)
 
 
 @pytest.mark.parametrize("forced", [False, True])
@@ -155,3 +154,21 @@ def test_nothing_is_compiled_once_the_engine_is_ready(engine, monkeypatch):
         run(engine, request(length, 7, n=n, max_new_tokens=3, sampling=Sampling(top_k=n % 2)))
         run(engine, ScoreRequest(tokens=random_tokens(length)))
     assert compiled.empty(), compiled.get()
+
+
+def test_chunked_against_whole(start_instead, alone):
+    with start_instead(max_step_tokens=75) as engine:
+        assert_same_bits(run(engine, *PROBES), alone)
+
+
+def test_preempted_against_not(start_instead, alone):
+    with start_instead(kv_tokens=2500, max_running=16) as engine:
+        engine.scheduler.forecast.share = 0
+        completions = run(engine, *PROBES)
+        assert engine.status().preemptions > 2 and engine.status().recomputed_tokens > 0
+        assert_same_bits(completions, alone)
+
+
+def test_graphs_on_against_off(start_instead, alone):
+    with start_instead(cuda_graphs=False) as engine:
+        assert_same_bits(run(engine, *PROBES), alone)

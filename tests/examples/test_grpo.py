@@ -1,5 +1,4 @@
 import json
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,8 @@ from accelerate import Accelerator
 
 from examples import async_grpo, grpo
 from examples.learner import Learner
-from tests.servers import ROOT, environment, serve
+from tests.processes import ROOT, environment
+from tests.servers import free_port, serve
 from tests.tiny import reference
 from tests.trainer_bridge.digits import save_digit_model
 from tests.trainer_bridge.rollouts import make_rollout
@@ -85,12 +85,14 @@ def test_the_checkpoint_holds_the_weights_that_the_sampler_serves(folder, addres
 
 
 def test_two_processes_with_their_own_sampler_equal_one(folder, straight, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu"]
-    options = ["--num_processes", "2", "--main_process_port", port, "-m", "examples.grpo"]
+    options = ["--num_processes", "2", "--main_process_port", free_port(), "-m", "examples.grpo"]
     command = [*launch, *options, *flags(folder, tmp_path, "--prompts", 2)]
-    subprocess.run(command, cwd=ROOT, env=environment(ACCELERATE_USE_CPU="1"), check=True)
+    with subprocess.Popen(command, cwd=ROOT, env=environment(ACCELERATE_USE_CPU="1")) as launcher:
+        try:
+            assert launcher.wait(180) == 0
+        finally:
+            launcher.terminate()  # Not killed, so that it ends its ranks.
     assert_same_run(tmp_path, straight)
 
 

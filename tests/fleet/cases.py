@@ -47,8 +47,9 @@ def in_order(stream):
     return sorted(stream, key=lambda rollout: (rollout.prompt_index, rollout.sample_index))
 
 
-def assert_follow(rollouts, models):
+def assert_versions_hold(rollouts, models):
     """Each token has the log-probability that transformers gives under its version's weights."""
+    assert rollouts
     for rollout in rollouts:
         versions = np.unique(rollout.versions)
         assert (np.diff(rollout.versions) >= 0).all()

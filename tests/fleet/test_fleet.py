@@ -1,16 +1,13 @@
-"""Two replica processes behind one address, the second three times slower.
-
-A replica takes seconds to start, so these tests share one fleet, and the last one ends it.
-"""
+"""Two replica processes behind one address, the second three times slower."""
 
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import trustme
 
 from benchmarks.fleet import PACED
 from sampler.api import GroupRequest, Sampling
@@ -21,11 +18,12 @@ from sampler_protos.v1 import sampler_pb2 as pb
 from sampler_protos.v1 import weights_pb2
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
 from sampler_protos.v1.weights_pb2_grpc import WeightsStub
+from tests.checks import refused
 from tests.engines import run, start_engine
 from tests.fleet import cases
-from tests.fleet.cases import assert_follow, assert_same_draws, flat, in_order, prompts
-from tests.servers import is_gone, serve, wait_until
-from tests.serving.conftest import refused, wait_until_idle
+from tests.fleet.cases import assert_same_draws, assert_versions_hold, flat, in_order, prompts
+from tests.servers import Shared, is_gone, serve, wait_until, write_certificates
+from tests.serving.conftest import wait_until_idle
 from tests.serving.tokenizer import VOCAB_SIZE, byte_level_tokenizer
 from tests.tiny import assert_same_routes, reference, save_tiny, tiny_model
 from tests.trainer_bridge.sync.cases import failing_halfway, stalled_sync
@@ -36,33 +34,54 @@ LONG = {"n": 2, "max_new_tokens": 80, "seed": 3, "ignore_eos": True, "routes": T
 ENDLESS = {**LONG, "max_new_tokens": 1500}
 
 
-@pytest.fixture(scope="module")
-def running(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("fleet")
+@contextmanager
+def start_fleet(folder):
     a = save_tiny(folder, "qwen3_moe", vocab_size=VOCAB_SIZE)
     b = tiny_model("qwen3_moe", 1, vocab_size=VOCAB_SIZE)
-    tokenizer, authority = byte_level_tokenizer(), trustme.CA()
+    tokenizer = byte_level_tokenizer()
     tokenizer.save_pretrained(folder)
-    authority.cert_pem.write_to_path(folder / "ca.pem")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "pem")
+    write_certificates(folder)
     flags = ["--replicas", 2, "--replica-timeout", 8, "--max-running", 8, "--kv-tokens", 16384]
-    flags += ["--tls-cert", folder / "pem", "--tls-key", folder / "pem", "--metrics-port", 0]
+    flags += [
+        "--tls-cert",
+        folder / "both.pem",
+        "--tls-key",
+        folder / "both.pem",
+        "--metrics-port",
+        0,
+    ]
     env = {"STEP_MS": "10,30", "MOE_SAMPLER_TOKEN": TOKEN}
     access = {"token": TOKEN, "tls_ca": folder / "ca.pem"}
     with (
-        serve(folder, *flags, "--drain-seconds", 0, command=PACED, env=env) as server,
+        serve(folder, *flags, "--drain-seconds", 0, command=PACED, env=env, plain=True) as server,
         SamplerClient(server.address, **access) as client,
     ):
         yield SimpleNamespace(**locals())
 
 
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Shared(lambda: start_fleet(tmp_path_factory.mktemp("fleet"))) as shared:
+        yield shared
+
+
 @pytest.fixture
-def fleet(running):
-    """Whole, awake and on A, as version 0."""
+def as_started(shared):
+    """Every replica still has the weights that it loaded from the checkpoint."""
+    client = shared.get().client
+    if client.last_sync or total(client, "restarts").any():
+        shared.close()
+
+
+@pytest.fixture
+def fleet(shared):
+    """Whole, idle, awake and on A, as version 0."""
+    running = shared.get()
     running.client.wake()
     if (status := running.client.status()).weight_version or status.state != "serving":
         running.client.sync_weights(running.a, version=0, mode="abort")
     cases.wait_until_whole(running.client)
+    wait_until_idle(running.client)
     return running
 
 
@@ -82,11 +101,11 @@ def on_one_engine(fleet, rollouts, sampling):
         return run(engine, *requests)
 
 
-def test_rollouts_are_those_of_one_engine(fleet, client):
+def test_rollouts_are_those_of_one_engine(as_started, fleet, client):
     rollouts = flat(client.generate(prompts(20), **LONG | {"max_new_tokens": 10}))
     assert [(r.prompt_index, r.sample_index) for r in rollouts] == list(np.ndindex(20, 2))
     assert [r.seed for r in rollouts[::2]] == [prompt_seed(3, index) for index in range(20)]
-    assert_follow(rollouts[::3], {0: fleet.a})
+    assert_versions_hold(rollouts[::3], {0: fleet.a})
     assert "other weights" not in fleet.server.log
     pairs = zip(rollouts, on_one_engine(fleet, rollouts, Sampling()), strict=True)
     assert sum(r.token_ids != alone.token_ids.tolist() for r, alone in pairs) <= 1
@@ -160,18 +179,18 @@ def test_abort_returns_running_and_queued_rollouts_and_they_can_be_resumed(fleet
     limits = [len(rollout.token_ids) + 5 for rollout in partial]
     whole = client.resume(partial, max_new_tokens=limits, ignore_eos=True)
     assert [len(rollout.token_ids) for rollout in whole] == limits
-    assert_follow(whole, {0: fleet.a})
+    assert_versions_hold(whole, {0: fleet.a})
 
 
 def test_an_abort_that_crosses_the_end_of_a_call_harms_nothing(client):
-    one_token = {"max_new_tokens": 1, "ignore_eos": True}
+    one_token, restarts = {"max_new_tokens": 1, "ignore_eos": True}, total(client, "restarts")
     with ThreadPoolExecutor(4) as pool:
         calls = [pool.submit(client.generate, prompts(2), **one_token) for _ in range(100)]
         while not calls[-1].done():
             client.abort()
             time.sleep(0.02)
     reasons = {rollout.finish_reason for call in calls for rollout in flat(call.result())}
-    assert reasons <= {"length", "abort"} and not total(client, "restarts").any()
+    assert reasons <= {"length", "abort"} and (total(client, "restarts") == restarts).all()
 
 
 def test_a_cancelled_call_frees_every_replica(client):
@@ -181,8 +200,8 @@ def test_a_cancelled_call_frees_every_replica(client):
     assert not total(client, "rollouts").any()
 
 
-def test_a_checkpoint_that_was_overwritten_does_not_serve_as_version_0(fleet, client):
-    """Before the first sync, after which a new replica would copy the weights in any case."""
+def test_a_checkpoint_that_was_overwritten_does_not_serve_as_version_0(as_started, fleet, client):
+    """After a sync, a new replica would copy the weights whatever the checkpoint held."""
     fleet.b.save_pretrained(fleet.folder)
     try:
         restarts = total(client, "restarts")
@@ -192,7 +211,7 @@ def test_a_checkpoint_that_was_overwritten_does_not_serve_as_version_0(fleet, cl
     finally:
         fleet.a.save_pretrained(fleet.folder)
     before = total(client, "generated_tokens")
-    assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {0: fleet.a})
+    assert_versions_hold(flat(client.generate(prompts(20), max_new_tokens=2)), {0: fleet.a})
     wait_until(lambda: (total(client, "generated_tokens") > before).all())
     assert "Replica 0 loaded other weights" in fleet.server.log
 
@@ -206,7 +225,7 @@ def test_a_sync_waits_for_queued_rollouts_too_and_then_none_is_stale(fleet, clie
     earlier, later = in_order(stream), flat(client.generate(prompts(20), max_new_tokens=2))
     assert [r.versions.tolist() for r in earlier] == [[0] * 10] * 40
     assert {int(r.versions[0]) for r in later} == {1}
-    assert_follow(earlier[::5] + later, {0: fleet.a, 1: fleet.b})
+    assert_versions_hold(earlier[::5] + later, {0: fleet.a, 1: fleet.b})
 
 
 def test_rollouts_go_on_through_a_sync_in_flight_or_end_with_it(fleet, client):
@@ -219,7 +238,7 @@ def test_rollouts_go_on_through_a_sync_in_flight_or_end_with_it(fleet, client):
     rollouts = in_order(stream)
     assert {rollout.finish_reason for rollout in rollouts} == {"abort"}
     assert {tuple(np.unique(rollout.versions)) for rollout in rollouts} >= {(0, 1)}
-    assert_follow(rollouts, {0: fleet.a, 1: fleet.b})
+    assert_versions_hold(rollouts, {0: fleet.a, 1: fleet.b})
 
 
 def test_a_failed_sync_changes_no_replica(fleet, client):
@@ -231,14 +250,14 @@ def test_a_failed_sync_changes_no_replica(fleet, client):
         rollouts = flat(client.generate(prompts(20), max_new_tokens=2))
     with refused("DEADLINE_EXCEEDED", "lease"):
         sync.result()
-    assert_follow(rollouts, {0: fleet.a})
+    assert_versions_hold(rollouts, {0: fleet.a})
 
     with pytest.raises(OSError):
         client.sync_weights(failing_halfway(fleet.b), bucket_bytes=4096, staging="in_place")
     with refused("FAILED_PRECONDITION", "sync_weights"):
         client.generate([[5]])
     assert client.sync_weights(fleet.b) == 1
-    assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {1: fleet.b})
+    assert_versions_hold(flat(client.generate(prompts(20), max_new_tokens=2)), {1: fleet.b})
 
 
 def test_malformed_updates_and_gpu_transports_are_refused(fleet):
@@ -267,12 +286,12 @@ def test_all_replicas_sleep_and_wake(fleet, client):
         client.score([[5, 6]])
     client.sync_weights(fleet.b)
     client.wake()
-    assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {1: fleet.b})
+    assert_versions_hold(flat(client.generate(prompts(20), max_new_tokens=2)), {1: fleet.b})
     client.sleep(deep=True)
     client.wake()
     assert client.status().state == "needs_weights"
     client.sync_weights(fleet.a)
-    assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {2: fleet.a})
+    assert_versions_hold(flat(client.generate(prompts(20), max_new_tokens=2)), {2: fleet.a})
 
 
 def test_a_replica_speaks_only_tls_and_has_neither_the_operators_token_nor_key(fleet):
@@ -297,29 +316,30 @@ def test_a_hung_replicas_work_is_redone_and_it_rejoins_at_the_current_version(fl
     hung.suspend()
     rollouts = in_order(stream)
     assert_same_draws(rollouts, expected)
-    assert_follow(rollouts, {7: fleet.b})
+    assert_versions_hold(rollouts, {7: fleet.b})
     cases.wait_until_whole(client)
     assert is_gone(hung) and (total(client, "restarts") - restarts).tolist() == [1, 0]
 
     before = total(client, "generated_tokens")
-    assert_follow(flat(client.generate(prompts(20), max_new_tokens=2)), {7: fleet.b})
+    assert_versions_hold(flat(client.generate(prompts(20), max_new_tokens=2)), {7: fleet.b})
     wait_until(lambda: (total(client, "generated_tokens") > before).all())
     assert client.sync_weights(fleet.b, delta=True) == 8 and client.last_sync.delta
 
 
-def test_a_sync_outlives_a_replica_and_sigterm_leaves_no_child(fleet, client):
+def test_a_sync_outlives_a_replica_and_sigterm_leaves_no_child(fleet, client, shared, request):
+    request.addfinalizer(shared.close)
     first, second = (cases.replica_process(fleet.server, index) for index in (0, 1))
     with stalled_sync(client, fleet.b) as sync:
         second.kill()
     assert sync.result() == 1
     stream = client.stream(prompts(12), **ENDLESS)
-    wait_until(lambda: client.status().running)
+    cases.wait_until_generating(client, [0])
     front = first.parent()
     children = wait_until(lambda: len(both := front.children()) == 2 and both)  # One is loading.
     front.send_signal(signal.SIGTERM)
     rollouts = in_order(stream)
     assert [rollout.finish_reason for rollout in rollouts] == ["abort"] * 24
-    assert_follow([rollout for rollout in rollouts if rollout.token_ids], {1: fleet.b})
+    assert_versions_hold([rollout for rollout in rollouts if rollout.token_ids], {1: fleet.b})
     assert fleet.server.process.wait(60) == 0
     assert all(map(is_gone, children))
     assert "Traceback" not in fleet.server.log

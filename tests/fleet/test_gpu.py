@@ -5,6 +5,7 @@ import time
 import numpy as np
 import pytest
 
+from tests.checks import assert_same_bits
 from tests.fleet import cases
 from tests.servers import serve, wait_until
 from tests.tiny import save_tiny, tiny_model
@@ -13,14 +14,8 @@ from trainer_bridge import SamplerClient
 pytestmark = pytest.mark.gpu
 
 SHAPE = {"max_position_embeddings": 8192}
+RECORDS = "logprobs", "routes", "versions"
 CALL = {"n": 4, "max_new_tokens": 4000, "seed": 1, "ignore_eos": True, "routes": True}
-
-
-def assert_same_bits(rollouts, expected):
-    for rollout, other in zip(rollouts, expected, strict=True):
-        assert rollout.token_ids == other.token_ids
-        for name in ("logprobs", "routes", "versions"):
-            assert getattr(rollout, name).tobytes() == getattr(other, name).tobytes()
 
 
 def kill_in_mid_batch(server, client, index):
@@ -43,12 +38,12 @@ def test_killing_a_replica_in_mid_batch_changes_no_bit(tmp_path):
 
         stream = client.stream(prompts, **CALL)
         kill_in_mid_batch(server, client, 0)
-        assert_same_bits(cases.in_order(stream), expected)
+        assert_same_bits(cases.in_order(stream), expected, RECORDS)
         assert [replica.restarts for replica in client.status().replicas] == [1, 0]
 
         # The new one copies the weights from the other, and then redoes that one's rollouts.
         cases.wait_until_whole(client)
         stream = client.stream(prompts, **CALL)
         kill_in_mid_batch(server, client, 1)
-        assert_same_bits(cases.in_order(stream), expected)
+        assert_same_bits(cases.in_order(stream), expected, RECORDS)
         assert np.unique(expected[0].versions).tolist() == [1]

@@ -7,14 +7,18 @@ import tempfile
 
 import pytest
 
+from tests.checks import refused
 from tests.fleet import cases
-from tests.fleet.cases import assert_follow, flat, prompts
-from tests.servers import environment, failed_start, serve, wait_until, wait_until_gone
-from tests.serving.conftest import refused
+from tests.fleet.cases import assert_versions_hold, flat, prompts
+from tests.processes import environment
+from tests.servers import failed_start, serve, wait_until, wait_until_gone
 from tests.tiny import save_tiny, tiny_model
 from trainer_bridge import SamplerClient
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the extra `ray`")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the extra `ray`"),
+]
 
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on 127.0.0.1 alone.
@@ -39,7 +43,10 @@ def test_actors_serve_rejoin_and_end_with_the_front_end(cluster, tmp_path):
     save_tiny(tmp_path, "granitemoe")
     b = tiny_model("granitemoe", 1)
     flags = ["--replicas", 2, "--ray-address", cluster, "--kv-tokens", 4096]
-    with serve(tmp_path, *flags, env=LOOPBACK) as server, SamplerClient(server.address) as client:
+    with (
+        serve(tmp_path, *flags, env=LOOPBACK, plain=True) as server,
+        SamplerClient(server.address) as client,
+    ):
         first = cases.replica_process(server, 0)
         assert "ray::" in first.parent().cmdline()[0]
         with refused("UNAUTHENTICATED"):  # Though the front end itself has no token.
@@ -49,7 +56,9 @@ def test_actors_serve_rejoin_and_end_with_the_front_end(cluster, tmp_path):
         first.parent().kill()  # The actor.
         wait_until(lambda: client.status().replicas[0].restarts)
         cases.wait_until_whole(client)
-        assert_follow(flat(client.generate(prompts(8), max_new_tokens=4, routes=True)), {1: b})
+        assert_versions_hold(
+            flat(client.generate(prompts(8), max_new_tokens=4, routes=True)), {1: b}
+        )
         wait_until(lambda: all(replica.generated_tokens for replica in client.status().replicas))
 
         replicas = [first, *(cases.replica_process(server, index) for index in (0, 1))]

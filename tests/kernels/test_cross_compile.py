@@ -12,6 +12,7 @@ import sampler_kernels
 pytest.importorskip("triton")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "arch", "shared_kib"), [("cuda", "90", 227), ("hip", "gfx942", 64)]
 )

@@ -12,13 +12,8 @@ from tests.kernels.test_experts import free, layer, reference_layer, run_layer
 from tests.kernels.test_linear import linear
 from tests.kernels.test_norm_and_rope import add_norm, rope_and_store
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def give_memory_back():
-    yield
-    torch.cuda.empty_cache()
+# One after the other, since each takes up to 20 GiB.
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large-offsets")]
 
 
 def test_the_last_expert():

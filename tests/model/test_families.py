@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.checks import assert_same_bits
 from tests.engines import random_tokens
 from tests.parallel.cases import move
 from tests.servers import serve
@@ -116,7 +117,4 @@ def test_placement_changes_no_bit(case, tmp_path):
             client.sync_weights(model)
         expected = generate(single, temperature=1)
         assert move(two, tmp_path, shuffled_plan(model, expected[0])) == 0
-        for actual, wanted in zip(generate(split, temperature=1), expected, strict=True):
-            assert actual.token_ids == wanted.token_ids
-            assert np.array_equal(actual.logprobs, wanted.logprobs)
-            assert np.array_equal(actual.routes, wanted.routes)
+        assert_same_bits(generate(split, temperature=1), expected)

@@ -2,13 +2,11 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import numpy as np
 import psutil
 
 from sampler.cli.main import main
 from tests.engines import random_tokens
 from tests.servers import wait_until
-from tests.tiny import assert_same_routes, reference
 
 PROMPTS = [random_tokens(length) for length in (1, 9, 70)]
 
@@ -35,14 +33,6 @@ def generate(client, **options):
     options = {"n": 2, "max_new_tokens": 5, "seed": 3, "ignore_eos": True, **options}
     groups = client.generate(PROMPTS, routes=True, timeout=300, **options)
     return [rollout for group in groups for rollout in group]
-
-
-def assert_follow(rollouts, model):
-    for rollout in rollouts:
-        expected = reference(model, rollout.prompt_ids + rollout.token_ids)
-        drawn = expected.logprobs[-len(rollout.token_ids) :]
-        np.testing.assert_allclose(rollout.logprobs, drawn, atol=2e-4)
-        assert_same_routes(rollout.routes, expected)
 
 
 @contextmanager

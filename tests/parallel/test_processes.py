@@ -1,6 +1,5 @@
 """How ranks start and end, and a server that mends its own placement."""
 
-import socket
 import subprocess
 import sys
 from contextlib import chdir
@@ -8,33 +7,16 @@ from contextlib import chdir
 import pytest
 
 from sampler.errors import StartupError
+from tests.checks import assert_all_follow, refused
 from tests.engines import start_engine
-from tests.parallel.cases import (
-    assert_follow,
-    descendants,
-    generate,
-    generating,
-    live_plan,
-    write_plan,
-)
-from tests.servers import (
-    CLI,
-    environment,
-    serve,
-    wait_until,
-    wait_until_gone,
-)
+from tests.parallel.cases import descendants, generate, generating, live_plan, write_plan
+from tests.processes import environment, start_python
+from tests.servers import CLI, free_port, serve, wait_until, wait_until_gone
 from tests.tiny import save_tiny
-from tests.trainer_bridge.sync.cases import refused
 from trainer_bridge import SamplerClient
 
 FLAGS = "--expert-parallel", 2, "--kv-tokens", 16384
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return str(free.getsockname()[1])
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +32,13 @@ def model(folder):
 def test_a_server_mends_a_bad_placement_and_a_dead_rank_then_fails_calls(folder, model, tmp_path):
     lopsided = write_plan(tmp_path / "plan.json", [[1] * 8] * 2)
     flags = "--placement", lopsided, "--max-experts", 8, "--rebalance-seconds", 0.01
-    with serve(folder, *FLAGS, *flags) as server, SamplerClient(server.address) as client:
+    with (
+        serve(folder, *FLAGS, *flags) as server,
+        SamplerClient(server.address) as client,
+    ):
         while "Moved" not in server.log:
             rollouts = generate(client, n=1, max_new_tokens=70)
-        assert_follow(rollouts, model)
+        assert_all_follow(rollouts, model)
         assert any(0 in layer for layer in live_plan(server, tmp_path))
 
         [rank] = descendants(server)
@@ -67,11 +52,12 @@ def test_a_server_mends_a_bad_placement_and_a_dead_rank_then_fails_calls(folder,
 def test_ranks_from_torchrun_serve_and_drain_together(folder, model):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "sampler.cli"]
+    flags = *FLAGS, "--drain-seconds", 0.3
     with (
-        serve(folder, *FLAGS, "--drain-seconds", 0.3, command=torchrun, env=LOOPBACK) as server,
+        serve(folder, *flags, command=torchrun, env=LOOPBACK, plain=True) as server,
         SamplerClient(server.address) as client,
     ):
-        assert_follow(generate(client), model)
+        assert_all_follow(generate(client), model)
         ranks = descendants(server)
         assert len(ranks) == 2
         with generating(client) as future:
@@ -86,9 +72,9 @@ def test_ranks_that_loaded_different_weights_stop(tmp_path, capfd):
     for rank in "01":
         save_tiny(tmp_path / rank / "model", "granitemoe", seed=int(rank))
     env = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **LOOPBACK}
-    second = [*CLI, "serve", "model", *map(str, FLAGS)]
-    second_env = environment(**env, RANK="1")
-    with subprocess.Popen(second, cwd=tmp_path / "1", env=second_env) as follower:
+    with chdir(tmp_path / "1"):
+        follower = start_python(*CLI[1:], "serve", "model", *FLAGS, env={**env, "RANK": "1"})
+    with follower:
         try:
             with (
                 chdir(tmp_path / "0"),

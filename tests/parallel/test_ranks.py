@@ -18,9 +18,9 @@ from sampler.placement.files import read_profile, read_trace
 from sampler_protos.channels import Endpoint, open_channel
 from sampler_protos.v1 import placement_pb2 as pb
 from sampler_protos.v1.placement_pb2_grpc import PlacementStub
+from tests.checks import assert_all_follow, refused
 from tests.parallel.cases import (
     PROMPTS,
-    assert_follow,
     cli,
     descendants,
     generate,
@@ -29,9 +29,9 @@ from tests.parallel.cases import (
     move,
     write_plan,
 )
-from tests.servers import patched, serve, wait_until, wait_until_gone
+from tests.servers import Shared, patched, serve, wait_until, wait_until_gone
 from tests.tiny import reference, save_tiny, tiny_model
-from tests.trainer_bridge.sync.cases import failing_halfway, refused, stalled_sync
+from tests.trainer_bridge.sync.cases import failing_halfway, stalled_sync
 from trainer_bridge import SamplerClient
 
 FAMILY = "qwen2_moe"
@@ -59,11 +59,26 @@ def b():
 
 
 @pytest.fixture(scope="module")
-def server(a, folder):
+def shared(a, folder):
     flags = "--placement", write_plan(folder / "plan.json", UNEQUAL), "--max-experts", 4
     flags += "--rank-timeout", RANK_TIMEOUT, "--kv-tokens", 16384, "--metrics-port", 0
-    with serve(folder, "--expert-parallel", 3, *flags, command=patched(SLOW_RANK_0)) as server:
-        yield server
+    flags += "--expert-parallel", 3
+    with Shared(lambda: serve(folder, *flags, command=patched(SLOW_RANK_0))) as shared:
+        yield shared
+
+
+@pytest.fixture
+def as_started(shared):
+    """The server has taken no update, and has not slept through a timing of its ranks."""
+    with SamplerClient(shared.get().address) as client:
+        synced = client.status().weight_version
+    if synced:
+        shared.close()
+
+
+@pytest.fixture
+def server(shared):
+    return shared.get()
 
 
 @pytest.fixture
@@ -71,22 +86,23 @@ def client(server, a, tmp_path):
     assert server.process.poll() is None, server.log
     with SamplerClient(server.address) as client:
         yield client
-        if server.process.poll() is None:
-            client.sync_weights(a)
-            move(server, tmp_path, UNEQUAL)
+        client.sync_weights(a)
+        move(server, tmp_path, UNEQUAL)
 
 
-def test_a_checkpoint_loaded_by_a_plan_matches_transformers(server, client, a, tmp_path):
-    assert live_plan(server, tmp_path) == UNEQUAL
-    assert_follow(generate(client), a)
-
-
-def test_the_metrics_show_which_rank_is_slow(server):
+def test_the_metrics_show_which_rank_is_slow(as_started, server):
     wait_until(lambda: ("rank_speed", "0", "0") in server.metrics())
     metrics = server.metrics()
     speeds = [metrics["rank_speed", str(rank), "0"] for rank in range(3)]  # Labels sort by name.
     assert 10 * speeds[0] < min(speeds[1:])
     assert np.prod(speeds) == pytest.approx(1)
+
+
+def test_a_checkpoint_loaded_by_a_plan_matches_transformers(
+    as_started, server, client, a, tmp_path
+):
+    assert live_plan(server, tmp_path) == UNEQUAL
+    assert_all_follow(generate(client), a)
 
 
 def test_rollouts_do_not_depend_on_the_placement(server, client, tmp_path):
@@ -105,7 +121,7 @@ def test_rollouts_run_on_through_a_move(server, client, a, tmp_path):
         assert move(server, tmp_path, FULL_SWAP) == 0
         steps = client.status().steps
         wait_until(lambda: client.status().steps > steps + 3)
-    assert_follow(future.result(), a)
+    assert_all_follow(future.result(), a)
 
 
 def test_routes_forced_to_one_rank_leave_the_others_idle(client, a):
@@ -127,7 +143,7 @@ def test_routes_forced_to_one_rank_leave_the_others_idle(client, a):
 def test_a_sync_follows_the_live_placement(server, client, b, staging, tmp_path):
     move(server, tmp_path, SPREAD)
     client.sync_weights(b, staging=staging, bucket_bytes=50_000)
-    assert_follow(generate(client), b)
+    assert_all_follow(generate(client), b)
 
 
 def test_a_sync_of_single_experts_reaches_their_ranks(client, tmp_path):
@@ -135,7 +151,7 @@ def test_a_sync_of_single_experts_reaches_their_ranks(client, tmp_path):
     tensors = load_file(tmp_path / "model.safetensors")
     assert "model.layers.0.mlp.experts.5.up_proj.weight" in tensors
     client.sync_weights(tensors)
-    assert_follow(generate(client), other)
+    assert_all_follow(generate(client), other)
 
 
 def test_a_delta_builds_on_experts_that_have_moved(server, client, a, tmp_path):
@@ -145,7 +161,7 @@ def test_a_delta_builds_on_experts_that_have_moved(server, client, a, tmp_path):
     changed.model.layers[0].mlp.experts.down_proj.data[:, :2] += 0.5
     client.sync_weights(changed, delta=True)
     assert client.last_sync.sent_bytes < client.last_sync.weight_bytes / 10
-    assert_follow(generate(client), changed)
+    assert_all_follow(generate(client), changed)
 
 
 def test_a_move_waits_for_an_update_under_way(server, client, b, tmp_path):
@@ -156,7 +172,7 @@ def test_a_move_waits_for_an_update_under_way(server, client, b, tmp_path):
             time.sleep(0.3)
             assert not moving.done()
         assert syncing.result() and moving.result() == 0
-    assert_follow(generate(client), b)
+    assert_all_follow(generate(client), b)
 
 
 def test_a_sync_returns_only_when_a_slow_rank_has_its_part(server, client, b):
@@ -166,13 +182,13 @@ def test_a_sync_returns_only_when_a_slow_rank_has_its_part(server, client, b):
     client.sync_weights(source, bucket_bytes=30_000)
     for weight in source.parameters():
         weight.data.fill_(torch.nan)
-    assert_follow(generate(client), b)
+    assert_all_follow(generate(client), b)
 
 
 def test_a_failed_sync_changes_no_rank(client, a, b):
     with pytest.raises(Exception, match="the source broke"):
         client.sync_weights(failing_halfway(b), bucket_bytes=30_000)
-    assert_follow(generate(client), a)
+    assert_all_follow(generate(client), a)
 
     with pytest.raises(Exception, match="the source broke"):
         client.sync_weights(failing_halfway(b), bucket_bytes=30_000, staging="in_place")
@@ -191,12 +207,12 @@ def test_all_ranks_sleep_and_wake(server, client, a, b, tmp_path, capsys):
     assert move(server, tmp_path, SPREAD) == 1
     assert "asleep" in capsys.readouterr().err
     client.wake()
-    assert_follow(generate(client), a)
+    assert_all_follow(generate(client), a)
 
     client.sleep(deep=True)
     client.sync_weights(b)
     client.wake()
-    assert_follow(generate(client), b)
+    assert_all_follow(generate(client), b)
 
 
 def test_a_trace_counts_the_routes_of_the_rollouts(server, client, tmp_path):
@@ -222,7 +238,7 @@ def test_a_plan_made_from_the_servers_own_files_is_taken(server, client, a, tmp_
     assert main(["place", f"--trace={trace}", f"--profile={profile}", f"--out={plan}"]) == 0
     assert cli(server, "move", "--plan", plan) == 0
     assert live_plan(server, tmp_path) == json.loads(plan.read_text())["device_of_expert"]
-    assert_follow(generate(client), a)
+    assert_all_follow(generate(client), a)
 
 
 def test_commands_that_cannot_work_say_why(server, tmp_path, capsys):
@@ -253,11 +269,11 @@ def test_commands_that_cannot_work_say_why(server, tmp_path, capsys):
     assert live_plan(server, tmp_path) == UNEQUAL
 
 
-def test_a_hung_rank_fails_calls_and_ends_every_process(server, client):
-    """Last, since it ends the server."""
+def test_a_hung_rank_fails_calls_and_ends_every_process(server, shared, request):
+    request.addfinalizer(shared.close)
     ranks = descendants(server)
     [last] = [rank for rank in ranks if rank.cmdline()[3] == "2"]
-    with generating(client) as future:
+    with SamplerClient(server.address) as client, generating(client) as future:
         last.send_signal(signal.SIGSTOP)
         with refused("INTERNAL", f"rank 2 has not answered for {RANK_TIMEOUT} s"):
             future.result()

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
+from tests.checks import refused as refused
 from tests.servers import serve, wait_until
 from tests.serving.tokenizer import VOCAB_SIZE, byte_level_tokenizer
 from tests.tiny import save_tiny, tiny_model
-from trainer_bridge import SamplerClient, SamplerError
+from trainer_bridge import SamplerClient
 
 MAX_MODEL_LEN = 8192
 NAN_TOKEN = 210
@@ -68,11 +69,11 @@ def wide(tmp_path_factory):
         yield running
 
 
-@contextmanager
-def refused(code, match=""):
-    with pytest.raises(SamplerError, match=match or None) as raised:
-        yield
-    assert raised.value.code == grpc.StatusCode[code]
+@pytest.fixture(autouse=True)
+def idle_servers(request):
+    """A call that the last test cancelled may still be winding down."""
+    for name in {"chatty", "wide"} & set(request.fixturenames):
+        wait_until_idle(request.getfixturevalue(name).client)
 
 
 def wait_until_idle(client):

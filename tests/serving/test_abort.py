@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from tests.checks import assert_follows, refused
 from tests.servers import wait_until
-from tests.serving.conftest import refused, wait_until_idle
-from tests.serving.test_sampling import PROMPT, assert_matches
+from tests.serving.conftest import wait_until_idle
+from tests.serving.test_sampling import PROMPT
 from tests.serving.test_text import spanning_stop
 
 
@@ -33,7 +34,7 @@ def test_aborted_rollouts_resume_with_the_draws_of_an_unbroken_run(chatty):
     partial = sorted(stream, key=lambda rollout: rollout.sample_index)
     for rollout in partial:
         assert rollout.finish_reason == "abort" and rollout.token_ids
-        assert_matches(chatty.model, rollout)
+        assert_follows(rollout, chatty.model)
     wait_until_idle(client)
 
     total = max(len(rollout.token_ids) for rollout in partial) + 10
@@ -42,7 +43,7 @@ def test_aborted_rollouts_resume_with_the_draws_of_an_unbroken_run(chatty):
     for rollout, expected in zip(resumed, unbroken, strict=True):
         for field in ("prompt_ids", "token_ids", "text", "finish_reason", "sample_index", "seed"):
             assert getattr(rollout, field) == getattr(expected, field)
-        assert_matches(chatty.model, rollout)
+        assert_follows(rollout, chatty.model)
 
 
 def test_resume_keeps_old_records_and_each_rollout_its_own_settings(chatty):
@@ -61,7 +62,7 @@ def test_resume_keeps_old_records_and_each_rollout_its_own_settings(chatty):
     assert np.array_equal(continued.routes[9:], narrow.routes[9:])
     for rollout in (started, full):
         assert (rollout.token_ids, rollout.finish_reason) == (hot.token_ids, "length")
-        assert_matches(chatty.model, rollout, 2)
+        assert_follows(rollout, chatty.model, 2)
 
     assert client.resume([hot], **settings) == [hot]
     with refused("INVALID_ARGUMENT", "rollout 1 already has 5 tokens"):

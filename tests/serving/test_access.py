@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
-import trustme
 from google.protobuf import descriptor_pool
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -14,8 +13,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from sampler.errors import StartupError
 from sampler.serving.access import Access, check_exposure, read_token
 from sampler_protos.channels import Endpoint, open_channel
-from tests.servers import serve
-from tests.serving.conftest import refused
+from tests.checks import refused
+from tests.servers import serve, write_certificates
 from tests.tiny import save_tiny
 from trainer_bridge import AsyncSamplerClient, SamplerClient
 
@@ -26,11 +25,7 @@ TOKEN = "correct-horse"
 def secured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("secured")
     model = save_tiny(folder, "granitemoe")
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(folder / "ca.pem")
-    certificate = authority.issue_cert("127.0.0.1")
-    certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
-    certificate.private_key_pem.write_to_path(folder / "key.pem")
+    write_certificates(folder)
     (folder / "token").write_text(f"\ufeff{TOKEN}\r\n", "utf-8")
     flags = ["--tls-cert", folder / "cert.pem", "--tls-key", folder / "key.pem"]
     with serve(folder, *flags, "--token-file", folder / "token", "--kv-tokens", 4096) as server:
@@ -87,11 +82,9 @@ def test_every_method_of_every_service_needs_the_token(secured, token, monkeypat
 def test_plain_text_and_an_unknown_authority_are_refused(secured, tmp_path):
     with refused("UNAVAILABLE", "without TLS"):
         SamplerClient(secured.address, token=TOKEN, connect_timeout=0.2)
-    trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
+    write_certificates(tmp_path)
     with refused("UNAVAILABLE", "(?i)certificate"):
-        SamplerClient(
-            secured.address, token=TOKEN, tls_ca=tmp_path / "other.pem", connect_timeout=1e4
-        )
+        SamplerClient(secured.address, token=TOKEN, tls_ca=tmp_path / "ca.pem", connect_timeout=1e4)
 
 
 def test_only_loopback_goes_without_a_token_or_consent(caplog):

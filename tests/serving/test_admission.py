@@ -9,9 +9,10 @@ import pytest
 
 from sampler.frontend import limits
 from sampler_protos.v1 import sampler_pb2 as pb
+from tests.checks import assert_follows, refused
 from tests.servers import wait_until
-from tests.serving.conftest import MAX_MODEL_LEN, refused, wait_until_idle
-from tests.serving.test_sampling import PROMPT, assert_matches
+from tests.serving.conftest import MAX_MODEL_LEN, wait_until_idle
+from tests.serving.test_sampling import PROMPT
 from trainer_bridge import AsyncSamplerClient, SamplerClient, SamplerError
 
 ENDLESS = {"max_new_tokens": 8000, "ignore_eos": True}
@@ -45,7 +46,7 @@ def test_a_prompt_one_short_of_the_limit_yields_one_token(chatty):
     )
     assert (len(long.token_ids), long.finish_reason) == (1, "length")
     assert len(short.token_ids) == 4
-    assert_matches(chatty.model, short)
+    assert_follows(short, chatty.model)
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,9 @@ import pytest
 import torch
 
 from sampler.cli.main import main
-from tests.servers import environment
-from tests.serving.conftest import refused, wait_until_idle
+from tests.checks import refused
+from tests.processes import environment
+from tests.serving.conftest import wait_until_idle
 from tests.serving.test_abort import cut
 from tests.serving.test_sampling import PROMPT, tokens
 from trainer_bridge import AsyncSamplerClient, SamplerClient

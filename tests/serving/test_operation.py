@@ -8,8 +8,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from sampler.serving.health import STATES
 from sampler_protos.channels import Endpoint, open_channel
+from tests.checks import refused
 from tests.servers import failed_start, patched, serve, wait_until, wait_until_gone
-from tests.serving.conftest import refused, wait_until_idle
+from tests.serving.conftest import wait_until_idle
 from tests.serving.test_sampling import PROMPT
 from trainer_bridge import SamplerClient
 
@@ -65,7 +66,7 @@ sys.modules["sampler.engine.core"] = types.SimpleNamespace(Engine=load)
 
 
 def test_a_loading_server_says_so_and_a_signal_leaves_no_child():
-    with serve("slow", command=patched(SLOW_LOAD), wait=False) as server:
+    with serve("slow", command=patched(SLOW_LOAD), plain=True, wait=False) as server:
         assert healthy(server.address) == {"state/loading"}
         with SamplerClient(server.address, wait_for_model=False) as client:
             assert client.status().state == "loading"
@@ -124,8 +125,9 @@ def test_metrics_and_the_log_count_the_work(chatty):
 
 
 def test_sigterm_lets_calls_finish_and_a_second_returns_the_rest_partial(chatty):
+    flags = "--drain-seconds", 500, "--kv-tokens", 16384
     with (
-        serve(chatty.folder, "--drain-seconds", 500, "--kv-tokens", 16384, wait=False) as server,
+        serve(chatty.folder, *flags, plain=True, wait=False) as server,
         SamplerClient(server.address, connect_timeout=5) as client,
     ):
         assert client.status().state == "serving"
@@ -153,7 +155,7 @@ signal.signal(signal.SIGUSR1, lambda *_: setattr(torch.Tensor, "__getitem__", la
 
 def test_an_engine_crash_fails_every_open_call_and_the_process(chatty):
     with (
-        serve(chatty.folder, "--kv-tokens", 32768, command=patched(CRASHING)) as server,
+        serve(chatty.folder, "--kv-tokens", 32768, command=patched(CRASHING), plain=True) as server,
         SamplerClient(server.address) as client,
         open_channel(Endpoint(address=server.address)) as channel,
     ):

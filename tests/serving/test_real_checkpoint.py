@@ -1,6 +1,7 @@
 """A published MoE checkpoint, served in float32, against transformers."""
 
 import numpy as np
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -8,7 +9,10 @@ from tests.servers import serve
 from tests.tiny import assert_same_routes, reference
 from trainer_bridge import SamplerClient
 
+pytestmark = pytest.mark.slow
+
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+FLAGS = "--dtype", "float32", "--kv-tokens", 4096, "--max-model-len", 1024
 QUESTIONS = [
     "A baker packs 84 rolls into bags of 6 and sells 9 bags. How many bags are left?",
     "A bus ticket costs $3. Noor rides twice a day for 5 days. How much does she spend?",
@@ -25,7 +29,7 @@ def check_against_transformers(questions, max_new_tokens=24):
         return tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 
     with (
-        serve(MODEL, "--dtype", "float32", "--kv-tokens", 4096, "--max-model-len", 1024) as server,
+        serve(MODEL, *FLAGS, plain=True) as server,
         SamplerClient(server.address) as client,
     ):
         # The template writes today's date, and midnight may pass.

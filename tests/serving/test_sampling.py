@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from sampler_protos.v1 import sampler_pb2 as pb
-from tests.serving.conftest import NAN_TOKEN, refused
+from tests.checks import assert_follows, refused
+from tests.serving.conftest import NAN_TOKEN
 from tests.serving.tokenizer import CONFIG_EOS, TOKENIZER_EOS
 from tests.tiny import assert_same_routes, reference
 
@@ -15,12 +16,7 @@ PROMPT = [11, 42, 7, 150, 99]
 
 
 def assert_matches(model, rollout, temperature=1.0):
-    expected = reference(model, rollout.prompt_ids + rollout.token_ids, temperature)
-    start = len(rollout.prompt_ids) - 1
-    np.testing.assert_allclose(rollout.logprobs, expected.logprobs[start:], atol=1e-3)
-    assert_same_routes(rollout.routes, expected)
-    assert rollout.versions.shape == rollout.logprobs.shape
-    return expected.logits[start:-1]
+    return assert_follows(rollout, model, temperature)
 
 
 def tokens(groups):
@@ -36,7 +32,7 @@ def test_greedy_rollouts_equal_transformers(request, name):
         assert [(r.prompt_index, r.sample_index) for r in group] == [(index, 0), (index, 1)]
         for rollout in group:
             assert rollout.prompt_ids == prompts[index]
-            assert rollout.token_ids == assert_matches(served.model, rollout).argmax(-1).tolist()
+            assert rollout.token_ids == assert_follows(rollout, served.model).argmax(-1).tolist()
         assert not np.shares_memory(group[0].routes, group[1].routes)
 
 
@@ -96,7 +92,7 @@ def test_nan_logits_fail_one_prompt_and_spare_its_neighbours(wide):
     assert bad.token_ids == [] and len(bad.routes) == 2
     for rollout in (left, right):
         assert rollout.finish_reason == "length"
-        assert_matches(wide.model, rollout)
+        assert_follows(rollout, wide.model)
     with refused("INTERNAL", "sequence 1"):
         wide.client.score(prompts)
 
@@ -147,7 +143,7 @@ def test_the_eos_of_the_config_and_of_the_tokenizer_both_stop_and_are_kept(chatt
         assert rollout.finish_reason == ("stop" if end else "length")
         if end:
             last_tokens.add(rollout.token_ids[-1])
-            assert_matches(chatty.model, rollout, 3)
+            assert_follows(rollout, chatty.model, 3)
     assert last_tokens == stops
 
 
@@ -161,7 +157,7 @@ def test_records_of_no_one_and_many_tokens_have_a_row_per_input(chatty):
         for rollout in group:
             assert (len(rollout.token_ids), rollout.finish_reason) == (length, "length")
             assert rollout.routes.shape == (len(prompt) + length - 1, 2, 2)
-            assert_matches(chatty.model, rollout)
+            assert_follows(rollout, chatty.model)
 
 
 def test_a_cached_prompt_still_has_its_routes(chatty):
@@ -170,7 +166,7 @@ def test_a_cached_prompt_still_has_its_routes(chatty):
         chatty.client.generate([prompt], max_new_tokens=2, seed=0, routes=True) for _ in range(2)
     )
     assert cold.cached_tokens == 0 < warm.cached_tokens
-    assert_matches(chatty.model, warm)
+    assert_follows(warm, chatty.model)
 
 
 def test_scores_equal_transformers_and_follow_forced_routes(chatty):

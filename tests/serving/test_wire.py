@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from sampler_protos.channels import MAX_MESSAGE_BYTES, Endpoint, open_channel
 from sampler_protos.v1 import sampler_pb2 as pb
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
-from tests.serving.conftest import refused, wait_until_idle
+from tests.checks import refused
+from tests.serving.conftest import wait_until_idle
 from tests.serving.test_sampling import PROMPT
 from trainer_bridge import SamplerClient
 
@@ -185,15 +186,23 @@ score_requests = st.builds(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=400, database=None)
-@given(generate_requests | score_requests, st.none() | st.tuples(st.integers(0), st.binary()))
-def test_malformed_requests_get_typed_errors_and_the_server_goes_on(chatty, request_, damage):
-    data = request_.SerializeToString()
-    if damage:
-        data = data[: damage[0] % (len(data) + 1)] + damage[1]
-    if isinstance(request_, pb.GenerateRequest):
-        call = chatty.channel.unary_stream("/moe_sampler.v1.Sampler/Generate")(data)
-    else:
-        call = chatty.channel.stream_stream("/moe_sampler.v1.Sampler/Score")(iter([data]))
-    assert outcome(call) in ("OK", "INVALID_ARGUMENT"), call.details()
-    wait_until_idle(chatty.client)
+def test_malformed_requests_get_typed_errors_and_the_server_goes_on(chatty):
+    outcomes = set()
+
+    @settings(derandomize=True, deadline=None, max_examples=400, database=None)
+    @given(generate_requests | score_requests, st.none() | st.tuples(st.integers(0), st.binary()))
+    def send(request, damage):
+        data = request.SerializeToString()
+        if damage:
+            data = data[: damage[0] % (len(data) + 1)] + damage[1]
+        if isinstance(request, pb.GenerateRequest):
+            call = chatty.channel.unary_stream("/moe_sampler.v1.Sampler/Generate")(data)
+        else:
+            call = chatty.channel.stream_stream("/moe_sampler.v1.Sampler/Score")(iter([data]))
+        code = outcome(call)
+        assert code in ("OK", "INVALID_ARGUMENT"), call.details()
+        outcomes.add((type(request), code))
+        wait_until_idle(chatty.client)
+
+    send()
+    assert len(outcomes) == 4  # Of either kind, some were answered and some refused.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.servers import environment
+from tests.processes import environment
 from tests.trainer_bridge.rollouts import make_rollout
 from trainer_bridge import collate
 

@@ -1,4 +1,4 @@
-"""One FSDP2 rank: DEVICE RANK RANKS STORE_FILE. Exits with 0 if sharding changes nothing."""
+"""One FSDP2 rank: DEVICE RANKS STORE_FILE RANK. Exits with 0 if sharding changes nothing."""
 
 import sys
 
@@ -50,8 +50,8 @@ def check_refusals(device, options):
 
 
 if __name__ == "__main__":
-    device, rank, ranks = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-    store = dist.FileStore(sys.argv[4], ranks)
+    device, ranks, rank = sys.argv[1], int(sys.argv[2]), int(sys.argv[4])
+    store = dist.FileStore(sys.argv[3], ranks)
     dist.init_process_group({"cpu": "gloo", "cuda": "nccl"}[device], None, None, ranks, rank, store)
     options = {"dtype": torch.bfloat16, "backend": "torch" if device == "cpu" else "triton"}
     for family in ("granitemoe", "qwen2_moe", *VARIED) if device == "cpu" else ("qwen2_moe",):
@@ -59,3 +59,4 @@ if __name__ == "__main__":
     check_refusals(device, options)
     dist.barrier()
     dist.destroy_process_group()
+    print("same bits")

@@ -1,18 +1,15 @@
 """A and B are two sets of weights for one tiny MoE. "Fresh B" is a new server started on B."""
 
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from subprocess import PIPE
 
 import numpy as np
-import pytest
 
-from tests.servers import environment, wait_until
-from tests.tiny import assert_same_routes, reference
-from trainer_bridge import SamplerError
+from tests.processes import start_python
+from tests.servers import wait_until
 
 FAMILY = "qwen3_moe"
 PROMPT = [(7 * position + 3) % 200 for position in range(150)]  # Several KV pages.
@@ -31,20 +28,6 @@ def assert_identical(rollout, expected, batched=False):
     # On a CPU, neighbours and cache hits change the products' shapes, and so their last bits.
     tolerance = 1e-4 if batched or rollout.cached_tokens != expected.cached_tokens else 0
     np.testing.assert_allclose(rollout.logprobs, expected.logprobs, rtol=0, atol=tolerance)
-
-
-def assert_follows(rollout, model):
-    expected = reference(model, rollout.prompt_ids + rollout.token_ids)
-    drawn = expected.logprobs[-len(rollout.token_ids) :]
-    np.testing.assert_allclose(rollout.logprobs, drawn, atol=2e-4)
-    assert_same_routes(rollout.routes, expected)
-
-
-@contextmanager
-def refused(code, text=None):
-    with pytest.raises(SamplerError, match=text) as caught:
-        yield
-    assert caught.value.code.name == code
 
 
 def failing_halfway(model):
@@ -91,15 +74,21 @@ def stalled_sync(client, model, **options):
 @contextmanager
 def stalled_trainer(address, folder, device="cpu", env=None, **options):
     """A process that has sent half of the checkpoint, and sends the rest on a line of input."""
-    command = [sys.executable, "-m", "tests.trainer_bridge.sync.stalling_trainer"]
-    command += [address, str(folder), device, repr({"bucket_bytes": 4096, **options})]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=environment(**(env or {})), **pipes) as process:
+    command = "tests.trainer_bridge.sync.stalling_trainer", address, folder, device
+    settings = repr({"bucket_bytes": 4096, **options})
+    with start_python("-m", *command, settings, env=env, stdin=PIPE, stdout=PIPE) as process:
         try:
             assert "halfway\n" in iter(process.stdout.readline, "")
             yield process
         finally:
             process.kill()
+
+
+def finish(trainer):
+    """Lets a stalled trainer go on, and returns what it prints."""
+    print(file=trainer.stdin, flush=True)
+    trainer.wait(60)
+    return trainer.stdout.read()
 
 
 @dataclass

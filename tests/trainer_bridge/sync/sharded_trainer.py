@@ -1,4 +1,4 @@
-"""One of two FSDP2 ranks: ADDRESS RANK STORE_FILE. Prints one line for each thing it tries."""
+"""One of two FSDP2 ranks: ADDRESS STORE_FILE RANK. Prints one line for each thing it tries."""
 
 import sys
 
@@ -44,7 +44,7 @@ def attempt(client, source, **options):
 
 
 if __name__ == "__main__":
-    address, rank, store = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+    address, store, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=rank, world_size=2)
     model = shard(tiny_model(FAMILY, seed=1))  # 211 embedding rows do not split evenly.
     with torch.no_grad():  # Leaves the root's parameters gathered, and in bf16.

@@ -1,7 +1,6 @@
 """CUDA IPC, NCCL, CUDA graphs and sleep, on one card."""
 
 import copy
-import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -10,20 +9,22 @@ import pytest
 import torch
 
 from sampler_protos.transfer import ipc
-from tests.servers import serve
+from tests.checks import refused
+from tests.gpu import assert_nothing_leaks
+from tests.servers import Shared, serve
 from tests.trainer_bridge.sync.cases import (
     WEIGHT,
     assert_identical,
     failing_halfway,
+    finish,
     probe,
-    refused,
     running_rollout,
     stalled_sync,
     stalled_trainer,
 )
 from trainer_bridge import SamplerClient
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("weight-sync")]
 
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
@@ -60,9 +61,14 @@ def rig(folder, a, b, *flags, env):
 
 
 @pytest.fixture(scope="module")
-def graphs(a, saved_b):
-    with rig(a.folder, a, saved_b, env=nccl_host("sampler")) as made:
-        yield made
+def shared(a, saved_b):
+    with Shared(lambda: rig(a.folder, a, saved_b, env=nccl_host("sampler"))) as shared:
+        yield shared
+
+
+@pytest.fixture
+def graphs(shared):
+    return shared.get()
 
 
 @pytest.fixture(scope="module")
@@ -78,17 +84,6 @@ def gpu(graphs, monkeypatch):
     graphs.client.wake()
     graphs.client.sync_weights(graphs.a, transport="grpc", mode="abort", timeout=60)
     return graphs
-
-
-def gpu_mib(pid):
-    """What the process holds; where the driver hides processes, what the whole card does."""
-    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    for line in subprocess.check_output(query, text=True).splitlines():
-        owner, used = line.split(", ")
-        if int(owner) == pid and used.isdigit():
-            return int(used)
-    free, total = torch.cuda.mem_get_info()
-    return (total - free) // 2**20
 
 
 def test_synced_weights_equal_a_fresh_servers_with_graphs_on_and_off(graphs, eager):
@@ -184,7 +179,7 @@ def test_ipc_works_with_expandable_segments_on_both_sides(eager, saved_b):
     eager.client.sync_weights(eager.a)
     address = eager.server.address
     with stalled_trainer(address, saved_b.folder, "cuda", EXPANDABLE, transport="ipc") as trainer:
-        output, _ = trainer.communicate("\n", timeout=60)
+        output = finish(trainer)
     assert output.strip() == str(eager.client.status().weight_version)
     assert_identical(probe(eager.client), eager.on_b)
 
@@ -194,7 +189,7 @@ def test_ipc_works_with_expandable_segments_on_both_sides(eager, saved_b):
 def test_the_trainers_device_order_does_not_matter(gpu, saved_b, device):
     env = {"CUDA_VISIBLE_DEVICES": "1,0", **nccl_host("reversed")}
     with stalled_trainer(gpu.server.address, saved_b.folder, device, env) as trainer:
-        trainer.communicate("\n", timeout=60)
+        finish(trainer)
     assert_identical(probe(gpu.client), gpu.on_b)
 
 
@@ -230,6 +225,7 @@ def test_sleep_and_wake_bring_back_working_graphs(gpu, deep, sync_while_asleep):
     assert_identical(probe(gpu.client), gpu.on_b)
 
 
+@pytest.mark.gpu_alone
 def test_memory_is_flat_over_200_syncs(gpu):
     processes = psutil.Process(), psutil.Process(gpu.server.process.pid)
 
@@ -241,16 +237,14 @@ def test_memory_is_flat_over_200_syncs(gpu):
                     gpu.client.sync_weights(failing_halfway(gpu.a), **options)
             else:
                 gpu.client.sync_weights(gpu.b, **options)
-        return [(gpu_mib(p.pid), p.memory_info().rss / 2**20, p.num_fds()) for p in processes]
 
-    for before, after in zip(sync(30), sync(200), strict=True):
-        # One leaked bucket or stage per sync would be 400 MiB on the GPU, or 20 on the host.
-        assert all(late - early < 16 for early, late in zip(before, after, strict=True))
+    # One leaked bucket or stage per sync would be 400 MiB on the GPU, or 20 on the host.
+    assert_nothing_leaks(processes, sync, warm_up=30, count=200)
     assert_identical(probe(gpu.client), gpu.on_b)
 
 
-def test_a_killed_sampler_fails_the_trainers_nccl_call(gpu):
-    """Last, since it ends the shared server."""
+def test_a_killed_sampler_fails_the_trainers_nccl_call(gpu, shared, request):
+    request.addfinalizer(shared.close)
     with stalled_sync(gpu.client, gpu.b, transport="nccl", lease=20) as sync:
         gpu.server.process.kill()
         gpu.server.process.wait()

@@ -7,15 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.checks import assert_follows, refused
 from tests.servers import wait_until
 from tests.tiny import reference
 from tests.trainer_bridge.sync.cases import (
     PROMPT,
-    assert_follows,
     assert_identical,
     failing_halfway,
     probe,
-    refused,
     running_rollout,
     stalled_sync,
 )
@@ -186,6 +185,7 @@ def test_overlapping_calls_succeed_or_get_a_typed_error(server, client, a, b):
         list(pool.map(act, range(4)))
     client.wake()
     holder[client.sync_weights(b.model)] = b
+    assert any(rollout.finish_reason == "length" for rollout in rollouts)
     for rollout in [*rollouts, probe(client)]:
         if rollout.finish_reason != "abort":
             (version,) = set(rollout.versions.tolist())

@@ -2,8 +2,6 @@
 
 import ast
 import copy
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,16 +11,9 @@ from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.servers import environment
-from tests.trainer_bridge.sync.cases import (
-    PROMPT,
-    ROUTER,
-    WEIGHT,
-    assert_follows,
-    assert_identical,
-    probe,
-    refused,
-)
+from tests.checks import assert_follows, refused
+from tests.processes import run_ranks
+from tests.trainer_bridge.sync.cases import PROMPT, ROUTER, WEIGHT, assert_identical, probe
 from tests.trainer_bridge.sync.sharded_trainer import with_adapter
 from trainer_bridge import sync_every
 
@@ -164,14 +155,8 @@ def test_dora_is_refused_until_it_is_merged(client, b):
 
 def test_two_fsdp2_ranks_sync_together_or_fail_together(server, client, b, tmp_path):
     version = client.status().weight_version
-    command = [sys.executable, "-m", "tests.trainer_bridge.sync.sharded_trainer", server.address]
-    options = {"stdout": subprocess.PIPE, "text": True, "env": environment(GLOO_SOCKET_IFNAME="lo")}
-    ranks = [subprocess.Popen([*command, rank, tmp_path / "store"], **options) for rank in "01"]
-    try:
-        outputs = [rank.communicate(timeout=240)[0].splitlines() for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    command = "tests.trainer_bridge.sync.sharded_trainer", server.address
+    outputs = [output.splitlines() for output in run_ranks(2, *command, tmp_path / "store")]
     first, second = ([line[2:] for line in out if line.startswith("> ")] for out in outputs)
 
     alone, missing, plain, adapted = first

@@ -7,16 +7,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.checks import assert_follows, refused
 from tests.servers import serve, wait_until
 from tests.tiny import tiny_model
 from tests.trainer_bridge.sync.cases import (
     FAMILY,
     WEIGHT,
-    assert_follows,
     assert_identical,
     failing_halfway,
+    finish,
     probe,
-    refused,
     stalled_sync,
     stalled_trainer,
 )
@@ -78,7 +78,6 @@ def test_the_source_may_be_overwritten_as_soon_as_each_tensor_is_taken(client, b
 
 
 def test_one_projection_of_one_expert_changes_in_either_layout(client, a, tmp_path):
-    """This server is then killed in mid-transfer, which saves starting another."""
     model = tiny_model(FAMILY)
     expert = int(a.fresh.routes[-1, 1, 0])
     model.model.layers[1].mlp.experts.gate_up_proj.data[expert, 32:] *= -3  # Its up_proj.
@@ -88,11 +87,6 @@ def test_one_projection_of_one_expert_changes_in_either_layout(client, a, tmp_pa
 
     with serve(tmp_path, "--kv-tokens", 4096) as server, SamplerClient(server.address) as other:
         fresh = probe(other)
-        with stalled_sync(other, a.model) as sync:
-            server.process.kill()
-            server.process.wait()
-        with refused("UNAVAILABLE"):
-            sync.result(30)
 
     assert fresh.logprobs[-1] != a.fresh.logprobs[-1]
     for source in model, per_expert:
@@ -159,12 +153,21 @@ def test_a_killed_trainer_leaves_a_serving(server, client, a, b):
     assert_identical(probe(client), b.fresh)
 
 
+def test_a_killed_sampler_fails_the_sync(a, b):
+    with serve(a.folder, "--kv-tokens", 4096) as server, SamplerClient(server.address) as client:
+        with stalled_sync(client, b.model) as sync:
+            server.process.kill()
+            server.process.wait()
+        with refused("UNAVAILABLE"):
+            sync.result(30)
+
+
 def test_a_suspended_trainer_loses_its_lease_and_is_refused(server, client, a, b):
     with stalled_trainer(server.address, a.folder, staging="kv_pool", lease=3) as trainer:
         trainer.send_signal(signal.SIGSTOP)
         version = client.sync_weights(b.model, timeout=30)
         trainer.send_signal(signal.SIGCONT)
-        output, _ = trainer.communicate("\n", timeout=60)
+        output = finish(trainer)
     assert "lease expired" in output
     assert client.status().weight_version == version
     assert_identical(probe(client), b.fresh)

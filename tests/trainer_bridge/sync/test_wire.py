@@ -15,7 +15,8 @@ from sampler_protos.errors import sampler_errors
 from sampler_protos.transfer import chunks, framing
 from sampler_protos.v1 import weights_pb2 as pb
 from sampler_protos.v1.weights_pb2_grpc import WeightsStub
-from tests.trainer_bridge.sync.cases import assert_identical, probe, refused
+from tests.checks import refused
+from tests.trainer_bridge.sync.cases import assert_identical, probe
 from trainer_bridge import SamplerError
 
 
@@ -158,6 +159,7 @@ def test_no_damaged_transaction_commits(client, update, a, b):
         assert caught.value.code.name in ("INVALID_ARGUMENT", "DATA_LOSS"), (seed, caught.value)
     assert client.status().weight_version == version
     assert_identical(probe(client), a.fresh)
+    assert update(transaction(state))[-1].committed.version == version + 1
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
