@@ -155,11 +155,14 @@ def test_a_key_given_twice_is_refused(scratch):
 
 
 def priced_or_refused_by_name(original, path):
+    """Whether it was priced."""
     try:
         loaded = [read(path if own == original else own) for own, read in READERS.items()]
         assert 0 < cost(*loaded) < np.inf
     except PlacementError as error:
         assert str(path) in str(error)
+        return False
+    return True
 
 
 @seeded(200)
@@ -177,12 +180,16 @@ def priced_or_refused_by_name(original, path):
 )
 def test_no_edited_field_causes_a_crash(scratch, target, value):
     original, place = target
+    scratch.write_bytes(original.read_bytes())
+    assert priced_or_refused_by_name(original, scratch)
     priced_or_refused_by_name(original, edited(original, place, value, scratch))
 
 
 @pytest.mark.parametrize("original", READERS, ids=lambda path: path.name)
 def test_no_damaged_byte_or_truncation_causes_a_crash(scratch, original):
     rng, content = np.random.default_rng(0), original.read_bytes()
+    scratch.write_bytes(content)
+    assert priced_or_refused_by_name(original, scratch)
     for at in rng.integers(len(content) - 1, size=100):
         scratch.write_bytes(content[:at] + rng.bytes(1) + content[at + 1 :])
         priced_or_refused_by_name(original, scratch)

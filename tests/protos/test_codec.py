@@ -1,3 +1,6 @@
+import math
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sampler_protos import codec
-from sampler_protos.errors import SamplerError, shorten
+from sampler_protos.errors import shorten
 from sampler_protos.v1 import sampler_pb2 as pb
+from tests.checks import refused
 
 
 @pytest.mark.parametrize(("experts", "width"), [(128, 1), (129, 1), (256, 1), (257, 2), (512, 2)])
@@ -52,20 +56,20 @@ def test_results_of_any_size_are_cut_under_the_default_limit_and_joined(lengths)
         assert rollout.support_sizes is None and rollout.routes is None
 
 
-sizes = st.sampled_from([0, 1, 2, 3, 2**29, 2**32 - 1])
-
-
-@settings(derandomize=True, deadline=None, max_examples=300)
-@given(sizes, sizes, sizes, st.integers(0, 3), st.binary(max_size=12))
-def test_routes_fit_their_shape_or_are_refused(rows, layers, top_k, width, data):
-    shape = pb.RouteShape(rows=rows, layers=layers, top_k=top_k, bytes_per_id=width)
-    try:
-        routes = codec.view_routes(shape, data)
-    except SamplerError as error:
-        assert error.code.name == "INVALID_ARGUMENT"
-    else:
-        assert routes.shape == (rows, layers, top_k)
-        assert routes.tobytes() == data
+def test_routes_that_fit_their_shape_are_read_and_all_others_are_refused():
+    sizes, read = [0, 1, 2, 3, 2**29, 2**32 - 1], 0
+    for *size, width, length in product(sizes, sizes, sizes, range(4), range(13)):
+        rows, layers, top_k = size
+        shape = pb.RouteShape(rows=rows, layers=layers, top_k=top_k, bytes_per_id=width)
+        data = bytes(range(length))
+        if width in (1, 2) and math.prod(size) * width == length and max(size) < 2**30:
+            routes = codec.view_routes(shape, data)
+            assert (list(routes.shape), routes.tobytes()) == (size, data)
+            read += routes.size > 0
+        else:
+            with refused("INVALID_ARGUMENT"):
+                codec.view_routes(shape, data)
+    assert read > 30
 
 
 def test_long_error_text_is_cut_between_characters():
