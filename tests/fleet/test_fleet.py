@@ -25,6 +25,8 @@ from tests.fleet.cases import assert_same_draws, assert_versions_hold, flat, in_
 from tests.servers import Shared, is_gone, serve, wait_until, write_certificates
 from tests.serving.conftest import wait_until_idle
 from tests.serving.tokenizer import VOCAB_SIZE, byte_level_tokenizer
+from tests.surface import describe
+from tests.surface.compatibility import assert_kept
 from tests.tiny import assert_same_routes, reference, save_tiny, tiny_model
 from tests.trainer_bridge.sync.cases import failing_halfway, stalled_sync
 from trainer_bridge import SamplerClient
@@ -119,6 +121,13 @@ def test_the_faster_replica_gets_more_and_the_metrics_say_why(fleet, client):
     assert fast > slow > 0
     metrics = fleet.server.metrics()
     assert metrics["replica_speed", "0"] > 1.1 * metrics["replica_speed", "1"]
+
+
+def test_a_fleet_keeps_its_public_json_keys_and_metrics(fleet, client, monkeypatch):
+    monkeypatch.setenv("MOE_SAMPLER_TOKEN", TOKEN)
+    client.generate(prompts(2), max_new_tokens=1)
+    wait_until(lambda: ("calls_total", "OK", "Generate") in fleet.server.metrics())
+    assert_kept("fleet", describe.fleet(fleet.server, "--tls-ca", fleet.access["tls_ca"]))
 
 
 def test_a_straggler_moves_to_the_faster_replica_and_continues_unchanged(fleet, client):

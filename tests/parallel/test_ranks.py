@@ -30,6 +30,8 @@ from tests.parallel.cases import (
     write_plan,
 )
 from tests.servers import Shared, patched, serve, wait_until, wait_until_gone
+from tests.surface import describe
+from tests.surface.compatibility import assert_kept
 from tests.tiny import reference, save_tiny, tiny_model
 from tests.trainer_bridge.sync.cases import failing_halfway, stalled_sync
 from trainer_bridge import SamplerClient
@@ -96,6 +98,7 @@ def test_the_metrics_show_which_rank_is_slow(as_started, server):
     speeds = [metrics["rank_speed", str(rank), "0"] for rank in range(3)]  # Labels sort by name.
     assert 10 * speeds[0] < min(speeds[1:])
     assert np.prod(speeds) == pytest.approx(1)
+    assert_kept("ranks", describe.metrics(server))
 
 
 def test_a_checkpoint_loaded_by_a_plan_matches_transformers(
