@@ -200,7 +200,7 @@ class TensorInfo:
     dtype: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Chunk:
     """A run of an update's byte stream. weights.proto describes this and the two buckets."""
 
@@ -236,7 +236,7 @@ class WeightStore(Protocol):
     def missing(self) -> str | None:
         """Why there are no weights to serve, if there are none."""
 
-    def begin(self, bucket: IpcBucket | NcclBucket | None = None, lease: float = 0.0) -> bool:
+    def begin(self, bucket: IpcBucket | NcclBucket | None, lease: float) -> bool:
         """Returns whether the last commit's bytes can be read back, as sparse chunks need."""
 
     def declare(self, tensors: Sequence[TensorInfo], complete: bool = False) -> None:

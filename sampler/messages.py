@@ -1,33 +1,39 @@
 """Plain data as MessagePack, between ranks and between a fleet and its replicas.
 
-Both ends are always the same release. Tuples arrive as lists, and arrays arrive read-only.
+Both ends are always the same release. Tuples arrive as lists, paths as text and arrays read-only.
 """
 
-import sys
 from dataclasses import fields, is_dataclass
-from typing import Any
+from importlib import import_module
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import msgpack
 import numpy as np
 
 _TYPE = "__type__"
+_ERRORS = "surrogatepass"  # A path need not be valid UTF-8.
 
 
 def pack(value: object) -> bytes:
-    data: bytes = msgpack.packb(value, default=_flatten, unicode_errors="replace")
+    data: bytes = msgpack.packb(value, default=_flatten, unicode_errors=_ERRORS)
     return data
 
 
 def unpack(data: bytes) -> Any:
-    return msgpack.unpackb(data, object_hook=_rebuild, strict_map_key=False)
+    return msgpack.unpackb(data, object_hook=_rebuild, strict_map_key=False, unicode_errors=_ERRORS)
 
 
-def stream_reader() -> Any:
-    """Takes bytes through `feed`, cut anywhere. Iterating yields the values that are complete."""
-    return msgpack.Unpacker(object_hook=_rebuild, strict_map_key=False, max_buffer_size=0)
+def stream_reader(file: BinaryIO | None = None) -> Any:
+    """Reads `file`, or takes bytes through `feed`. Iterating yields the values that are whole."""
+    return msgpack.Unpacker(
+        file, object_hook=_rebuild, strict_map_key=False, unicode_errors=_ERRORS, max_buffer_size=0
+    )
 
 
-def _flatten(value: Any) -> dict[str, Any]:
+def _flatten(value: Any) -> object:
+    if isinstance(value, Path):
+        return str(value)
     if isinstance(value, np.ndarray):
         return {_TYPE: "array", "dtype": value.dtype.str, "shape": value.shape, "": value.tobytes()}
     if isinstance(value, frozenset):
@@ -46,7 +52,7 @@ def _rebuild(values: dict[str, Any]) -> Any:
             return frozenset(values[""])
         # Only this package's dataclasses, so that a message cannot run code as a pickle can.
         case [module, name] if module.startswith("sampler."):
-            kind: Any = getattr(sys.modules[module], name)
+            kind: Any = getattr(import_module(module), name)
             if isinstance(kind, type) and is_dataclass(kind):
                 return kind(**values)
     raise ValueError("the message holds a type that is not plain data")

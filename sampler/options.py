@@ -9,6 +9,8 @@ class EngineOptions:
     model: str
     """A hub name or a folder."""
     device: str = "auto"
+    first_gpu: int = 0
+    """Where the ranks' GPUs begin, unless `device` names them."""
     dtype: str = "auto"
     expert_dtype: str = "auto"
     """A key of `EXPERT_FORMATS`; "auto" is the same as `dtype`."""
@@ -29,7 +31,7 @@ class EngineOptions:
     cuda_graphs: bool = True
     expert_parallel: int = 1
     """Ranks that share the experts."""
-    placement: Path | None = None
+    placement: Path | str | None = None
     """A plan; by default each rank holds an equal run of experts."""
     max_experts: int | None = None
     """Room on each rank, per layer; by default only what the placement needs."""

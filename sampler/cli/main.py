@@ -2,12 +2,12 @@
 
 import argparse
 import importlib
-import logging
 import sys
 from collections.abc import Sequence
 
 from sampler.errors import StartupError
 from sampler.placement.records import PlacementError
+from sampler.process import configure_logging
 from sampler_protos.errors import SamplerError
 
 # Each is a module here, with `add_arguments(parser)` and `run(args)`; its docstring is its help.
@@ -36,8 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     args = parser.parse_args(arguments)
 
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("sampler").setLevel(logging.INFO)
+    configure_logging()
     try:
         return int(args.run(args))
     except (StartupError, PlacementError, SamplerError) as error:

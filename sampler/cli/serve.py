@@ -16,9 +16,9 @@ from sampler.executor.launch import torchrun_rank
 from sampler.fleet.fleet import Fleet
 from sampler.fleet.launch import FleetOptions, launcher
 from sampler.frontend.limits import QueueLimits
-from sampler.imports import without_collections
 from sampler.options import EngineOptions
-from sampler.serving.access import Access, read_token
+from sampler.process import without_collections
+from sampler.serving.access import Access, read_tls, read_token
 from sampler.serving.server import ServerOptions, serve
 from sampler_kernels.formats import EXPERT_FORMATS
 
@@ -82,6 +82,8 @@ def run(args: argparse.Namespace) -> int:
     if not is_fleet and (rank := torchrun_rank(args.expert_parallel)) and rank.rank:
         return follow(rank)
 
+    tls = read_tls(args.tls_cert, args.tls_key)
+
     def load_engine(server: grpc.aio.Server, loop: AbstractEventLoop) -> EngineClient:
         # torch takes seconds to import, by which time the port is bound and answers "loading".
         with without_collections():
@@ -93,12 +95,12 @@ def run(args: argparse.Namespace) -> int:
         return loaded
 
     def load_fleet(server: grpc.aio.Server, loop: AbstractEventLoop) -> EngineClient:
-        return Fleet(fleet, engine, launcher(fleet, engine, tls=args.tls_cert is not None), loop)
+        return Fleet(fleet, engine, launcher(fleet, engine, tls is not None), loop)
 
     options = _options(
         ServerOptions,
         args,
-        access=_options(Access, args, token=read_token(args.token_file)),
+        access=_options(Access, args, token=read_token(args.token_file), tls=tls),
         limits=_options(QueueLimits, args),
         time_ranks=args.metrics_port is not None and args.expert_parallel > 1,
         more_services=() if is_fleet else ("moe_sampler.v1.Placement",),

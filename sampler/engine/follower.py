@@ -6,8 +6,8 @@ import sys
 from contextlib import suppress
 
 from sampler.errors import StartupError
-from sampler.executor.launch import RankInfo, child_rank
-from sampler.imports import without_collections
+from sampler.executor.launch import RankInfo
+from sampler.process import configure_logging, follow_parent, without_collections
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,8 @@ def follow(rank: RankInfo) -> int:
         with suppress(StartupError):  # Rank 0 reports it.
             executor = start_rank(rank, watchdog, group, options, placement, threads)
             watchdog.arm(options.rank_timeout)
-            executor.follow(executor.runner, RankWeights(executor.runner))
+            weights = RankWeights(executor.runner)
+            executor.follow(executor.runner, weights, weights.storage)
         watchdog.leave()
     except Exception as error:
         log.exception("Rank %d failed", rank.rank)
@@ -38,5 +39,5 @@ def follow(rank: RankInfo) -> int:
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    sys.exit(follow(child_rank()))
+    configure_logging()
+    sys.exit(follow(follow_parent(RankInfo.remove_rendezvous)))

@@ -8,20 +8,16 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Literal
 
 from sampler.api import EngineClient, Job
 from sampler.errors import InvalidRequestError, NotServingError
-from sampler.weight_sync.update import Begin, Mode, Sender, run_update
+from sampler.weight_sync.update import Begin, Mode, Update
 
 log = logging.getLogger(__name__)
-
-
-class Committed(NamedTuple):
-    version: int
-    weights_id: bytes
-    paused_seconds: float
 
 
 class Lifecycle:
@@ -29,8 +25,9 @@ class Lifecycle:
 
     def __init__(self, engine: EngineClient) -> None:
         self.engine = engine
-        self.last_sync_seconds = 0.0
-        self._weights_id = b""
+        self.last_sync_seconds = self.last_pause_seconds = 0.0
+        self.weights_id = b""
+        """Names the last commit."""
         self._updating = self._falling_asleep = False
         self._paused_at: float | None = None
         self._lock = threading.Lock()
@@ -76,25 +73,19 @@ class Lifecycle:
             count += len(completions)
         return count + self.engine.abort()
 
-    def update(
-        self, begin: Begin, sender: Sender, check_cancelled: Callable[[], None]
-    ) -> Committed:
+    @contextmanager
+    def update(self, begin: Begin, check_cancelled: Callable[[], None]) -> Iterator[Update]:
+        """The block must commit the update or raise. Generation goes on when it ends."""
         started, weights, self._updating = time.monotonic(), self.engine.weights, True
+        pause = partial(self._pause, begin.mode, check_cancelled)
         try:
-            staging = run_update(
-                weights,
-                begin,
-                sender,
-                same_base=bool(begin.base_id) and begin.base_id == self._weights_id,
-                pause=lambda: self._pause(begin.mode, check_cancelled),
-                check_cancelled=check_cancelled,
-            )
-            self._weights_id, self.last_sync_seconds = os.urandom(16), time.monotonic() - started
-            log.info("Weight version %d committed, staged: %s", weights.version, staging)
+            yield (update := Update(weights, begin, self.weights_id, pause))
+            self.weights_id, self.last_sync_seconds = os.urandom(16), time.monotonic() - started
+            log.info("Weight version %d committed, staged: %s", weights.version, update.staging)
         finally:
+            weights.end()
             self._updating = False
-            paused_seconds = self._resume_or_refuse()
-        return Committed(weights.version, self._weights_id, paused_seconds)
+            self._resume_or_refuse()
 
     def sleep(self, mode: Mode, deep: bool, check_cancelled: Callable[[], None]) -> None:
         if mode == "in_flight":
@@ -137,16 +128,15 @@ class Lifecycle:
         self._paused_at = time.monotonic()
         self.engine.suspend()
 
-    def _resume_or_refuse(self) -> float:
-        """Returns for how many seconds generation had been paused, if it goes on now."""
+    def _resume_or_refuse(self) -> None:
+        self.last_pause_seconds = 0.0
         if self._refusal():
             self.abort()  # Whatever is held or preempted would wait without end.
-            return 0.0
-        paused_at, self._paused_at = self._paused_at, None
-        if paused_at is not None:
+            return
+        if self._paused_at is not None:
             self.engine.resume()
+            self.last_pause_seconds, self._paused_at = time.monotonic() - self._paused_at, None
         with self._lock:
             held, self._held = self._held, None
             for job in held or ():
                 self._start(job)
-        return 0.0 if paused_at is None else time.monotonic() - paused_at

@@ -5,11 +5,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sampler.errors import StartupError
+from sampler.process import start_child
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +28,23 @@ class RankInfo:
         for child in self.children.values():
             child.kill()
         if self.children:
-            _remove(self.rendezvous)
+            self.remove_rendezvous()
+
+    def remove_rendezvous(self) -> None:
+        shutil.rmtree(Path(self.rendezvous.removeprefix("file://")).parent, ignore_errors=True)
 
     def reap_children(self) -> None:
         self.kill_children()
         for child in self.children.values():
             child.communicate()
+
+
+def listed_gpus(device: str, count: int, expected: str) -> list[str]:
+    """The GPUs that `--device` names, if it names any. It must then name `count`."""
+    cards = device.removeprefix("cuda:").split(",") if device.startswith("cuda:") else []
+    if cards and len(cards) != count:
+        raise StartupError(f"--device {device} must list {expected}")
+    return cards
 
 
 def torchrun_rank(size: int) -> RankInfo | None:
@@ -54,36 +65,15 @@ def torchrun_rank(size: int) -> RankInfo | None:
 
 
 def start_children(size: int, module: str) -> RankInfo:
-    """Returns rank 0's place. Each other rank runs `module`, which calls `child_rank`."""
+    """Returns rank 0's place. Each other rank runs `module`."""
     if size == 1:
         return RankInfo()
     # A file and the loopback interface: nothing listens beyond this host.
     rendezvous = f"file://{tempfile.mkdtemp(prefix='moe-sampler-')}/ranks"
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    children = {
-        rank: subprocess.Popen(
-            [sys.executable, "-m", module, str(rank), str(size), rendezvous],
-            stdin=subprocess.PIPE,
-            stdout=sys.__stderr__,
-            process_group=0,  # Ctrl-C is for rank 0, which needs the others while it drains.
-        )
-        for rank in range(1, size)
-    }
-    return RankInfo(size=size, local_size=size, rendezvous=rendezvous, children=children)
-
-
-def child_rank() -> RankInfo:
-    """From here on this process ends when rank 0 does, in whatever way."""
-    rank, size, rendezvous = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
-
-    def follow_parent() -> None:
-        os.read(0, 1)  # Nothing is ever written to this pipe.
-        _remove(rendezvous)
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-    return RankInfo(rank=rank, size=size, local_rank=rank, local_size=size, rendezvous=rendezvous)
-
-
-def _remove(rendezvous: str) -> None:
-    shutil.rmtree(Path(rendezvous.removeprefix("file://")).parent, ignore_errors=True)
+    lead = RankInfo(size=size, local_size=size, rendezvous=rendezvous)
+    for rank in range(1, size):
+        own = replace(lead, rank=rank, local_rank=rank, children={})
+        command = [sys.executable, "-m", module, str(rank)]
+        lead.children[rank] = start_child(command, own, stdout=sys.__stderr__)
+    return lead

@@ -4,6 +4,7 @@ import logging
 import os
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ import torch
 from sampler.distributed import RankGroup
 from sampler.errors import StartupError
 from sampler.executor.executor import Executor
-from sampler.executor.launch import RankInfo, start_children, torchrun_rank
+from sampler.executor.launch import RankInfo, listed_gpus, start_children, torchrun_rank
 from sampler.executor.watchdog import Watchdog
 from sampler.model.checkpoint import Checkpoint
 from sampler.model.shard import Ints, Shard, experts_held
@@ -47,7 +48,7 @@ def start_executor(options: EngineOptions, checkpoint: Checkpoint, follower: str
         # Alike on all ranks, since the number of threads changes the order of a CPU's sums.
         sharing = 1 if "OMP_NUM_THREADS" in os.environ else rank.local_size
         threads = max(torch.get_num_threads() // sharing, 1)
-        group.broadcast_object([replace(options, placement=None), placement, threads])
+        group.broadcast_object([options, placement, threads])
         executor = start_rank(rank, watchdog, group, options, placement, threads, checkpoint)
     except StartupError:
         watchdog.leave()
@@ -129,7 +130,7 @@ def _first_placement(options: EngineOptions, spec: ModelSpec) -> Ints:
     placement, source = np.tile(np.repeat(np.arange(size), shares), (layers, 1)), "an equal share"
     if options.placement:
         try:
-            plan = read_plan(options.placement)
+            plan = read_plan(Path(options.placement))
             plan.check(layers=layers, experts=experts, devices=size, model=spec.moe_signature)
         except PlacementError as error:
             raise StartupError(str(error)) from error
@@ -143,15 +144,9 @@ def _first_placement(options: EngineOptions, spec: ModelSpec) -> Ints:
 
 
 def _device_name(options: EngineOptions, rank: int, local_rank: int) -> str:
-    kind, _, listed = options.device.partition(":")
-    if options.expert_parallel == 1:
-        return options.device
-    if kind == "cuda" and listed:
-        if len(cards := listed.split(",")) != options.expert_parallel:
-            raise StartupError(
-                f"--device {options.device} must list one GPU for each of the "
-                f"{options.expert_parallel} ranks, as in cuda:0,1"
-            )
+    size = options.expert_parallel
+    expected = f"one GPU for each of the {size} ranks, as in cuda:0,1" if size > 1 else "one GPU"
+    if cards := listed_gpus(options.device, size, expected):
         return f"cuda:{cards[rank]}"
     on_gpus = options.device in ("auto", "cuda") and torch.cuda.is_available()
-    return f"cuda:{local_rank}" if on_gpus else options.device
+    return f"cuda:{options.first_gpu + local_rank}" if on_gpus else options.device

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from sampler.errors import StartupError
-from sampler.executor.launch import torchrun_rank
+from sampler.executor.launch import listed_gpus, torchrun_rank
 from sampler.fleet.processes import LocalProcess, Process, ReplicaConfig
 from sampler.options import EngineOptions
 
@@ -40,25 +40,15 @@ def launcher(options: FleetOptions, engine: EngineOptions, tls: bool) -> Launch:
 
 
 def local_configs(count: int, engine: EngineOptions, tls: bool) -> list[ReplicaConfig]:
-    ranks, devices = engine.expert_parallel, [engine.device] * count
-    kind, _, listed = engine.device.partition(":")
-    if kind == "cuda" and listed:
-        if len(cards := listed.split(",")) != count * ranks:
-            raise StartupError(
-                f"--device {engine.device} must list {count * ranks} GPUs, "
-                f"{ranks} for each of the {count} replicas, as in cuda:0,1"
-            )
-        if len(set(cards)) < len(cards) and not engine.kv_tokens:
-            raise StartupError("replicas that share a GPU need --kv-tokens, or one takes it all")
-        devices = ["cuda:" + ",".join(cards[i * ranks : (i + 1) * ranks]) for i in range(count)]
+    ranks, configs = engine.expert_parallel, []
+    expected = f"{count * ranks} GPUs, {ranks} for each of the {count} replicas, as in cuda:0,1"
+    cards = listed_gpus(engine.device, count * ranks, expected)
+    if len(set(cards)) < len(cards) and not engine.kv_tokens:
+        raise StartupError("replicas that share a GPU need --kv-tokens, or one takes it all")
     threads = max((os.cpu_count() or 1) // (count * ranks), 1)
-    return [
-        ReplicaConfig(
-            index=index,
-            engine=replace(engine, device=device),
-            tls=tls,
-            first_gpu=index * ranks,
-            threads=threads,
-        )
-        for index, device in enumerate(devices)
-    ]
+    for index in range(count):
+        first = index * ranks
+        device = "cuda:" + ",".join(cards[first : first + ranks]) if cards else engine.device
+        own = replace(engine, device=device, first_gpu=first)
+        configs.append(ReplicaConfig(index=index, engine=own, tls=tls, threads=threads))
+    return configs

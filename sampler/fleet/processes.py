@@ -1,24 +1,21 @@
 """Starts a replica as a child process, on this machine."""
 
 import datetime
+import io
 import ipaddress
-import json
 import os
 import re
 import secrets
-import shutil
-import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Protocol
 
 from sampler.errors import StartupError
 from sampler.options import EngineOptions
+from sampler.process import start_child
 from sampler_protos.channels import TOKEN_VARIABLE, Endpoint
 
 COMMAND: tuple[str, ...] = (sys.executable, "-m", "sampler.serving.replica")
@@ -31,8 +28,6 @@ class ReplicaConfig:
     index: int
     engine: EngineOptions
     tls: bool
-    first_gpu: int = 0
-    """Where its GPUs begin, unless `engine.device` names them."""
     threads: int | None = None
 
 
@@ -50,26 +45,17 @@ class LocalProcess:
 
     def __init__(self, config: ReplicaConfig, host: str = "127.0.0.1") -> None:
         self._index, self._token = config.index, secrets.token_hex(32)
-        self._folder = Path(tempfile.mkdtemp(prefix="moe-sampler-"))
-        self._certificate = _write_certificate(self._folder, host) if config.tls else None
+        self._tls = _key_and_certificate(host) if config.tls else None
         threads = {"OMP_NUM_THREADS": str(config.threads)} if config.threads else {}
         inherited = {name: text for name, text in os.environ.items() if name != TOKEN_VARIABLE}
-        self._child = subprocess.Popen(
-            [*COMMAND, str(config.index)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=threads | inherited,
-            encoding="utf-8",
-            errors="replace",
-            process_group=0,  # Ctrl-C is for the front end, which needs replicas while it drains.
+        command, settings = [*COMMAND, str(config.index)], [config, host, self._token, self._tls]
+        self._child = start_child(
+            command, settings, stdout=subprocess.PIPE, env=threads | inherited
         )
-        # Over a pipe, since other users can read a command line.
-        settings = {**asdict(config), "host": host, "token": self._token, "folder": self._folder}
-        print(json.dumps(settings, default=str), file=self._child.stdin, flush=True)
 
     def wait_until_ready(self) -> Endpoint:
-        output, lines = self._child.stdout, []
-        assert output
+        assert self._child.stdout
+        output, lines = io.TextIOWrapper(self._child.stdout, "utf-8", "replace"), []
         for line in output:
             if ready := re.fullmatch(r"Serving .* at (\S+)\n", line):
                 break
@@ -78,26 +64,22 @@ class LocalProcess:
             self.kill()
             cause = "".join(lines).strip() or f"it exited with status {self._child.returncode}"
             raise StartupError(f"replica {self._index}: {cause}")
-        shutil.rmtree(self._folder, ignore_errors=True)
         # Libraries may print more, and a full pipe would block them.
         threading.Thread(target=sys.stderr.writelines, args=[output], daemon=True).start()
+        roots = self._tls[1] if self._tls else None
         return Endpoint(
-            address=ready[1],
-            token=self._token,
-            tls=self._certificate is not None,
-            root_certificates=self._certificate,
+            address=ready[1], token=self._token, tls=bool(roots), root_certificates=roots
         )
 
     def kill(self) -> None:
-        self._child.send_signal(signal.SIGKILL)
+        self._child.kill()
         # A process that is stuck in a driver cannot die, and must not hold up the fleet.
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(10)
-        shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _write_certificate(folder: Path, host: str) -> bytes:
-    """Self-signed: the front end gets it from here, and trusts no other for this replica."""
+def _key_and_certificate(host: str) -> tuple[bytes, bytes]:
+    """Self-signed. The front end trusts no other for this replica."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -117,8 +99,7 @@ def _write_certificate(folder: Path, host: str) -> bytes:
         .sign(key, hashes.SHA256())
         .public_bytes(pem)
     )
-    (folder / "cert.pem").write_bytes(certificate)
-    (folder / "key.pem").write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    private = key.private_bytes(
+        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    return certificate
+    return private, certificate

@@ -64,11 +64,11 @@ class FleetWeights:
             "loss of every replica; call sync_weights()"
         )
 
-    def begin(self, bucket: IpcBucket | NcclBucket | None = None, lease: float = 0.0) -> bool:
+    def begin(self, bucket: IpcBucket | NcclBucket | None, lease: float) -> bool:
         if bucket:
             raise AbortedError("a fleet takes weights only over 'grpc'")
         self._updating = self._replicas[:]
-        return all(has_base and r.current for r, has_base in self._each("begin").items())
+        return all(has_base and r.current for r, has_base in self._each("begin", None, 0).items())
 
     def declare(self, tensors: Sequence[TensorInfo], complete: bool = False) -> None:
         self._each("declare", tensors, complete)
@@ -142,7 +142,7 @@ class FleetWeights:
         stale, started, offset = self.stale_replicas(), time.monotonic(), 0
         self._updating = stale
         try:
-            self._each("begin")
+            self._each("begin", None, 0)
             self.stage("in_place")
             while piece := self.export(offset):
                 self.declare(piece[0])

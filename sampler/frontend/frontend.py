@@ -76,8 +76,7 @@ class Frontend:
 
             self._submit(requests, queued, stops)
             while completions := await queued.take():
-                rollouts = map(finish, completions)
-                yield await asyncio.to_thread(list[Rollout], rollouts) if tokenizer else [*rollouts]
+                yield await asyncio.to_thread(lambda: list(map(finish, completions)))
 
     async def score(self, requests: list[ScoreRequest]) -> AsyncGenerator[list[Completion], None]:
         def check() -> None:

@@ -47,12 +47,12 @@ def at_most(what: str, count: int, limit: int) -> None:
 
 
 @contextmanager
-def naming(what: str) -> Iterator[None]:
+def naming(what: str, refusal: type[Exception] = InvalidRequestError) -> Iterator[None]:
     """Says which prompt or sequence a refusal is about."""
     try:
         yield
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"{what}: {error}") from None
+    except (InvalidRequestError, refusal) as error:
+        raise InvalidRequestError(f"{what}: {error.args[-1]}") from None
 
 
 def check_call(call: GenerateCall, info: EngineInfo) -> list[int]:

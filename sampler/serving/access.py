@@ -25,8 +25,8 @@ class Access:
     host: str = "127.0.0.1"
     port: int = 50051
     token: str | None = field(default=None, repr=False)
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
+    tls: tuple[bytes, bytes] | None = field(default=None, repr=False)
+    """A private key and its certificate chain, as PEM."""
     allow_unauthenticated: bool = False
 
 
@@ -53,19 +53,19 @@ def check_exposure(access: Access) -> None:
             f"{access.host} is not a loopback address, and whoever reaches the port can replace "
             f"the model. Give --token-file or ${TOKEN_VARIABLE}, or pass --allow-unauthenticated"
         )
-    if access.token and not access.tls_cert:
+    if access.token and not access.tls:
         _log.warning("Without --tls-cert, the token crosses the network in the clear")
 
 
 def listen(server: grpc.aio.Server, access: Access) -> str:
     """Binds the port, and returns HOST:PORT."""
     check_exposure(access)
-    credentials = _credentials(access)
     host = f"[{access.host.strip('[]')}]" if ":" in access.host else access.host
     address = f"{host}:{access.port}"
     try:
         _probe(access)
-        if credentials:
+        if access.tls:
+            credentials = grpc.ssl_server_credentials([access.tls])
             return f"{host}:{server.add_secure_port(address, credentials)}"
         return f"{host}:{server.add_insecure_port(address)}"
     except (OSError, RuntimeError) as error:
@@ -120,8 +120,7 @@ def _probe(access: Access) -> None:
                 raise OSError(error.errno, os.strerror(error.errno or 0)) from None
 
 
-def _credentials(access: Access) -> grpc.ServerCredentials | None:
-    cert, key = access.tls_cert, access.tls_key
+def read_tls(cert: Path | None, key: Path | None) -> tuple[bytes, bytes] | None:
     if cert is None and key is None:
         return None
     if cert is None or key is None:
@@ -134,4 +133,4 @@ def _credentials(access: Access) -> grpc.ServerCredentials | None:
         raise StartupError(
             f"{cert} and {key} are not a PEM certificate and its unencrypted key: {error}"
         ) from None
-    return grpc.ssl_server_credentials([pair])
+    return pair

@@ -2,10 +2,8 @@
 
 import asyncio
 import gc
-import json
 import logging
 import os
-import shutil
 import socket
 import sys
 import threading
@@ -13,7 +11,6 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -21,9 +18,8 @@ import grpc
 from sampler.api import Completion, ExpertIds, Job, TokenDelta
 from sampler.errors import StartupError
 from sampler.fleet import remote
-from sampler.imports import without_collections
 from sampler.messages import pack, stream_reader, unpack
-from sampler.options import EngineOptions
+from sampler.process import configure_logging, follow_parent, without_collections
 from sampler.serving.access import Access, RequireToken, listen
 from sampler.serving.handlers import Context, add_service, run_blocking
 from sampler.serving.server import SWITCH_INTERVAL
@@ -110,45 +106,19 @@ class ReplicaService:
 
 
 def main() -> int:
-    """`LocalProcess` writes the settings to stdin, and reads the outcome from stdout."""
-    settings = json.loads(sys.stdin.readline())
-    folder = Path(settings["folder"])
-
-    def follow_parent() -> None:
-        os.read(0, 1)  # Nothing more is written, so this returns when the parent has gone.
-        shutil.rmtree(folder, ignore_errors=True)
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-    logging.basicConfig(
-        format=f"%(asctime)s [replica {settings['index']}] %(message)s", datefmt="%Y-%m-%d %H:%M:%S"
-    )
-    logging.getLogger("sampler").setLevel(logging.INFO)
+    """`LocalProcess` sends the settings, and reads the outcome from stdout."""
+    config, host, token, tls = follow_parent()
+    configure_logging(f"[replica {config.index}] ")
     sys.setswitchinterval(SWITCH_INTERVAL)
-    access = Access(host=settings["host"], port=0, token=settings["token"])
-    if settings["tls"]:
-        access = replace(access, tls_cert=folder / "cert.pem", tls_key=folder / "key.pem")
+    log.info("Loading %s", config.engine.model)
+    with without_collections():
+        from sampler.engine.core import Engine
+
     try:
-        asyncio.run(
-            _serve(_load(EngineOptions(**settings["engine"]), settings["first_gpu"]), access)
-        )
+        asyncio.run(_serve(Engine(config.engine), Access(host=host, port=0, token=token, tls=tls)))
     except StartupError as error:
         print(error, flush=True)
     return 1
-
-
-def _load(options: EngineOptions, first_gpu: int) -> "Engine":
-    log.info("Loading %s", options.model)
-    with without_collections():
-        import torch
-
-        from sampler.engine.core import Engine
-
-    device, gpus = options.device, range(first_gpu, first_gpu + options.expert_parallel)
-    if device in ("auto", "cuda") and torch.cuda.is_available():
-        device = "cuda:" + ",".join(map(str, gpus))
-    placement = Path(options.placement) if options.placement else None
-    return Engine(replace(options, device=device, placement=placement))
 
 
 async def _serve(engine: "Engine", access: Access) -> None:

@@ -3,14 +3,12 @@
 import hashlib
 import secrets
 import struct
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sampler.api import Sampling, ScoreRequest
-from sampler.errors import InvalidRequestError
 from sampler.frontend import limits
 from sampler.frontend.calls import GenerateCall, Prompt
 from sampler.frontend.tokenizer import ChatMessage
@@ -31,7 +29,7 @@ def generate_call(request: pb.GenerateRequest) -> GenerateCall:
     seed = request.seed if request.HasField("seed") else secrets.randbits(64)
     prompts = []
     for index, prompt in enumerate(request.prompts):
-        with _naming(f"prompt {index}"):
+        with limits.naming(f"prompt {index}", SamplerError):
             content = _content(prompt)
         prompts.append(
             Prompt(
@@ -59,7 +57,7 @@ async def read_scores(stream: AsyncIterator[bytes], max_model_len: int) -> list[
     nbytes = 0
     async for data in stream:
         message, nbytes = parse(pb.ScoreRequest, data), nbytes + len(data)
-        with _naming(f"sequence {len(messages)}"):
+        with limits.naming(f"sequence {len(messages)}"):
             limits.check_score_length(len(message.token_ids) // 4, max_model_len)
         messages.append(message)
         limits.at_most("sequences in one call", len(messages), limits.MAX_PROMPTS)
@@ -70,7 +68,7 @@ async def read_scores(stream: AsyncIterator[bytes], max_model_len: int) -> list[
 def score_requests(messages: Sequence[pb.ScoreRequest]) -> list[ScoreRequest]:
     requests = []
     for index, message in enumerate(messages):
-        with _naming(f"sequence {index}"):
+        with limits.naming(f"sequence {index}", SamplerError):
             routes = None
             if message.HasField("route_shape") or message.routes:
                 routes = codec.view_routes(message.route_shape, message.routes).astype(np.int16)
@@ -79,15 +77,6 @@ def score_requests(messages: Sequence[pb.ScoreRequest]) -> list[ScoreRequest]:
         temperature = message.temperature or 1.0
         requests.append(ScoreRequest(tokens=tokens, temperature=temperature, forced_routes=routes))
     return requests
-
-
-@contextmanager
-def _naming(what: str) -> Iterator[None]:
-    with limits.naming(what):
-        try:
-            yield
-        except SamplerError as error:  # The codec found a malformed array.
-            raise InvalidRequestError(error.message) from None
 
 
 def _content(prompt: pb.Prompt) -> NDArray[np.int32] | str | list[ChatMessage]:

@@ -16,7 +16,7 @@ from sampler.engine.lifecycle import Lifecycle
 from sampler.errors import InvalidRequestError, LeaseExpiredError, UnavailableError
 from sampler.frontend.limits import require
 from sampler.serving.handlers import Context, add_service, parse, run_blocking
-from sampler.weight_sync.update import Begin, Commit, Mode, Verify
+from sampler.weight_sync.update import Begin, Mode
 from sampler_protos.transfer import framing
 from sampler_protos.v1 import weights_pb2 as pb
 
@@ -65,13 +65,12 @@ class WeightsService:
                     room.release()
                     await context.write(response)
 
+        def send(response: bytes) -> None:
+            loop.call_soon_threadsafe(outbox.put_nowait, response)
+
         def transact(cancelled: threading.Event) -> None:
             check = partial(_check_cancelled, self._engine, cancelled)
-            trainer = _Trainer(
-                inbox, lambda m: loop.call_soon_threadsafe(outbox.put_nowait, m), check
-            )
-            committed = self._lifecycle.update(trainer.begin(), trainer, check)
-            trainer.reply(committed=committed._asdict())
+            _UpdateCall(inbox, send, check).run(self._lifecycle)
 
         async def flush() -> None:
             outbox.put_nowait(None)
@@ -102,8 +101,8 @@ class WeightsService:
         return pb.WakeResponse().SerializeToString()
 
 
-class _Trainer:
-    """An Update call as a `Sender`. Its messages cross from and to the event loop."""
+class _UpdateCall:
+    """One call, as blocking code on the control thread. Each request gets one reply."""
 
     def __init__(
         self,
@@ -114,7 +113,43 @@ class _Trainer:
         self._inbox, self._send, self._check_cancelled = inbox, send, check_cancelled
         self._lease = framing.DEFAULT_LEASE_SECONDS
 
-    def begin(self) -> Begin:
+    def run(self, lifecycle: Lifecycle) -> None:
+        weights = lifecycle.engine.weights
+        with lifecycle.update(self._begin(), self._check_cancelled) as update:
+            begun = {"staging": f"STAGING_{update.staging.upper()}", "has_base": update.has_base}
+            weights.connect(
+                lambda nccl_id: self._reply(begun={**begun, "nccl_unique_id": nccl_id}),
+                self._check_cancelled,
+            )
+            while True:
+                request, data = self._next()
+                if request.tensors:
+                    weights.declare(_tensors(request))
+                match request.WhichOneof("step"):
+                    case "chunk":
+                        header = request.chunk
+                        where = header.bucket_offset, header.sparse
+                        update.write(Chunk(header.size, header.checksum, data, *where))
+                    case "verify":
+                        weights.verify()
+                    case "commit":
+                        break
+                    case _:
+                        raise InvalidRequestError(
+                            "a later request must be a Chunk, Verify or Commit"
+                        )
+                self._reply()
+            version, most = request.commit.version, framing.MAX_VERSION
+            require(version <= most, f"a version must be at most {most}")
+            update.commit(version if request.commit.HasField("version") else None)
+        committed = pb.Committed(
+            version=weights.version,
+            weights_id=lifecycle.weights_id,
+            paused_seconds=lifecycle.last_pause_seconds,
+        )
+        self._reply(committed=committed)
+
+    def _begin(self) -> Begin:
         request, _ = self._next()
         require(request.HasField("begin"), "an update must start with Begin")
         begin, longest = request.begin, framing.MAX_LEASE_SECONDS
@@ -135,32 +170,7 @@ class _Trainer:
             bucket=buckets.get(begin.WhichOneof("transport")),
         )
 
-    def receive(self) -> tuple[list[TensorInfo], Chunk | Verify | Commit | None]:
-        request, data = self._next()
-        step: Chunk | Verify | Commit | None = None
-        match request.WhichOneof("step"):
-            case "chunk":
-                chunk = request.chunk
-                step = Chunk(
-                    size=chunk.size,
-                    checksum=chunk.checksum,
-                    data=data,
-                    bucket_offset=chunk.bucket_offset,
-                    sparse=chunk.sparse,
-                )
-            case "verify":
-                step = Verify()
-            case "commit":
-                version, most = request.commit.version, framing.MAX_VERSION
-                require(version <= most, f"a version must be at most {most}")
-                step = Commit(version if request.commit.HasField("version") else None)
-        return _tensors(request), step
-
-    def begun(self, staging: Staging, has_base: bool, nccl_unique_id: bytes) -> None:
-        number = pb.Staging.Value(f"STAGING_{staging.upper()}")
-        self.reply(begun=pb.Begun(staging=number, has_base=has_base, nccl_unique_id=nccl_unique_id))
-
-    def reply(self, **step: Any) -> None:
+    def _reply(self, **step: Any) -> None:
         self._send(pb.UpdateResponse(**step).SerializeToString())
 
     def _next(self) -> tuple[pb.UpdateRequest, memoryview]:

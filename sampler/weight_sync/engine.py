@@ -62,12 +62,12 @@ class EngineWeights:
         self._threads = 2 if runner.device.type == "cuda" and torch.get_num_threads() >= 4 else 1
 
     @plain_memory_errors()
-    def begin(self, bucket: IpcBucket | NcclBucket | None = None, lease: float = 0.0) -> bool:
+    def begin(self, bucket: IpcBucket | NcclBucket | None, lease: float) -> bool:
         self.updating, self._committed, self._touched_live = True, False, False
         self._staging: Staging | None = None
         self._receiver.open(bucket, lease)
         if self.asleep:
-            self._on_ranks(self._rank.load)
+            self._on_ranks(self._rank.storage.load)
         return self._runner.weight_map.lossless and not self.missing
 
     def declare(self, tensors: Sequence[TensorInfo], complete: bool = False) -> None:
@@ -160,13 +160,13 @@ class EngineWeights:
         if not self.asleep:
             return
         try:
-            self._on_ranks(self._rank.load)
+            self._on_ranks(self._rank.storage.load)
             self._on_step_loop(self._runner.allocate, self._kv_tokens)
         except Exception:  # Most likely the trainer still has the memory; it can try again.
             self._on_step_loop(self._runner.release)
             self._on_ranks(self._rank.offload, bool(self.missing))
             raise
-        self._on_ranks(self._rank.drop_backup)
+        self._on_ranks(self._rank.storage.drop_backup)
         self.asleep = False
 
     @cached_property

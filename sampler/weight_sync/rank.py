@@ -17,7 +17,7 @@ from sampler.worker.runner import ModelRunner
 class RankWeights:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._group, self._bytes = runner, runner.group, runner.weights.nbytes
-        self._storage = WeightStorage(runner.weights.tensors())
+        self.storage = WeightStorage(runner.weights.tensors())
         self._stages = Stages(self._bytes, runner.group)
         self.assembly = self._new_assembly()
 
@@ -47,7 +47,7 @@ class RankWeights:
     @torch.inference_mode()
     def apply(self) -> None:
         self.assembly.apply()
-        self._storage.drop_backup()
+        self.storage.drop_backup()
 
     def end(self, empty_cache: bool) -> None:
         self.assembly.stage = None  # A failure's traceback may still refer to the assembly.
@@ -62,21 +62,15 @@ class RankWeights:
         assembly.position = skip
         return self._read(assembly, size)
 
-    def load(self) -> None:
-        self._storage.load()
-
     def offload(self, discard: bool) -> None:
         self._stages.release()
         if discard:
-            self._storage.drop_backup()
+            self.storage.drop_backup()
         elif self._group.device.type == "cpu":
             return
         else:
-            self._storage.back_up(self._group)
-        self._storage.free()
-
-    def drop_backup(self) -> None:
-        self._storage.drop_backup()
+            self.storage.back_up(self._group)
+        self.storage.free()
 
     def _new_assembly(self) -> Assembly:
         return Assembly(self._runner.weight_map, self._bytes)

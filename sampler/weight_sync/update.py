@@ -1,9 +1,9 @@
-"""The protocol of a weight update, from begin to commit, against any `WeightStore`. No torch."""
+"""A weight update as one transaction, against any `WeightStore`. No torch."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 from sampler.api import Chunk, IpcBucket, NcclBucket, Staging, TensorInfo, WeightStore
 from sampler.errors import InvalidRequestError
@@ -13,7 +13,7 @@ Mode = Literal["wait", "in_flight", "abort"]
 
 @dataclass(frozen=True, kw_only=True)
 class Begin:
-    """This and the next two are as in weights.proto."""
+    """As in weights.proto."""
 
     tensors: Sequence[TensorInfo]
     mode: Mode
@@ -23,67 +23,31 @@ class Begin:
     bucket: IpcBucket | NcclBucket | None
 
 
-class Verify:
-    pass
+class Update:
+    """Whoever makes one must call the store's `end`, also if making it fails."""
 
-
-@dataclass(frozen=True)
-class Commit:
-    version: int | None
-
-
-class Sender(Protocol):
-    """The other end of an update. Each request but the commit gets one reply from here."""
-
-    def receive(self) -> tuple[Sequence[TensorInfo], Chunk | Verify | Commit | None]:
-        """The next request: the tensors that it declares, and its step if that is a valid one."""
-
-    def begun(self, staging: Staging, has_base: bool, nccl_unique_id: bytes) -> None: ...
-
-    def reply(self) -> None: ...
-
-
-def run_update(
-    store: WeightStore,
-    begin: Begin,
-    sender: Sender,
-    *,
-    same_base: bool,
-    pause: Callable[[], None],
-    check_cancelled: Callable[[], None],
-) -> Staging:
-    """Commits, or raises after a rollback. `pause` stops generation, and may be repeated."""
-    try:
-        has_base = store.begin(begin.bucket, begin.lease) and same_base
+    def __init__(
+        self, store: WeightStore, begin: Begin, weights_id: bytes, pause: Callable[[], None]
+    ) -> None:
+        """`weights_id` names the last commit. `pause` stops generation, and may be repeated."""
+        self._store, self._pause = store, pause
+        readable = store.begin(begin.bucket, begin.lease)
+        self.has_base = readable and bool(weights_id) and begin.base_id == weights_id
         if begin.tensors:  # Checked before generation is disturbed.
-            store.declare(begin.tensors, True)
-        staging = _stage(store, begin)
-        if staging in ("kv_pool", "in_place"):
+            store.declare(begin.tensors, complete=True)
+        self.staging = _stage(store, begin)
+        if self.staging in ("kv_pool", "in_place"):
             pause()
-        store.connect(lambda nccl_id: sender.begun(staging, has_base, nccl_id), check_cancelled)
-        while True:
-            tensors, step = sender.receive()
-            if tensors:
-                store.declare(tensors)
-            match step:
-                case Chunk(sparse=True) if not has_base:
-                    raise InvalidRequestError("a sparse chunk needs a base that the sampler holds")
-                case Chunk():
-                    store.write(step)
-                case Verify():
-                    store.verify()
-                case Commit(version):
-                    store.verify()
-                    pause()
-                    store.commit(store.version + 1 if version is None else version)
-                    return staging
-                case _:
-                    raise InvalidRequestError(
-                        "after Begin, a request must be a Chunk, Verify or Commit"
-                    )
-            sender.reply()
-    finally:
-        store.end()
+
+    def write(self, chunk: Chunk) -> None:
+        if chunk.sparse and not self.has_base:
+            raise InvalidRequestError("a sparse chunk needs a base that the sampler holds")
+        self._store.write(chunk)
+
+    def commit(self, version: int | None) -> None:
+        self._store.verify()
+        self._pause()
+        self._store.commit(self._store.version + 1 if version is None else version)
 
 
 def _stage(store: WeightStore, begin: Begin) -> Staging:

@@ -15,7 +15,7 @@ def test_each_replica_gets_its_own_run_of_gpus():
         "cuda:1,0",
     ]
     engine = EngineOptions(model="m", expert_parallel=2)
-    assert [config.first_gpu for config in local_configs(3, engine, False)] == [0, 2, 4]
+    assert [config.engine.first_gpu for config in local_configs(3, engine, False)] == [0, 2, 4]
 
 
 @pytest.mark.parametrize(
