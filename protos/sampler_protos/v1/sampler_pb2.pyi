@@ -65,6 +65,7 @@ class GenerateRequest(google.protobuf.message.Message):
     IGNORE_EOS_FIELD_NUMBER: builtins.int
     ROUTES_FIELD_NUMBER: builtins.int
     REUSE_PROMPTS_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     n: builtins.int
     """Samples per prompt. Default 1."""
     max_new_tokens: builtins.int
@@ -77,6 +78,10 @@ class GenerateRequest(google.protobuf.message.Message):
     """Return the experts that each token used."""
     reuse_prompts: builtins.bool
     """Let the server set `Rollout.reuses_prompt`, so that a group's prompt travels once."""
+    owner: builtins.str
+    """If set, the call fails with FAILED_PRECONDITION unless every token comes from weights that
+    were committed with this `Begin.owner`.
+    """
     @property
     def prompts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Prompt]: ...
     @property
@@ -100,9 +105,10 @@ class GenerateRequest(google.protobuf.message.Message):
         ignore_eos: builtins.bool = ...,
         routes: builtins.bool = ...,
         reuse_prompts: builtins.bool = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_seed", b"_seed", "max_new_tokens", b"max_new_tokens", "n", b"n", "sampling", b"sampling", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_seed", b"_seed", "ignore_eos", b"ignore_eos", "max_new_tokens", b"max_new_tokens", "n", b"n", "prompts", b"prompts", "reuse_prompts", b"reuse_prompts", "routes", b"routes", "sampling", b"sampling", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_seed", b"_seed", "ignore_eos", b"ignore_eos", "max_new_tokens", b"max_new_tokens", "n", b"n", "owner", b"owner", "prompts", b"prompts", "reuse_prompts", b"reuse_prompts", "routes", b"routes", "sampling", b"sampling", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_new_tokens", b"_max_new_tokens"]) -> typing.Literal["max_new_tokens"] | None: ...
     @typing.overload
@@ -367,11 +373,14 @@ class ScoreRequest(google.protobuf.message.Message):
     TEMPERATURE_FIELD_NUMBER: builtins.int
     ROUTE_SHAPE_FIELD_NUMBER: builtins.int
     ROUTES_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     token_ids: builtins.bytes
     """int32."""
     temperature: builtins.float
     """Default 1."""
     routes: builtins.bytes
+    owner: builtins.str
+    """As in GenerateRequest. That of the call's first message counts."""
     @property
     def route_shape(self) -> global___RouteShape:
         """If present, these experts are used: a row for every token but the last. Where all top_k
@@ -385,9 +394,10 @@ class ScoreRequest(google.protobuf.message.Message):
         temperature: builtins.float | None = ...,
         route_shape: global___RouteShape | None = ...,
         routes: builtins.bytes = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_temperature", b"_temperature", "route_shape", b"route_shape", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "route_shape", b"route_shape", "routes", b"routes", "temperature", b"temperature", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "owner", b"owner", "route_shape", b"route_shape", "routes", b"routes", "temperature", b"temperature", "token_ids", b"token_ids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
 
 global___ScoreRequest = ScoreRequest
@@ -485,6 +495,8 @@ class StatusResponse(google.protobuf.message.Message):
     PREEMPTIONS_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
     EXPERT_DTYPE_FIELD_NUMBER: builtins.int
+    WEIGHTS_OWNER_FIELD_NUMBER: builtins.int
+    READ_ONLY_FIELD_NUMBER: builtins.int
     state: builtins.str
     """"loading", "serving", "updating", "asleep", "needs_weights", "draining" or "failed".
     While loading, only `model` is set besides.
@@ -523,6 +535,10 @@ class StatusResponse(google.protobuf.message.Message):
     preemptions: builtins.int
     expert_dtype: builtins.str
     """"fp8", or the same as `dtype`."""
+    weights_owner: builtins.str
+    """The `Begin.owner` of the latest weight update; empty before the first."""
+    read_only: builtins.bool
+    """Under --read-only, updates, sleep and moves are refused."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]:
         """Under --replicas. The counts above are then sums over these."""
@@ -556,8 +572,10 @@ class StatusResponse(google.protobuf.message.Message):
         preemptions: builtins.int = ...,
         replicas: collections.abc.Iterable[global___ReplicaStatus] | None = ...,
         expert_dtype: builtins.str = ...,
+        weights_owner: builtins.str = ...,
+        read_only: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attention_backend", b"attention_backend", "bit_exact", b"bit_exact", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "device", b"device", "dtype", b"dtype", "expert_dtype", b"expert_dtype", "generated_tokens", b"generated_tokens", "has_tokenizer", b"has_tokenizer", "kv_tokens", b"kv_tokens", "kv_tokens_used", b"kv_tokens_used", "last_sync_seconds", b"last_sync_seconds", "max_model_len", b"max_model_len", "model", b"model", "moe_backend", b"moe_backend", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "recomputed_tokens", b"recomputed_tokens", "replicas", b"replicas", "running", b"running", "state", b"state", "steps", b"steps", "unread_bytes", b"unread_bytes", "vocab_size", b"vocab_size", "waiting", b"waiting", "weight_version", b"weight_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attention_backend", b"attention_backend", "bit_exact", b"bit_exact", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "device", b"device", "dtype", b"dtype", "expert_dtype", b"expert_dtype", "generated_tokens", b"generated_tokens", "has_tokenizer", b"has_tokenizer", "kv_tokens", b"kv_tokens", "kv_tokens_used", b"kv_tokens_used", "last_sync_seconds", b"last_sync_seconds", "max_model_len", b"max_model_len", "model", b"model", "moe_backend", b"moe_backend", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "read_only", b"read_only", "recomputed_tokens", b"recomputed_tokens", "replicas", b"replicas", "running", b"running", "state", b"state", "steps", b"steps", "unread_bytes", b"unread_bytes", "vocab_size", b"vocab_size", "waiting", b"waiting", "weight_version", b"weight_version", "weights_owner", b"weights_owner"]) -> None: ...
 
 global___StatusResponse = StatusResponse
 

@@ -104,11 +104,28 @@ class DescribeResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ComputationEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     DTYPE_FIELD_NUMBER: builtins.int
     OTHER_DTYPES_FIELD_NUMBER: builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: builtins.int
     GPU_UUID_FIELD_NUMBER: builtins.int
     NCCL_HOST_FIELD_NUMBER: builtins.int
+    COMPUTATION_FIELD_NUMBER: builtins.int
     dtype: builtins.str
     """What each tensor must be sent as: "bfloat16", "float16" or "float32"."""
     weight_bytes: builtins.int
@@ -120,6 +137,10 @@ class DescribeResponse(google.protobuf.message.Message):
     def other_dtypes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The exceptions, by tensor name."""
 
+    @property
+    def computation(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Every setting besides the weights that decides what the model computes, as JSON by name."""
+
     def __init__(
         self,
         *,
@@ -128,8 +149,9 @@ class DescribeResponse(google.protobuf.message.Message):
         weight_bytes: builtins.int = ...,
         gpu_uuid: builtins.str = ...,
         nccl_host: builtins.str = ...,
+        computation: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "nccl_host", b"nccl_host", "other_dtypes", b"other_dtypes", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["computation", b"computation", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "nccl_host", b"nccl_host", "other_dtypes", b"other_dtypes", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -208,12 +230,15 @@ class Begin(google.protobuf.message.Message):
     BASE_ID_FIELD_NUMBER: builtins.int
     IPC_FIELD_NUMBER: builtins.int
     NCCL_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     mode: global___RolloutMode.ValueType
     staging: global___Staging.ValueType
     lease_seconds: builtins.float
     """How long the server waits for each further request. Default 60, at most 3600."""
     base_id: builtins.bytes
     """For sparse chunks: the `weights_id` of the commit that they are relative to."""
+    owner: builtins.str
+    """Names the client, in at most 256 bytes, so that it can ask for rollouts of its own weights."""
     @property
     def ipc(self) -> global___IpcBucket: ...
     @property
@@ -227,9 +252,10 @@ class Begin(google.protobuf.message.Message):
         base_id: builtins.bytes = ...,
         ipc: global___IpcBucket | None = ...,
         nccl: global___NcclBucket | None = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lease_seconds", b"_lease_seconds", "ipc", b"ipc", "lease_seconds", b"lease_seconds", "nccl", b"nccl", "transport", b"transport"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lease_seconds", b"_lease_seconds", "base_id", b"base_id", "ipc", b"ipc", "lease_seconds", b"lease_seconds", "mode", b"mode", "nccl", b"nccl", "staging", b"staging", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lease_seconds", b"_lease_seconds", "base_id", b"base_id", "ipc", b"ipc", "lease_seconds", b"lease_seconds", "mode", b"mode", "nccl", b"nccl", "owner", b"owner", "staging", b"staging", "transport", b"transport"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lease_seconds", b"_lease_seconds"]) -> typing.Literal["lease_seconds"] | None: ...
     @typing.overload
