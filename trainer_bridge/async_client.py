@@ -33,7 +33,7 @@ class AsyncSamplerClient:
     def __init__(self, connection: Connection) -> None:
         """`async with` waits until the server has loaded its model."""
         self._connection = connection
-        self._weights = Connection(connection.endpoint)
+        self._weights = Connection(connection.endpoint, connection.owner)
         self._route_memory = RouteMemory()
         self.last_sync: SyncReport | None = None
         """The report of this client's latest `sync_weights`, or None."""
@@ -77,8 +77,9 @@ class AsyncSamplerClient:
     @takes(calls.scoring)
     async def score(self, call: calls.Scoring) -> list[Score]:
         """Returns the log-probabilities and routes of each sequence, in order."""
+        requests = call.messages(self._connection.owner.required)
         # Use the blocking stub: grpc.aio reports INTERNAL if the server refuses during a write.
-        responses = self._connection.stub().Score(iter(call.requests), timeout=call.timeout)
+        responses = self._connection.stub().Score(requests, timeout=call.timeout)
         try:
             return await _in_own_thread(lambda: read_scores(responses))
         finally:
@@ -100,6 +101,11 @@ class AsyncSamplerClient:
         self.last_sync = channel.last_sync
         return version
 
+    async def synced_last(self, *, timeout: float | None = CONTROL_SECONDS) -> bool:
+        """Whether the server's latest weight update came from this client."""
+        with self._call("Status", pb.StatusRequest(), timeout) as response:
+            return bool((await response).weights_owner == self._connection.owner.id)
+
     async def sleep(self, **options: Any) -> None:
         """Has the server give up its GPU memory."""
         await self._send(lambda sender: sender.sleep(**options))
@@ -116,7 +122,7 @@ class AsyncSamplerClient:
         except asyncio.CancelledError:
             # The thread would go on, and commit weights that the trainer changes as they are read.
             if self._weights is channel:
-                self._weights = Connection(self._connection.endpoint)
+                self._weights = Connection(channel.endpoint, channel.owner)
             channel.close()
             raise
 
@@ -124,8 +130,9 @@ class AsyncSamplerClient:
         return call.groups([rollout async for rollout in self._rollouts(call)])
 
     async def _rollouts(self, call: calls.Generation) -> AsyncGenerator[Rollout, None]:
+        request = call.message(self._connection.owner.required)
         with (
-            self._call("Generate", call.request, call.timeout) as responses,
+            self._call("Generate", request, call.timeout) as responses,
             self._route_memory.reader(call.request) as reader,
         ):
             async for response in responses:

@@ -1,7 +1,7 @@
 """What each call sends and what it makes of the replies, for both clients. No I/O."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,10 @@ class Generation:
 
     def __post_init__(self) -> None:
         _check_size("the prompts", self.request)
+
+    def message(self, owner: str) -> pb.GenerateRequest:
+        self.request.owner = owner
+        return self.request
 
     def groups(self, rollouts: Iterable[Rollout]) -> list[list[Rollout]]:
         groups: list[list[Rollout]] = [[] for _ in self.request.prompts]
@@ -127,6 +131,11 @@ def resumption(
 class Scoring:
     requests: list[pb.ScoreRequest]
     timeout: float | None
+
+    def messages(self, owner: str) -> Iterator[pb.ScoreRequest]:
+        if self.requests:
+            self.requests[0].owner = owner
+        return iter(self.requests)
 
 
 def scoring(

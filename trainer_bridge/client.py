@@ -61,7 +61,8 @@ class SamplerClient:
     @takes(calls.scoring)
     def score(self, call: calls.Scoring) -> list[Score]:
         """Returns the log-probabilities and routes of each sequence, in order."""
-        return read_scores(self._connection.stub().Score(iter(call.requests), timeout=call.timeout))
+        requests = call.messages(self._connection.owner.required)
+        return read_scores(self._connection.stub().Score(requests, timeout=call.timeout))
 
     def status(self, *, timeout: float | None = CONTROL_SECONDS) -> Status:
         return self._connection.status(timeout)
@@ -74,6 +75,12 @@ class SamplerClient:
     def sync_weights(self, source: "Source", **options: "Unpack[SyncOptions]") -> int:
         """Sends a module, a state dict or (name, tensor) pairs. Returns the new version."""
         return self._connection.sender().sync(source, **options)
+
+    def synced_last(self, *, timeout: float | None = CONTROL_SECONDS) -> bool:
+        """Whether the server's latest weight update came from this client."""
+        with sampler_errors():
+            status = self._connection.stub().Status(pb.StatusRequest(), timeout=timeout)
+        return status.weights_owner == self._connection.owner.id
 
     @property
     def last_sync(self) -> "SyncReport | None":
@@ -89,8 +96,9 @@ class SamplerClient:
         self._connection.sender().wake(**options)
 
     def _start(self, call: calls.Generation) -> Generator[Rollout, None, None]:
+        request = call.message(self._connection.owner.required)
         with sampler_errors():
-            responses = self._connection.stub().Generate(call.request, timeout=call.timeout)
+            responses = self._connection.stub().Generate(request, timeout=call.timeout)
 
         def rollouts() -> Generator[Rollout, None, None]:
             with _reading(responses), self._route_memory.reader(call.request) as reader:

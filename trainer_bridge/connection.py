@@ -15,6 +15,7 @@ from sampler_protos.types import Status
 from sampler_protos.v1 import sampler_pb2 as pb
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
 from trainer_bridge import arguments
+from trainer_bridge.owner import Owner
 
 if TYPE_CHECKING:
     from trainer_bridge.sync import SyncReport, WeightSender
@@ -32,10 +33,12 @@ def connection(
     tls_ca: str | os.PathLike[str] | None = None,
     connect_timeout: float = 60.0,
     wait_for_model: bool = True,
+    exclusive: bool = False,
 ) -> "Connection":
     """`token` defaults to $MOE_SAMPLER_TOKEN. `tls` trusts the public authorities, and `tls_ca`
     those in a PEM file. `connect_timeout` is how long the server may stay out of reach; one that
-    reports that it is loading is waited for, unless `wait_for_model` is false.
+    reports that it is loading is waited for, unless `wait_for_model` is false. With `exclusive`,
+    generating and scoring fail unless this client was the last to sync.
     """
     try:
         roots = None if tls_ca is None else Path(tls_ca).read_bytes()
@@ -49,14 +52,17 @@ def connection(
         token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
     tls = tls or roots is not None
     endpoint = Endpoint(address=address, token=token, tls=tls, root_certificates=roots)
-    return Connection(endpoint, connect_timeout, wait_for_model)
+    return Connection(endpoint, Owner(bool(exclusive)), connect_timeout, wait_for_model)
 
 
 class Connection:
     """A blocking channel, and the weight sender on it. Creating one does not wait."""
 
-    def __init__(self, endpoint: Endpoint, timeout: float = 0, wait_for_model: bool = True) -> None:
+    def __init__(
+        self, endpoint: Endpoint, owner: Owner, timeout: float = 0, wait_for_model: bool = True
+    ) -> None:
         self.endpoint, self._timeout, self._wait_for_model = endpoint, timeout, wait_for_model
+        self.owner = owner
         self.channel = channels.open_channel(endpoint)
         self._stub = SamplerStub(self.channel)
         self._sender: WeightSender | None = None
@@ -108,7 +114,7 @@ class Connection:
         from trainer_bridge.sync import WeightSender
 
         with self._lock:
-            self._sender = self._sender or WeightSender(self.channel)
+            self._sender = self._sender or WeightSender(self.channel, self.owner)
             return self._sender
 
     @property

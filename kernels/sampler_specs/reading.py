@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sampler_specs.family import Family, all_families
-from sampler_specs.spec import ModelSpec, SpecError
+from sampler_specs.spec import ModelSpec, SpecError, UnsupportedSettingError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 """The RoPE types whose angles do not depend on a sequence's length."""
@@ -28,7 +28,7 @@ def text_prefix(model_type: object) -> str:
 
 def require(name: str, value: object, supported: Sequence[object]) -> None:
     if value not in supported:
-        raise SpecError(f"the model's config has {name} = {value!r}, which is not supported")
+        raise UnsupportedSettingError(name, value)
 
 
 def read_spec(config: Any, more_eos: object = None) -> ModelSpec:

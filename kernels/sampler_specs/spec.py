@@ -11,6 +11,15 @@ class SpecError(ValueError):
     """A config asks for something that the decoder does not compute."""
 
 
+class UnsupportedSettingError(SpecError):
+    def __init__(self, name: str, value: object) -> None:
+        super().__init__(name, value)
+        self.name, self.value = name, value
+
+    def __str__(self) -> str:
+        return f"the model's config has {self.name} = {self.value!r}, which is not supported"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Names:
     """What a family calls its tensors, within a layer. Tuples hold alternatives, of which the

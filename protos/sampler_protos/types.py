@@ -91,3 +91,4 @@ class Status:
     preemptions: int
     replicas: tuple[ReplicaStatus, ...]
     expert_dtype: str = ""
+    read_only: bool = False

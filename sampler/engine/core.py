@@ -24,6 +24,7 @@ from sampler.scheduling.scheduler import Scheduler
 from sampler.weight_sync.engine import EngineWeights
 from sampler.worker.runner import Launched
 from sampler_kernels.operands import PAGE
+from sampler_specs.computation import describe_computation
 
 T = TypeVar("T")
 
@@ -44,7 +45,8 @@ class Engine:
             max_model_len=runner.limits.length,
             prefix_caching=options.prefix_cache,
         )
-        self.weights = EngineWeights(self.executor, self.call)
+        computation = describe_computation(checkpoint.config)
+        self.weights = EngineWeights(self.executor, self.call, computation)
         self.info = EngineInfo(
             folder=str(checkpoint.folder),
             vocab_size=spec.vocab_size,

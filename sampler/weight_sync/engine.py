@@ -39,7 +39,10 @@ def plain_memory_errors() -> Iterator[None]:
 
 class EngineWeights:
     def __init__(
-        self, executor: Executor, between_steps: Callable[[Callable[[], Any]], Any]
+        self,
+        executor: Executor,
+        between_steps: Callable[[Callable[[], Any]], Any],
+        computation: dict[str, str],
     ) -> None:
         """`between_steps` runs a function on the step loop, and waits for it."""
         self._executor, self._between_steps = executor, between_steps
@@ -54,6 +57,7 @@ class EngineWeights:
             weight_bytes=runner.decoder.model_bytes(),
             gpu_uuid=ipc.gpu_uuid(runner.device),
             nccl_host=nccl.host_id(),
+            computation=computation,
         )
         self.version, self.asleep, self.updating = 0, False, False
         self.missing: str | None = None

@@ -25,6 +25,7 @@ class SyncOptions(TypedDict, total=False):
     bucket_bytes: int | None
     lease: float
     timeout: float | None
+    check_config: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +55,7 @@ class Settings:
     bucket_bytes: int | None = None
     lease: float = DEFAULT_LEASE_SECONDS
     timeout: float | None = None
+    check_config: bool = True
 
     def __post_init__(self) -> None:
         for name, choices in ("mode", Mode), ("transport", TransportName), ("staging", Staging):

@@ -16,8 +16,10 @@ from sampler_protos.errors import SamplerError, invalid, sampler_errors
 from sampler_protos.transfer.chunks import checksum
 from sampler_protos.v1 import weights_pb2 as pb
 from sampler_protos.v1.weights_pb2_grpc import WeightsStub
+from trainer_bridge.owner import Owner
 from trainer_bridge.sync import sources, transports
 from trainer_bridge.sync.call import UpdateCall
+from trainer_bridge.sync.config_check import check_config
 from trainer_bridge.sync.options import Mode, Settings, SyncOptions, SyncReport
 from trainer_bridge.sync.packing import describe_tensor, pack
 from trainer_bridge.sync.ranks import sync_sharded
@@ -38,9 +40,9 @@ def _connecting() -> Iterator[None]:
 
 
 class WeightSender:
-    def __init__(self, channel: grpc.Channel) -> None:
+    def __init__(self, channel: grpc.Channel, owner: Owner) -> None:
         self.last_sync: SyncReport | None = None
-        self._channel = channel
+        self._channel, self._owner = channel, owner
         self._stub = WeightsStub(channel)
         self._state = transports.State()
         self._failed_transports: set[str] = set()
@@ -55,7 +57,11 @@ class WeightSender:
             contents = sources.read(source)
 
             def send() -> int:
-                self.last_sync = self._send(contents, settings, started)
+                with sampler_errors():
+                    sampler = self._stub.Describe(pb.DescribeRequest(), timeout=settings.seconds)
+                if settings.check_config:
+                    check_config(source, sampler.computation)
+                self.last_sync = self._send(contents, sampler, settings, started)
                 return self.last_sync.version
 
             if contents.sharded:
@@ -82,9 +88,13 @@ class WeightSender:
             self._state = transports.State()
             self._lock.release()
 
-    def _send(self, contents: sources.Contents, settings: Settings, started: float) -> SyncReport:
-        with sampler_errors():
-            sampler = self._stub.Describe(pb.DescribeRequest(), timeout=settings.seconds)
+    def _send(
+        self,
+        contents: sources.Contents,
+        sampler: pb.DescribeResponse,
+        settings: Settings,
+        started: float,
+    ) -> SyncReport:
         transport = transports.choose(settings, contents.device, sampler)
         if settings.transport != "auto" or transport == "grpc":
             return self._transact(transport, contents, sampler, settings, started)
@@ -149,6 +159,7 @@ class WeightSender:
         begin.mode, begin.lease_seconds = _wire_mode(settings.mode), settings.lease
         begin.staging = pb.Staging.Value(f"STAGING_{settings.staging.upper()}")
         begin.base_id = self._state.base_id if settings.delta else b""
+        begin.owner = self._owner.id
         return begin
 
 

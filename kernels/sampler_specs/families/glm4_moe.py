@@ -38,6 +38,11 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
 FAMILY = Family(
     refine=refine,
     reads=("partial_rotary_factor",),
+    setting_names={
+        "num_experts": "n_routed_experts",
+        "moe_layers": "moe_layers (from first_k_dense_replace)",
+        "shared_expert_intermediate_size": "n_shared_experts * moe_intermediate_size",
+    },
     names=NAMES,
     router_class="Glm4MoeTopkRouter",
     gating=lambda settings: Gating(True, settings.norm_topk_prob, settings.routed_scaling_factor),

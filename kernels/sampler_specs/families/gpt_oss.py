@@ -4,7 +4,7 @@ from typing import Any
 from torch import Tensor
 
 from sampler_kernels.operands import ClampedSwiglu
-from sampler_specs.families.mixtral import with_experts
+from sampler_specs.families.mixtral import SETTING_NAMES, with_experts
 from sampler_specs.family import Family
 from sampler_specs.reading import layer_reaches
 from sampler_specs.spec import AttentionSpec, ModelSpec, Names
@@ -39,6 +39,7 @@ def _layout_fault(config: Any, shifted: Tensor, old_packing: bool) -> str | None
 FAMILY = Family(
     refine=refine,
     reads=("sliding_window", "layer_types"),
+    setting_names=SETTING_NAMES,
     names=NAMES,
     router_class="GptOssTopKRouter",
     roles={"GptOssMLP": "unchanged"},  # Despite its name, it holds a router and experts.

@@ -1,7 +1,7 @@
 from dataclasses import replace
 from typing import Any
 
-from sampler_specs.families.mixtral import with_experts
+from sampler_specs.families.mixtral import SETTING_NAMES, with_experts
 from sampler_specs.family import Family
 from sampler_specs.spec import ModelSpec, Names
 
@@ -25,6 +25,7 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
 
 FAMILY = Family(
     refine=refine,
+    setting_names={**SETTING_NAMES, "attention_scale": "attention_multiplier"},
     names=NAMES,
     router_class="GraniteMoeTopKRouter",
     # In older transformers, this block reads its router's results in reverse order.

@@ -36,6 +36,7 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
 FAMILY = Family(
     refine=refine,
     reads=("rope_type",),
+    setting_names={"num_experts_per_tok": "moe_topk", "moe_intermediate_size": "intermediate_size"},
     names=NAMES,
     router_class="HunYuanMoEV1Gate",
     roles={"HunYuanMoEV1Gate": "router"},

@@ -4,7 +4,7 @@ from typing import Any
 from torch import Tensor
 
 from sampler_kernels.variants import Gating, Rotation
-from sampler_specs.families.mixtral import with_experts
+from sampler_specs.families.mixtral import SETTING_NAMES, with_experts
 from sampler_specs.family import Family
 from sampler_specs.reading import layer_reaches
 from sampler_specs.spec import AttentionSpec, ModelSpec, Names
@@ -54,6 +54,7 @@ def _layout_fault(config: Any, shifted: Tensor, old_packing: bool) -> str | None
 FAMILY = Family(
     refine=refine,
     reads=("layer_types",),
+    setting_names={**SETTING_NAMES, "intermediate_size": "intermediate_size_mlp"},
     names=NAMES,
     text_prefixes={"llama4": "language_model."},
     router_class="Llama4Router",

@@ -9,6 +9,7 @@ NAMES = Names(
     single="block_sparse_moe.experts.{expert}.{part}.weight",
     single_parts=("w1", "w3", "w2"),
 )
+SETTING_NAMES = {"num_experts": "num_local_experts", "moe_intermediate_size": "intermediate_size"}
 
 
 def refine(spec: ModelSpec, config: Any) -> ModelSpec:
@@ -25,4 +26,6 @@ def with_experts(spec: ModelSpec, config: Any) -> ModelSpec:
     )
 
 
-FAMILY = Family(refine=refine, names=NAMES, router_class="MixtralTopKRouter")
+FAMILY = Family(
+    refine=refine, setting_names=SETTING_NAMES, names=NAMES, router_class="MixtralTopKRouter"
+)

@@ -11,4 +11,9 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
     return replace(with_experts(spec, config), attentions=(AttentionSpec(qk_norm="all"),))
 
 
-FAMILY = Family(refine=refine, router_class="OlmoeTopKRouter", gating=qwen_gating)
+FAMILY = Family(
+    refine=refine,
+    setting_names={"moe_intermediate_size": "intermediate_size"},
+    router_class="OlmoeTopKRouter",
+    gating=qwen_gating,
+)

@@ -1,7 +1,7 @@
 from dataclasses import replace
 from typing import Any
 
-from sampler_specs.families.qwen3_moe import qwen_gating, with_qwen_experts
+from sampler_specs.families.qwen3_moe import SETTING_NAMES, qwen_gating, with_qwen_experts
 from sampler_specs.family import Family
 from sampler_specs.spec import ModelSpec, Names
 
@@ -17,4 +17,10 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
     )
 
 
-FAMILY = Family(refine=refine, names=NAMES, router_class="Qwen2MoeTopKRouter", gating=qwen_gating)
+FAMILY = Family(
+    refine=refine,
+    setting_names={**SETTING_NAMES, "attention_bias": "qkv_bias"},
+    names=NAMES,
+    router_class="Qwen2MoeTopKRouter",
+    gating=qwen_gating,
+)

@@ -5,6 +5,8 @@ from sampler_kernels.variants import Gating
 from sampler_specs.family import Family
 from sampler_specs.spec import AttentionSpec, ModelSpec
 
+SETTING_NAMES = {"moe_layers": "moe_layers (from mlp_only_layers and decoder_sparse_step)"}
+
 
 def refine(spec: ModelSpec, config: Any) -> ModelSpec:
     return replace(with_qwen_experts(spec, config), attentions=(AttentionSpec(qk_norm="head"),))
@@ -26,4 +28,9 @@ def qwen_gating(settings: Any) -> Gating:
     return Gating(renormalize=settings.norm_topk_prob)
 
 
-FAMILY = Family(refine=refine, router_class="Qwen3MoeTopKRouter", gating=qwen_gating)
+FAMILY = Family(
+    refine=refine,
+    setting_names=SETTING_NAMES,
+    router_class="Qwen3MoeTopKRouter",
+    gating=qwen_gating,
+)
