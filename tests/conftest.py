@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from tests.gpu import sharing_the_gpu
-from tests.interpreter import patch_once_per_launch
+from tests.interpreter import speed_up_interpreter
 
 # Without a GPU, Triton's interpreter runs the kernels. It is chosen when they are imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    patch_once_per_launch()
+    speed_up_interpreter()
 # Tests and their servers run side by side, and torch's threads spin when they outnumber the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))

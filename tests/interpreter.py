@@ -1,19 +1,26 @@
-"""Takes a third off the time of Triton's interpreter."""
+"""Spares Triton's interpreter work that has no effect, which is nearly half of its time."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 
-def patch_once_per_launch():
-    """The interpreter patches `triton.language` anew at each call of one kernel by another.
-
-    Within a launch, doing so a second time for functions of the same module changes nothing.
-    """
+def speed_up_interpreter():
     if not find_spec("triton"):
         return
     from triton.runtime import interpreter
 
-    if not hasattr(interpreter, "_patch_lang"):
-        return
+    if hasattr(interpreter, "_patch_lang"):
+        _patch_once_per_launch(interpreter)
+    builder = interpreter.interpreter_builder
+    # It tests every integer operation for overflow, and ignores the outcome unless it is debugging.
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _patch_once_per_launch(interpreter):
+    """It patches `triton.language` anew at each call of one kernel by another.
+
+    Within a launch, doing so a second time for functions of the same module changes nothing.
+    """
     patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def patch_once(function):

@@ -17,14 +17,15 @@ from pathlib import Path
 
 import torch
 
-from tests.interpreter import patch_once_per_launch
+from tests.interpreter import speed_up_interpreter
 
 ROOT = Path(__file__).parent.parent
 
 _FORKS = multiprocessing.get_context("forkserver")
-# Third-party modules only: the fork server does not have this checkout on its path.
+# Nothing of the product, which the fork server could find in another checkout.
 _FORKS.set_forkserver_preload(
     [
+        "tests.without_gc",
         "torch",
         "transformers.modeling_utils",
         "transformers.models.auto.modeling_auto",
@@ -129,13 +130,14 @@ def _stream(given, number):
 
 def _run(args, env, streams):
     gc.freeze()  # A collection would copy every page that this process shares with its parent.
+    gc.enable()
     for number, stream in enumerate(streams):
         with stream:
             os.dup2(stream.fileno(), number)
     sys.stdin = os.fdopen(0)
     os.environ.clear()
     os.environ.update(env)
-    patch_once_per_launch()
+    speed_up_interpreter()
     mode, *sys.argv = args
     if mode == "-m":
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -153,8 +153,9 @@ def wait_until_gone(processes):
 
 def wait_until(condition, timeout: float = 60):
     """Polls until `condition()` is true, and returns its value."""
-    deadline = time.monotonic() + timeout
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "The condition never held"
-        time.sleep(0.01)
+        waited = time.monotonic() - start
+        assert waited < timeout, "The condition never held"
+        time.sleep(min(0.01 + waited / 20, 0.2))  # Asking a server costs it time too.
     return value

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +7,7 @@ from accelerate import Accelerator
 
 from examples import async_grpo, grpo
 from examples.learner import Learner
-from tests.processes import ROOT, environment
+from tests.processes import start_python
 from tests.servers import free_port, serve
 from tests.tiny import reference
 from tests.trainer_bridge.digits import save_digit_model
@@ -85,10 +83,10 @@ def test_the_checkpoint_holds_the_weights_that_the_sampler_serves(folder, addres
 
 
 def test_two_processes_with_their_own_sampler_equal_one(folder, straight, tmp_path):
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu"]
+    launch = ["-m", "accelerate.commands.launch", "--multi_gpu"]
     options = ["--num_processes", "2", "--main_process_port", free_port(), "-m", "examples.grpo"]
     command = [*launch, *options, *flags(folder, tmp_path, "--prompts", 2)]
-    with subprocess.Popen(command, cwd=ROOT, env=environment(ACCELERATE_USE_CPU="1")) as launcher:
+    with start_python(*command, env={"ACCELERATE_USE_CPU": "1"}) as launcher:
         try:
             assert launcher.wait(180) == 0
         finally:

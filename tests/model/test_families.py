@@ -1,5 +1,7 @@
 """Every family, in a real server, against transformers. Prompts outgrow every window."""
 
+from functools import cache, partial
+
 import numpy as np
 import pytest
 import torch
@@ -33,9 +35,10 @@ def generate(client, prompts=PROMPTS, temperature=0):
 
 def assert_serves(client, model, prompts=PROMPTS):
     model = rounded_to_fp8(model) if client.status().expert_dtype == "fp8" else model
+    reference_of = cache(partial(reference, model))  # A group's greedy samples are alike.
     for rollout in generate(client, prompts):
         tokens = rollout.prompt_ids + rollout.token_ids
-        expected = reference(model, tokens)
+        expected = reference_of(tuple(tokens))
         assert rollout.token_ids == expected.logits[-13:-1].argmax(-1).tolist()
         np.testing.assert_allclose(rollout.logprobs, expected.logprobs[-12:], atol=1e-3)
         assert_same_routes(rollout.routes, expected)

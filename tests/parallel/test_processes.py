@@ -54,7 +54,7 @@ def test_ranks_from_torchrun_serve_and_drain_together(folder, model):
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "sampler.cli"]
     flags = *FLAGS, "--drain-seconds", 0.3
     with (
-        serve(folder, *flags, command=torchrun, env=LOOPBACK, plain=True) as server,
+        serve(folder, *flags, command=torchrun, env=LOOPBACK) as server,
         SamplerClient(server.address) as client,
     ):
         assert_all_follow(generate(client), model)

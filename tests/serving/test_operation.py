@@ -66,7 +66,7 @@ sys.modules["sampler.engine.core"] = types.SimpleNamespace(Engine=load)
 
 
 def test_a_loading_server_says_so_and_a_signal_leaves_no_child():
-    with serve("slow", command=patched(SLOW_LOAD), plain=True, wait=False) as server:
+    with serve("slow", command=patched(SLOW_LOAD), wait=False) as server:
         assert healthy(server.address) == {"state/loading"}
         with SamplerClient(server.address, wait_for_model=False) as client:
             assert client.status().state == "loading"
