@@ -123,6 +123,7 @@ class WeightsInfo:
     weight_bytes: int
     gpu_uuid: str
     nccl_host: str
+    nccl_version: str
     computation: dict[str, str]
 
 

@@ -1,9 +1,11 @@
 """Python values to request fields, with errors that name the argument."""
 
 import json
+import math
 import numbers
 import operator
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,9 +31,25 @@ def unsigned(name: str, value: Any, bits: int = 32) -> int:
 
 
 def real(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real):
-        raise invalid(f"{name} must be a number, not {value!r:.60}")
-    return float(value)
+    with suppress(OverflowError):
+        if isinstance(value, numbers.Real):
+            return float(value)
+    raise invalid(f"{name} must be a number, not {value!r:.60}")
+
+
+def flag(name: str, value: Any) -> bool:
+    try:
+        return bool(value)
+    except (ValueError, RuntimeError):  # An array or a tensor of several values.
+        raise invalid(f"{name} must be True or False, not {value!r:.60}") from None
+
+
+def timeout(value: Any) -> float | None:
+    if value is None:
+        return None
+    if math.isnan(seconds := real("timeout", value)):
+        raise invalid("timeout must be a number of seconds or None, not NaN")
+    return min(seconds, 1e8)  # Far beyond that, gRPC's clock overflows.
 
 
 def text(name: str, value: Any) -> str:

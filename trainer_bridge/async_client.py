@@ -1,9 +1,10 @@
 """The asyncio client."""
 
 import asyncio
+import sys
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
@@ -14,7 +15,7 @@ from sampler_protos.errors import SamplerError, sampler_errors
 from sampler_protos.types import Rollout, Score, Status
 from sampler_protos.v1 import sampler_pb2 as pb
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
-from trainer_bridge import calls
+from trainer_bridge import arguments, calls
 from trainer_bridge.client import read_scores
 from trainer_bridge.connection import CONTROL_SECONDS, Connection, connection
 from trainer_bridge.route_memory import RouteMemory
@@ -116,9 +117,18 @@ class AsyncSamplerClient:
 
     async def _send(self, action: "Callable[[WeightSender], T]") -> T:
         self._connection.check()
-        channel = self._weights
+        channel, torch = self._weights, sys.modules.get("torch")
+        # Each thread has its own current GPU, and offloaded shards are gathered on the caller's.
+        on_gpu = (
+            torch and torch.cuda.is_initialized() and torch.cuda.device(torch.cuda.current_device())
+        )
+
+        def act() -> T:
+            with on_gpu or nullcontext():
+                return action(channel.sender())
+
         try:
-            return await asyncio.to_thread(lambda: action(channel.sender()))
+            return await asyncio.to_thread(act)
         except asyncio.CancelledError:
             # The thread would go on, and commit weights that the trainer changes as they are read.
             if self._weights is channel:
@@ -147,7 +157,9 @@ class AsyncSamplerClient:
         if self._channel is None:
             self._channel = channels.open_async_channel(endpoint)
             self._stub = SamplerStub(self._channel)
-        call = getattr(self._stub, method)(request, timeout=timeout, metadata=endpoint.metadata)
+        call = getattr(self._stub, method)(
+            request, timeout=arguments.timeout(timeout), metadata=endpoint.metadata
+        )
         try:
             with sampler_errors():
                 yield call

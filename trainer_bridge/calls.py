@@ -1,6 +1,5 @@
 """What each call sends and what it makes of the replies, for both clients. No I/O."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -51,7 +50,9 @@ def generation(
     """A prompt is token ids, text or chat messages. `max_new_tokens` and `seed` may be lists, one
     per prompt. One integer seed is hashed with each prompt's index; a list is used as given.
     """
-    stops = [stop] if isinstance(stop, str) else arguments.listed("stop", stop or ())
+    stops = (
+        [stop] if isinstance(stop, str) else arguments.listed("stop", () if stop is None else stop)
+    )
     stop_ids = arguments.listed("stop_token_ids", () if stop_token_ids is None else stop_token_ids)
     request = pb.GenerateRequest(
         prompts=[
@@ -62,14 +63,14 @@ def generation(
         sampling=_sampling(temperature, top_p, top_k),
         stop=[arguments.text("a stop string", string) for string in stops],
         stop_token_ids=[arguments.unsigned("a stop token id", token) for token in stop_ids],
-        ignore_eos=bool(ignore_eos),
-        routes=bool(routes),
+        ignore_eos=arguments.flag("ignore_eos", ignore_eos),
+        routes=arguments.flag("routes", routes),
         reuse_prompts=True,
     )
     _set_for_prompts(request, "max_new_tokens", max_new_tokens, bits=32)
     if seed is not None:
         _set_for_prompts(request, "seed", seed, bits=64)
-    return Generation(request, _seconds(timeout))
+    return Generation(request, arguments.timeout(timeout))
 
 
 @dataclass(frozen=True)
@@ -165,21 +166,13 @@ def scoring(
             requests[index].route_shape.CopyFrom(shape)
             requests[index].routes = data
             _check_size(f"the routes of sequence {index}", requests[index])
-    return Scoring(requests, _seconds(timeout))
+    return Scoring(requests, arguments.timeout(timeout))
 
 
 def _check_size(what: str, message: pb.GenerateRequest | pb.ScoreRequest) -> None:
     # gRPC's own refusal has the code of a full queue, which invites a retry.
     if (size := message.ByteSize()) > MAX_MESSAGE_BYTES:
         raise invalid(f"{what} take {size} bytes in one message; the limit is {MAX_MESSAGE_BYTES}")
-
-
-def _seconds(timeout: float | None) -> float | None:
-    if timeout is None:
-        return None
-    if math.isnan(seconds := arguments.real("timeout", timeout)):
-        raise invalid("timeout must be a number of seconds or None, not NaN")
-    return min(seconds, 1e8)  # Far beyond that, gRPC's clock overflows.
 
 
 def _sampling(temperature: float, top_p: float, top_k: int) -> pb.Sampling:

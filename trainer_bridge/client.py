@@ -10,7 +10,7 @@ from sampler_protos import codec
 from sampler_protos.errors import sampler_errors
 from sampler_protos.types import Rollout, Score, Status
 from sampler_protos.v1 import sampler_pb2 as pb
-from trainer_bridge import calls
+from trainer_bridge import arguments, calls
 from trainer_bridge.connection import CONTROL_SECONDS, Connection, connection
 from trainer_bridge.route_memory import RouteMemory
 from trainer_bridge.signatures import takes
@@ -70,7 +70,11 @@ class SamplerClient:
     def abort(self, *, timeout: float | None = CONTROL_SECONDS) -> int:
         """Ends the rollouts of all clients, whose calls return what they have. Returns how many."""
         with sampler_errors():
-            return self._connection.stub().Abort(pb.AbortRequest(), timeout=timeout).aborted
+            return (
+                self._connection.stub()
+                .Abort(pb.AbortRequest(), timeout=arguments.timeout(timeout))
+                .aborted
+            )
 
     def sync_weights(self, source: "Source", **options: "Unpack[SyncOptions]") -> int:
         """Sends a module, a state dict or (name, tensor) pairs. Returns the new version."""
@@ -78,9 +82,7 @@ class SamplerClient:
 
     def synced_last(self, *, timeout: float | None = CONTROL_SECONDS) -> bool:
         """Whether the server's latest weight update came from this client."""
-        with sampler_errors():
-            status = self._connection.stub().Status(pb.StatusRequest(), timeout=timeout)
-        return status.weights_owner == self._connection.owner.id
+        return self._connection.raw_status(timeout).weights_owner == self._connection.owner.id
 
     @property
     def last_sync(self) -> "SyncReport | None":

@@ -42,7 +42,7 @@ def connection(
     """
     try:
         roots = None if tls_ca is None else Path(tls_ca).read_bytes()
-    except OSError as error:
+    except (OSError, TypeError) as error:
         raise invalid(f"cannot read tls_ca: {error}") from None
     if roots is not None and b"-----BEGIN" not in roots:
         raise invalid(f"tls_ca {tls_ca} is not a PEM file")
@@ -50,9 +50,14 @@ def connection(
         raise invalid(f"the address must be HOST:PORT, not {address}")
     if token is None:
         token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
-    tls = tls or roots is not None
+    tls = arguments.flag("tls", tls) or roots is not None
     endpoint = Endpoint(address=address, token=token, tls=tls, root_certificates=roots)
-    return Connection(endpoint, Owner(bool(exclusive)), connect_timeout, wait_for_model)
+    return Connection(
+        endpoint,
+        Owner(arguments.flag("exclusive", exclusive)),
+        arguments.real("connect_timeout", connect_timeout),
+        arguments.flag("wait_for_model", wait_for_model),
+    )
 
 
 class Connection:
@@ -79,8 +84,11 @@ class Connection:
         return self._stub
 
     def status(self, timeout: float | None) -> Status:
+        return codec.read_status(self.raw_status(timeout))
+
+    def raw_status(self, timeout: float | None) -> pb.StatusResponse:
         with sampler_errors():
-            return codec.read_status(self.stub().Status(pb.StatusRequest(), timeout=timeout))
+            return self.stub().Status(pb.StatusRequest(), timeout=arguments.timeout(timeout))
 
     def wait_until_ready(self) -> None:
         """Only time without an answer counts towards the timeout, as loading can take long."""

@@ -57,6 +57,7 @@ class EngineWeights:
             weight_bytes=runner.decoder.model_bytes(),
             gpu_uuid=ipc.gpu_uuid(runner.device),
             nccl_host=nccl.host_id(),
+            nccl_version=nccl.version() if runner.device.type == "cuda" else "",
             computation=computation,
         )
         self.version, self.asleep, self.updating = 0, False, False

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from numbers import Integral
 from typing import Protocol, Unpack
 
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from sampler_protos.errors import invalid
 from trainer_bridge.sync.options import SyncOptions
-from trainer_bridge.sync.sources import is_sharded
+from trainer_bridge.sync.sources import is_sharded, refuse_fsdp1
 
 
 class _Client(Protocol):
@@ -31,10 +32,11 @@ def sync_every(
     Register it on every rank. Only calls that reach the optimizer count: not those that
     accumulation skips, nor those that a gradient scaler skips unless the optimizer is fused.
     """
-    if not isinstance(steps, int) or steps < 1:
+    if not isinstance(steps, Integral) or int(steps) < 1:
         raise invalid(f"steps must be a positive integer, not {steps!r}")
     if inspect.iscoroutinefunction(client.sync_weights):
         raise invalid("an optimizer cannot await; give sync_every a SamplerClient")
+    refuse_fsdp1(model)
     while hasattr(optimizer, "optimizer"):  # Accelerate's wrapper takes no hooks.
         optimizer = optimizer.optimizer
     count = itertools.count(1)

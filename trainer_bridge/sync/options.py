@@ -6,6 +6,7 @@ from typing import Literal, TypedDict, get_args
 
 from sampler_protos.errors import invalid
 from sampler_protos.transfer.framing import DEFAULT_LEASE_SECONDS, MAX_VERSION
+from trainer_bridge import arguments
 
 Mode = Literal["wait", "in_flight", "abort"]
 TransportName = Literal["auto", "ipc", "nccl", "grpc"]
@@ -59,7 +60,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, choices in ("mode", Mode), ("transport", TransportName), ("staging", Staging):
-            if (value := getattr(self, name)) not in get_args(choices):
+            if not isinstance(value := getattr(self, name), str) or value not in get_args(choices):
                 raise invalid(f"{name} must be one of {get_args(choices)}, not {value!r}")
         for name, least in ("version", 0), ("bucket_bytes", 32):
             value = getattr(self, name)
@@ -69,6 +70,8 @@ class Settings:
         for name, value in ("lease", self.lease), ("timeout", self.seconds):
             if not (isinstance(value, Real) and 0 < float(value) < 1e9):
                 raise invalid(f"{name} must be a positive number of seconds, not {value!r}")
+        for name in "delta", "check_config":
+            arguments.flag(name, getattr(self, name))
         if self.delta and self.transport not in ("auto", "grpc"):
             raise invalid(f"delta mode travels over 'grpc', not {self.transport!r}")
 

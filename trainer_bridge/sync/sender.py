@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import chain
 from typing import Unpack
 
@@ -13,9 +13,11 @@ import grpc
 import torch
 
 from sampler_protos.errors import SamplerError, invalid, sampler_errors
+from sampler_protos.transfer import nccl
 from sampler_protos.transfer.chunks import checksum
 from sampler_protos.v1 import weights_pb2 as pb
 from sampler_protos.v1.weights_pb2_grpc import WeightsStub
+from trainer_bridge import arguments
 from trainer_bridge.owner import Owner
 from trainer_bridge.sync import sources, transports
 from trainer_bridge.sync.call import UpdateCall
@@ -45,7 +47,8 @@ class WeightSender:
         self._channel, self._owner = channel, owner
         self._stub = WeightsStub(channel)
         self._state = transports.State()
-        self._failed_transports: set[str] = set()
+        self._unusable: set[tuple[object, ...]] = set()
+        """Transports that failed for a lasting cause, each with the two ends that it failed for."""
         self._lock = threading.Lock()
 
     def sync(self, source: sources.Source, **options: Unpack[SyncOptions]) -> int:
@@ -56,24 +59,26 @@ class WeightSender:
         with self._lock, torch.no_grad():
             contents = sources.read(source)
 
-            def send() -> int:
+            def send(entries: Iterator[sources.Entry]) -> int:
                 with sampler_errors():
                     sampler = self._stub.Describe(pb.DescribeRequest(), timeout=settings.seconds)
                 if settings.check_config:
                     check_config(source, sampler.computation)
-                self.last_sync = self._send(contents, sampler, settings, started)
+                to_send = replace(contents, entries=entries)
+                self.last_sync = self._send(to_send, sampler, settings, started)
                 return self.last_sync.version
 
             if contents.sharded:
-                return sync_sharded(contents.entries, send, min(settings.lease, settings.seconds))
-            return send()
+                return sync_sharded(contents.entries, send, settings, self._owner)
+            return send(contents.entries)
 
     def sleep(
         self, *, deep: bool = False, mode: Mode = "wait", timeout: float | None = None
     ) -> None:
         seconds = Settings(mode=mode, timeout=timeout).seconds
+        request = pb.SleepRequest(deep=arguments.flag("deep", deep), mode=_wire_mode(mode))
         with sampler_errors():
-            self._stub.Sleep(pb.SleepRequest(deep=deep, mode=_wire_mode(mode)), timeout=seconds)
+            self._stub.Sleep(request, timeout=seconds)
 
     def wake(self, *, timeout: float | None = None) -> None:
         seconds = Settings(timeout=timeout).seconds
@@ -98,12 +103,15 @@ class WeightSender:
         transport = transports.choose(settings, contents.device, sampler)
         if settings.transport != "auto" or transport == "grpc":
             return self._transact(transport, contents, sampler, settings, started)
-        if transport not in self._failed_transports:
+        link = transport, contents.device, sampler.gpu_uuid, sampler.nccl_version
+        if link not in self._unusable:
             try:
                 return self._transact(transport, contents, sampler, settings, started)
             except _CannotConnect as error:
-                self._failed_transports.add(transport)
-                warnings.warn(f"{error.message}; syncing over gRPC from now on", stacklevel=5)
+                if lasts := transports.is_lasting(error):
+                    self._unusable.add(link)
+                span = "from now on" if lasts else "this time"
+                warnings.warn(f"{error.message}; syncing over gRPC {span}", stacklevel=5)
         return self._transact("grpc", contents, sampler, settings, started)
 
     def _transact(
@@ -116,6 +124,8 @@ class WeightSender:
     ) -> SyncReport:
         with ExitStack() as stack:
             with _connecting():
+                if name == "nccl":
+                    nccl.require_version(sampler.nccl_version)
                 size = transports.bucket_size(name, settings, contents.device, sampler)
                 kind = transports.TRANSPORTS[name]
                 transport = kind(size, contents.device, settings, self._state, stack)

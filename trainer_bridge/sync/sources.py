@@ -45,6 +45,7 @@ class Contents:
 
 def read(source: Source) -> Contents:
     if isinstance(source, nn.Module):
+        refuse_fsdp1(source)
         known = _read_module(source)
     elif isinstance(source, Mapping):
         known = list(_entries(source.items()))
@@ -61,7 +62,8 @@ def read(source: Source) -> Contents:
     seen = known or list(itertools.islice(entries, 1))
     if not seen:
         raise invalid("the source holds no tensors")
-    device = next((entry.tensor.device for entry in seen if entry.tensor.is_cuda), None)
+    devices = (_whole_device(entry.tensor) for entry in seen)
+    device = next((device for device in devices if device.type == "cuda"), None)
     return Contents(
         entries if known else itertools.chain(seen, entries),
         known or [],
@@ -74,8 +76,26 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "full_tensor")  # A DTensor, whose module is slow to import.
 
 
+def refuse_fsdp1(model: nn.Module) -> None:
+    """Its `state_dict` is a collective, which hangs if one rank calls it."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(isinstance(m, fsdp.FullyShardedDataParallel) for m in model.modules()):
+        raise invalid(
+            "FSDP1 (FullyShardedDataParallel) models are not supported; use FSDP2 (fully_shard), "
+            "or gather a full state dict on all ranks and sync it from one"
+        )
+
+
+def _whole_device(tensor: Any) -> torch.device:
+    """Shards that are offloaded to the CPU are gathered on the GPU: NCCL takes no CPU tensors."""
+    if is_sharded(tensor) and tensor.is_cpu and tensor.device_mesh.device_type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
+    device: torch.device = tensor.device
+    return device
+
+
 def _gather(tensor: Any) -> Tensor:
-    whole: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    whole: Tensor = tensor.to(_whole_device(tensor)).full_tensor() if is_sharded(tensor) else tensor
     return whole
 
 

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -21,6 +22,13 @@ from trainer_bridge.sync.packing import PackedChunk
 _BUCKET_BYTES = {"grpc": 4 * 2**20, "nccl": 256 * 2**20, "ipc": 2 * 2**30}
 _GRPC_CHUNKS_IN_FLIGHT = 6
 _IPC_SLOTS = 3
+# In CUDA's and NCCL's words, which are all that the sampler's errors carry. NCCL reports a failed
+# allocation as an "unhandled cuda error".
+_PASSING_CAUSES = re.compile(
+    "out.of.memory|unhandled cuda error|remote process exited"
+    "|CUDA_ERROR_(NOT_READY|SYSTEM_NOT_READY|TIMEOUT|DEVICE_UNAVAILABLE)",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -166,6 +174,11 @@ def choose(settings: Settings, device: torch.device, sampler: pb.DescribeRespons
     return asked
 
 
+def is_lasting(failure: SamplerError) -> bool:
+    """Whether a transport that could not be set up would fail again in the next sync."""
+    return not _PASSING_CAUSES.search(failure.message)
+
+
 def bucket_size(
     transport: str, settings: Settings, device: torch.device, sampler: pb.DescribeResponse
 ) -> int:
@@ -175,5 +188,5 @@ def bucket_size(
     elif torch.cuda.mem_get_info(device)[0] < 2 * size:
         torch.cuda.empty_cache()  # An IPC bucket comes from the driver, not from torch's cache.
         if not settings.bucket_bytes:
-            size = min(size, torch.cuda.mem_get_info(device)[0] // 2)
+            size = min(size, max(torch.cuda.mem_get_info(device)[0] // 2, _BUCKET_BYTES["grpc"]))
     return chunks.padded(size)

@@ -37,6 +37,25 @@ def host_id() -> str:
     return os.environ.get("NCCL_HOSTID", "")
 
 
+def version() -> str:
+    """As "2.28.9"; empty if there is no NCCL."""
+    code = c_int()
+    try:
+        _check(_nccl().ncclGetVersion(byref(code)))
+    except SamplerError:
+        return ""
+    return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+
+
+def require_version(samplers: str) -> None:
+    """NCCL joins only ranks of one version, and calls any other an "invalid usage"."""
+    if samplers and (own := version()) not in ("", samplers):
+        raise _failure(
+            f"the trainer has version {own} and the sampler {samplers}; "
+            "install the same build of torch for both"
+        )
+
+
 class Communicator:
     """Starts to connect, without waiting. With no `unique_id`, makes one for the peer to join."""
 

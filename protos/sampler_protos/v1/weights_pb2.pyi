@@ -126,6 +126,7 @@ class DescribeResponse(google.protobuf.message.Message):
     GPU_UUID_FIELD_NUMBER: builtins.int
     NCCL_HOST_FIELD_NUMBER: builtins.int
     COMPUTATION_FIELD_NUMBER: builtins.int
+    NCCL_VERSION_FIELD_NUMBER: builtins.int
     dtype: builtins.str
     """What each tensor must be sent as: "bfloat16", "float16" or "float32"."""
     weight_bytes: builtins.int
@@ -133,6 +134,8 @@ class DescribeResponse(google.protobuf.message.Message):
     """Empty on a CPU."""
     nccl_host: builtins.str
     """The server's NCCL_HOSTID. NCCL lets two ranks share a GPU only if theirs differ."""
+    nccl_version: builtins.str
+    """As "2.28.9", which the trainer's must equal. Empty on a CPU."""
     @property
     def other_dtypes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The exceptions, by tensor name."""
@@ -150,8 +153,9 @@ class DescribeResponse(google.protobuf.message.Message):
         gpu_uuid: builtins.str = ...,
         nccl_host: builtins.str = ...,
         computation: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        nccl_version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["computation", b"computation", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "nccl_host", b"nccl_host", "other_dtypes", b"other_dtypes", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["computation", b"computation", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "nccl_host", b"nccl_host", "nccl_version", b"nccl_version", "other_dtypes", b"other_dtypes", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 

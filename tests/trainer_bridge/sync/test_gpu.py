@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
-from sampler_protos.transfer import ipc
+from sampler_protos.transfer import ipc, nccl
 from tests.checks import refused
 from tests.gpu import assert_nothing_leaks
 from tests.servers import Shared, serve
@@ -173,6 +174,27 @@ def test_a_handle_that_cannot_be_opened_falls_back_with_a_warning(gpu, monkeypat
             client.sync_weights(gpu.b.named_parameters() if lazy else gpu.b)
         assert client.last_sync.transport == "grpc"
     assert_identical(probe(gpu.client), gpu.on_b)
+
+
+def test_fsdp2_with_cpu_offload_syncs_in_a_group_that_has_only_nccl(gpu):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    gpu.client.sync_weights(gpu.a)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cuda", (1,))
+        model = fully_shard(copy.deepcopy(gpu.b), mesh=mesh, offload_policy=CPUOffloadPolicy())
+        assert all(weight.is_cpu for weight in model.parameters())
+        gpu.client.sync_weights(model)
+    finally:
+        dist.destroy_process_group()
+    assert gpu.client.last_sync.transport == "ipc"
+    assert_identical(probe(gpu.client), gpu.on_b)
+
+
+def test_the_version_of_nccl_is_the_one_that_torch_uses():
+    assert nccl.version().split(".")[:2] == [str(part) for part in torch.cuda.nccl.version()[:2]]
 
 
 def test_ipc_works_with_expandable_segments_on_both_sides(eager, saved_b):
