@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
+from subprocess import CalledProcessError
 from typing import TypeVar
 
 import torch
@@ -150,12 +151,20 @@ def _load(
 def _require_triton(device: torch.device) -> None:
     if find_spec("triton") is None:
         raise UnsupportedError("Triton is not installed")
-    from sampler_kernels.launch import interpreted
+    from sampler_kernels.launch import interpreted, load_driver
 
     if device.type != "cuda" and not interpreted():
         raise UnsupportedError("it needs a GPU")
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         raise UnsupportedError("it needs compute capability 8.0 or later")
+    try:
+        load_driver()
+    except (RuntimeError, AssertionError, OSError, CalledProcessError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UnsupportedError(
+            "Triton cannot build its driver module, which takes a C compiler, Python's headers "
+            f"and libcuda: {cause}"
+        ) from error
 
 
 def _triton_moe(device: torch.device, dtype: torch.dtype) -> MoeBackend:

@@ -40,6 +40,12 @@ def interpreted() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
+def load_driver() -> None:
+    """Triton compiles a C module on first use. Doing that now gives any failure one place."""
+    if not interpreted():
+        triton.runtime.driver.active.get_current_target()
+
+
 @cache
 def is_hopper_or_later() -> bool:
     if interpreted():

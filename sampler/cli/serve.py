@@ -16,6 +16,7 @@ from sampler.executor.launch import torchrun_rank
 from sampler.fleet.fleet import Fleet
 from sampler.fleet.launch import FleetOptions, launcher
 from sampler.frontend.limits import QueueLimits
+from sampler.model.hub import hub_name
 from sampler.options import EngineOptions
 from sampler.process import without_collections
 from sampler.serving.access import Access, read_tls, read_token
@@ -85,6 +86,7 @@ def run(args: argparse.Namespace) -> int:
     tls = read_tls(args.tls_cert, args.tls_key)
 
     def load_engine(server: grpc.aio.Server, loop: AbstractEventLoop) -> EngineClient:
+        hub_name(engine.model)  # Refuses a mistyped path at once.
         # torch takes seconds to import, by which time the port is bound and answers "loading".
         with without_collections():
             from sampler.engine.core import Engine

@@ -6,26 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from rich.console import Console
 from rich.progress import track
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
 from sampler.errors import StartupError, WeightError
+from sampler.model import hub
 from sampler.model.weight_map import WeightMap
 from sampler_specs.reading import read_spec, require, text_prefix
 from sampler_specs.spec import ModelSpec, SpecError
 
 INDEX = "model.safetensors.index.json"
-SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 
 
 class Checkpoint:
     def __init__(self, model: str) -> None:
         """Reads the config only, so that a model is refused before its weights are downloaded."""
-        self._hub_name = None if Path(model).is_dir() else model
-        self.folder = _download(model, SMALL_FILES) if self._hub_name else Path(model)
+        self._hub_name = hub.hub_name(model)
+        self.folder = hub.fetch_small_files(model) if self._hub_name else Path(model)
         try:
             self.spec = self._read_spec()
         except SpecError as error:
@@ -64,9 +63,9 @@ class Checkpoint:
         names = ["model.safetensors"]
         # As in transformers, a single file wins over an index left by an earlier save.
         if (self.folder / INDEX).exists() and not (self.folder / names[0]).exists():
-            names = sorted(set(_read_json(self.folder / INDEX).get("weight_map", {}).values()))
+            names = _indexed_files(self.folder / INDEX)
         if self._hub_name:
-            _download(self._hub_name, names, revision=self.folder.name)
+            hub.fetch_files(self._hub_name, self.folder, names)
         if missing := [name for name in names if not (self.folder / name).exists()]:
             raise StartupError(
                 f"{self.folder} has no {missing[0]}. Weights must be safetensors; "
@@ -89,14 +88,15 @@ def _copy_tensors(slices: dict[str, Any], weight_map: WeightMap, quiet: bool) ->
         weight_map.write(name, tensor)
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns, revision=revision))
-    except Exception as error:  # the hub's errors share no base class across its versions
-        reason = str(error).strip().splitlines()[0]
-        raise StartupError(
-            f"{name} is not a folder, and the hub gave no such model: {reason}"
-        ) from error
+def _indexed_files(index: Path) -> list[str]:
+    """Judges names, not where they resolve to: the hub's cache links each file to a blob."""
+    weight_map = _read_json(index).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise StartupError(f"{index} has no weight_map")
+    for name in weight_map.values():
+        if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+            raise StartupError(f"{index} names {name}, which is outside the model's folder")
+    return sorted(set(weight_map.values()))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """From options to a runner with its model loaded."""
 
+import logging
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -25,6 +27,12 @@ from sampler_kernels.rope_table import rope_table
 from sampler_kernels.tiles import TableError
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+# How torch says that a machine has no GPU, as opposed to one that it cannot use.
+_NO_GPU = re.compile(
+    "not compiled with CUDA|no NVIDIA driver|No .* GPUs are available|stub library"
+)
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -39,6 +47,10 @@ def explained() -> Iterator[None]:
         raise StartupError(
             f"too little memory; lower --kv-tokens or --max-step-tokens: {detail}"
         ) from error
+    except RuntimeError as error:  # Some Tritons build a launcher for each kernel, at warm-up.
+        if "C compiler" not in str(error):
+            raise
+        raise StartupError(f"Triton needs a C compiler, such as gcc: {error}") from error
 
 
 @explained()
@@ -49,6 +61,8 @@ def load_runner(
     dtype = choose_dtype(options.dtype, device, checkpoint)
     limits = _step_limits(options, device, checkpoint)
     decoder = _new_decoder(options, checkpoint, device, dtype, limits.length, shard)
+    card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    log.info("Rank %d computes on %s%s in %s", group.rank, device, card, dtype)
     weight_map = WeightMap(checkpoint.spec, decoder.weights, shard)
     if shard:  # Spare slots are timed too, and garbage can be slower than numbers.
         for stack in chain(*decoder.weights.expert_stacks()):
@@ -64,9 +78,18 @@ def choose_device(name: str, select: bool = True) -> torch.device:
     """With `select`, a GPU also becomes this thread's current one."""
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]+))?", name)):
         raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, not {name}")
-    if name.startswith("cuda") and not torch.cuda.is_available():
-        raise StartupError(f"--device {name} was asked for, but torch finds no GPU")
-    if name == "cpu" or not torch.cuda.is_available():
+    if name == "cpu":
+        return torch.device("cpu")
+    if cause := _why_no_gpu():
+        if name != "auto":
+            raise StartupError(f"--device {name} was asked for, but torch finds no GPU: {cause}")
+        if not _NO_GPU.search(cause):
+            raise StartupError(
+                f"torch {torch.__version__} cannot use the GPU, and the CPU is used only with "
+                f"--device cpu: {cause}"
+            )
+        if select:
+            log.info("Using the CPU, since torch finds no GPU: %s", cause)
         return torch.device("cpu")
     index = int(match[1]) if match[1] else torch.cuda.current_device()
     if index >= torch.cuda.device_count():
@@ -74,6 +97,19 @@ def choose_device(name: str, select: bool = True) -> torch.device:
     if select:
         torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def _why_no_gpu() -> str | None:
+    """In one line, or None if there is a GPU."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if torch.cuda.is_available():
+            return None
+    causes = [str(each.message) for each in caught if "initialization" in str(each.message)]
+    try:
+        torch.cuda.init()  # torch warns of the cause only once, but raises it every time.
+    except (AssertionError, RuntimeError) as error:
+        causes.append(str(error))
+    return next(iter(causes), "No CUDA GPUs are available").strip().partition("\n")[0]
 
 
 def choose_dtype(name: str, device: torch.device, checkpoint: Checkpoint) -> torch.dtype:
