@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
         "python": platform.python_version(),
         "cpu": f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}",
         "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
-        **{package: _version(package) for package in PACKAGES},
+        **{package: version(package) for package in PACKAGES},
         "torch built for": torch.version.cuda or torch.version.hip or "cpu",
     }
     for index in range(torch.cuda.device_count()):
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _version(package: str) -> str:
+def version(package: str) -> str:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

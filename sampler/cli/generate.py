@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from sampler.cli.connect import add_connection_arguments, connection_options
+from sampler.cli.progress import progress
 from sampler_protos.errors import invalid
 from trainer_bridge import SamplerClient
 
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     prompts = [_prompt(text, args) for text in args.prompts]
     with SamplerClient(**connection_options(args)) as client:
-        groups = client.generate(
+        stream = client.stream(
             prompts,
             n=args.n,
             max_new_tokens=args.max_new_tokens,
@@ -43,7 +44,12 @@ def run(args: argparse.Namespace) -> int:
             ignore_eos=args.ignore_eos,
             routes=args.routes,
         )
-    rollouts = [rollout for group in groups for rollout in group]
+        rollouts = []
+        with progress("Rollouts", len(prompts) * args.n) as show:
+            for rollout in stream:
+                rollouts.append(rollout)
+                show(len(rollouts))
+    rollouts.sort(key=lambda rollout: (rollout.prompt_index, rollout.sample_index))
     for rollout in rollouts:
         if args.json or args.routes:
             print(json.dumps(vars(rollout), default=lambda array: array.tolist()))

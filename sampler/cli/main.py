@@ -2,9 +2,12 @@
 
 import argparse
 import importlib
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
+from sampler.cli.env import version
 from sampler.errors import StartupError
 from sampler.placement.records import PlacementError
 from sampler.process import configure_logging
@@ -26,7 +29,19 @@ COMMANDS = [
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _run(arguments)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
+        return 128 + signal.SIGPIPE
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="moe-sampler", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('moe-sampler')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = importlib.import_module(f"sampler.cli.{name}")

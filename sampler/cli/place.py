@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from sampler.placement import baselines, files
-from sampler.placement.cost import cost, overrun
+from sampler.placement.cost import cost, overrun, within_noise
 from sampler.placement.search import search
 
 
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     )
     files.write_plan(args.out, plan)
 
-    if warning := overrun(trace, profile, start, plan):
+    for warning in filter(None, [overrun(trace, profile, start, plan), within_noise(profile)]):
         print(warning, file=sys.stderr)
     before, after = (cost(trace, profile, p) / len(trace.counts) / 1000 for p in (start, plan))
     moved = plan.device_of_expert != start.device_of_expert

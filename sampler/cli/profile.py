@@ -3,11 +3,17 @@
 import argparse
 from pathlib import Path
 
+import numpy as np
+
 from sampler.cli import placement_calls as calls
 from sampler.cli.connect import add_connection_arguments
 from sampler.placement import files
+from sampler.placement.cost import spread
 from sampler.placement.records import Device, Profile
 from sampler_protos.v1 import placement_pb2 as pb
+
+_REPEATS = 4
+"""Separate timings, whose spread shows the noise."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,8 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-experts",
         type=calls.count,
-        help="that a plan may give one rank, per layer "
-        "(default: the server's --max-experts, or a quarter more than an equal share)",
+        help="that a plan may give one rank, per layer (default: the room that the rank has)",
     )
     add("--seconds", type=calls.seconds, default=2, help="to spend on timing (default: 2)")
     add_connection_arguments(parser)
@@ -26,20 +31,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     request = pb.ProfileRequest(
-        tokens=args.tokens, max_experts=args.max_experts, seconds=args.seconds
+        tokens=args.tokens, max_experts=args.max_experts, seconds=args.seconds / _REPEATS
     )
     files.check_output(args.out)
     with calls.placement_service(args) as service:
-        reply = service.Profile(request, timeout=calls.WAIT_SECONDS)
+        replies = [service.Profile(request, timeout=calls.WAIT_SECONDS) for _ in range(_REPEATS)]
+    reply = replies[-1]
+    times = np.array([[list(d.microseconds) for d in each.devices] for each in replies])
     devices = tuple(
-        Device(name=d.name, max_experts=d.max_experts, microseconds=tuple(d.microseconds))
-        for d in reply.devices
+        Device(name=d.name, max_experts=d.max_experts, microseconds=tuple(curve.tolist()))
+        for d, curve in zip(reply.devices, times.mean(axis=0), strict=True)
     )
-    profile = Profile(tile=reply.tile, load=tuple(reply.load), devices=devices, model=reply.model)
+    noise = max(spread(curves) for curves in times.swapaxes(0, 1))
+    profile = Profile(
+        tile=reply.tile, load=tuple(reply.load), devices=devices, model=reply.model, noise=noise
+    )
     files.write_profile(args.out, profile)
     print(f"Wrote {args.out}: tile {profile.tile}, loads up to {profile.load[-1]}.")
     for device in devices:
         print(f"{device.name}: {device.microseconds[-1]:.0f} microseconds at the largest load")
+    print(f"Repeated timings differ by up to {noise:.1%}.")
     if len(devices) > 1:
         print(f"Moving one expert takes {reply.move_microseconds:.0f} microseconds.")
     return 0

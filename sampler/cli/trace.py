@@ -1,15 +1,20 @@
 """Record how many tokens each expert gets in each step of a running server."""
 
 import argparse
+import threading
 from pathlib import Path
 
 import numpy as np
 
 from sampler.cli import placement_calls as calls
-from sampler.cli.connect import add_connection_arguments
+from sampler.cli.connect import add_connection_arguments, connection_options
+from sampler.cli.progress import progress
 from sampler.placement import files
 from sampler.placement.records import Trace
 from sampler_protos.v1 import placement_pb2 as pb
+from trainer_bridge import SamplerClient
+
+_POLL_SECONDS = 0.25
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     request = pb.TraceRequest(steps=args.steps, seconds=args.seconds, max_tokens=args.max_tokens)
     files.check_output(args.out)
-    with calls.placement_service(args) as service:
-        reply = service.Trace(request, timeout=args.seconds + calls.WAIT_SECONDS)
+    with (
+        calls.placement_service(args) as service,
+        SamplerClient(**connection_options(args)) as client,
+        progress("Steps", args.steps) as show,
+    ):
+        # The bar counts every step, and so runs ahead if --max-tokens leaves some out.
+        first, ended = client.status().steps, threading.Event()
+        call = service.Trace.future(request, timeout=args.seconds + calls.WAIT_SECONDS)
+        call.add_done_callback(lambda _: ended.set())
+        while not ended.wait(_POLL_SECONDS):
+            show(client.status().steps - first)
+        reply = call.result()
     counts = np.frombuffer(reply.counts, "<i4").reshape(-1, reply.layers, reply.experts)
     files.write_trace(args.out, Trace(counts=counts.astype(np.int64), model=reply.model))
     print(f"Wrote {args.out}: {len(counts)} of {args.steps} steps.")

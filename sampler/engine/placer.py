@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from sampler.errors import InvalidRequestError, NotServingError
-from sampler.executor.startup import usual_room
 from sampler.model.shard import experts_held
 from sampler.placement.records import Device, PlacementError, Plan, Profile, Trace
 from sampler.scheduling.plan import Routes
@@ -76,8 +75,8 @@ class Placer:
         runner, experts = self.engine.runner, self._experts
         _require("tokens", tokens, 1, runner.limits.rows)
         _require("seconds", seconds, 0, 60)
-        most = max_experts or self.engine.options.max_experts or usual_room(experts, self._ranks)
-        _require("max_experts", most := min(most, experts), -(-experts // self._ranks), experts)
+        rooms = [min(max_experts, experts)] * self._ranks if max_experts else self._rooms()
+        _require("max_experts", most := max(rooms), -(-experts // self._ranks), experts)
         # One expert is kept back, to stand for those of other ranks.
         top = min(most, max(experts - 1, 1), tokens * self.engine.spec.top_k)
         busy = sorted({-(-top * point // points) for point in range(1, points + 1)})
@@ -92,7 +91,7 @@ class Placer:
             # A dip is noise, and a search would make use of it.
             Device(
                 name=f"rank {rank} ({name})",
-                max_experts=most,
+                max_experts=rooms[rank],
                 microseconds=(0.0, *np.maximum.accumulate(curve).tolist()),
             )
             for rank, (name, curve) in enumerate(zip(names, curves, strict=True))
@@ -133,6 +132,15 @@ class Placer:
         moved, seconds = self._between_steps(move)
         log.info("Moved %d experts in %.3f s", moved, seconds)
         return moved, seconds
+
+    def _rooms(self) -> list[int]:
+        """The experts that each rank can hold in every layer, so that `move` takes the plan."""
+        if (shard := self.engine.runner.decoder.shard) is None:
+            return [self._experts]
+        least = shard.room.min(axis=0)
+        # A --placement may give each layer other rooms, and then no one limit per rank fits all.
+        rooms: list[int] = (least if least.sum() >= self._experts else shard.room.max(0)).tolist()
+        return rooms
 
     def _between_steps(self, action: Callable[[], T]) -> T:
         """Takes its turn with updates, since one under way has chosen its experts' slots."""

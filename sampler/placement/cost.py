@@ -4,6 +4,9 @@ import numpy as np
 
 from sampler.placement.records import Floats, Ints, Plan, Profile, Trace, check_together
 
+_USUAL_NOISE = 0.02
+"""Assumed for a profile that does not state its own."""
+
 
 def tiles(counts: Ints, tile: int) -> Ints:
     """How many GEMM row tiles each token count needs. A partly filled tile costs a whole one."""
@@ -49,4 +52,22 @@ def overrun(trace: Trace, profile: Profile, *plans: Plan) -> str | None:
     return (
         f"Loads reach {largest}, but the profile ends at {profile.load[-1]}: "
         "longer times are extrapolated."
+    )
+
+
+def spread(curves: Floats) -> float:
+    """How far the slowest of these [curves, loads] is from the fastest, relative to their mean."""
+    totals = curves.sum(axis=1)
+    return float(np.ptp(totals) / totals.mean())
+
+
+def within_noise(profile: Profile) -> str | None:
+    """A warning, if the profile cannot tell which device is faster."""
+    noise = _USUAL_NOISE if profile.noise is None else profile.noise
+    difference = spread(np.array([device.microseconds for device in profile.devices]))
+    if len(profile.devices) < 2 or difference >= noise:
+        return None
+    return (
+        f"The devices differ by {difference:.1%}, less than the noise of their timings "
+        f"({noise:.1%}): a gain from their speeds may not be real."
     )

@@ -39,6 +39,7 @@ def read_profile(path: str | Path) -> Profile:
         tile=root["tile"].integer(),
         load=tuple(load.integer() for load in root["load"].items()),
         devices=devices,
+        noise=root.optional("noise", _Field.number),
         model=root.optional("model", _Field.text),
         source=root.source,
     )
@@ -67,7 +68,14 @@ def write_trace(path: str | Path, trace: Trace) -> None:
 
 def write_profile(path: str | Path, profile: Profile) -> None:
     devices = [asdict(device) for device in profile.devices]
-    _write_json(path, model=profile.model, tile=profile.tile, load=profile.load, devices=devices)
+    _write_json(
+        path,
+        model=profile.model,
+        tile=profile.tile,
+        load=profile.load,
+        devices=devices,
+        noise=profile.noise,
+    )
 
 
 def write_plan(path: str | Path, plan: Plan) -> None:

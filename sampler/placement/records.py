@@ -56,6 +56,7 @@ class Profile:
     tile: int  # rows in a GEMM tile; each expert's token count is rounded up to a multiple
     load: tuple[int, ...]  # the sums of those rounded counts at which the devices were timed
     devices: tuple[Device, ...]
+    noise: float | None = None  # how far repeated timings of one device differ, as a fraction
     model: str | None = None
     source: str = "the profile"
 
@@ -68,6 +69,8 @@ class Profile:
             return f"tile must be at least 1, not {self.tile}"
         if len(self.load) < 2 or self.load[0] != 0 or (np.diff(self.load) <= 0).any():
             return "load must start at 0 and rise strictly, with at least two points"
+        if self.noise is not None and self.noise < 0:
+            return f"noise must be 0 or more, not {self.noise}"
         if not self.devices:
             return "devices is empty"
         for index, device in enumerate(self.devices):
