@@ -39,6 +39,19 @@ class Tile:
     def shared_bytes(self, gemm: "Gemm") -> int:
         return int(self.stages * self.depth * (2 * self.rows + self.cols * gemm.bytes_per_output))
 
+    def tensor_columns(self, gemm: "Gemm") -> int:
+        """An upper bound on a program's share of Blackwell's tensor memory.
+
+        A column has 128 lanes of 32 bits. The memory holds the accumulators, and weights that
+        were unpacked in registers. It is allocated in powers of two.
+        """
+        left, right = (self.cols, self.rows) if self.swap else (self.rows, self.cols)
+        if left < 64:  # Too few rows for the instructions that use it.
+            return 0
+        unpacked = self.depth // 2 if gemm.format.quantized else 0
+        columns = (1 + gemm.gated) * -(-left // 128) * (right + unpacked)
+        return max(32, 1 << (columns - 1).bit_length())
+
 
 class Gemm(NamedTuple):
     """[tokens, depth] times [cols, depth] transposed; two such weights if gated."""
@@ -66,6 +79,15 @@ class Gpu(NamedTuple):
     name: str
     multiprocessors: int
     shared_bytes: int
+    tensor_columns: int = 0
+    """Of tensor memory, in each multiprocessor; 0 if there is none."""
+
+    def resident_programs(self, tile: Tile, gemm: Gemm) -> int:
+        """How many programs a multiprocessor's memories hold at once."""
+        count = self.shared_bytes // tile.shared_bytes(gemm)
+        if self.tensor_columns and (columns := tile.tensor_columns(gemm)):
+            return min(count, self.tensor_columns // columns)
+        return count
 
 
 Table = dict[str, dict[int, Tile]]
@@ -82,7 +104,9 @@ def current_gpu() -> Gpu:
         return Gpu("none", 132, 64 * 1024)
     device = torch.cuda.get_device_properties(torch.cuda.current_device())
     shared = getattr(device, "shared_memory_per_block_optin", 64 * 1024)
-    return Gpu(device.name, device.multi_processor_count, shared)
+    # Blackwell's consumer cards, of capability 12, have no tensor memory.
+    columns = 512 if device.major in (10, 11) and not torch.version.hip else 0
+    return Gpu(device.name, device.multi_processor_count, shared, columns)
 
 
 def row_bucket(tokens: int) -> int:
@@ -93,10 +117,14 @@ def row_bucket(tokens: int) -> int:
 def choose_tile(gemm: Gemm, bucket: int, dtype: torch.dtype) -> Tile:
     if dtype == torch.float32:
         return Tile(32, 32, 32, warps=4, stages=2)
-    tuned = active_table().get(str(gemm), {}).get(bucket)
+    gpu, tuned = current_gpu(), active_table().get(str(gemm), {}).get(bucket)
+    if tuned and 0 < gpu.tensor_columns < tuned.tensor_columns(gemm):
+        raise TableError(
+            f"the tuning table {table_paths(gpu)[1]} has {tuned} for {gemm}, "
+            f"which needs more than the GPU's {gpu.tensor_columns} columns of tensor memory"
+        )
     return tuned or min(
-        candidates(gemm, bucket, current_gpu()),
-        key=lambda tile: estimated_seconds(gemm, bucket, tile, current_gpu()),
+        candidates(gemm, bucket, gpu), key=lambda tile: estimated_seconds(gemm, bucket, tile, gpu)
     )
 
 
@@ -129,6 +157,7 @@ def candidates(gemm: Gemm, tokens: int, gpu: Gpu) -> Iterator[Tile]:
             for stages in (2, 3, 4) if quantized else (2, 3, 4, 6):
                 tile = Tile(rows, cols, depth, 8 if outputs > 128 * 128 else 4, stages, swap, tma)
                 fits = tile.shared_bytes(gemm) <= gpu.shared_bytes - 2048
+                fits = fits and gpu.resident_programs(tile, gemm) > 0
                 if fits and (stages > 2 or gpu.shared_bytes < 128 * 1024):
                     yield tile
 
@@ -144,7 +173,7 @@ def estimated_seconds(gemm: Gemm, tokens: int, tile: Tile, gpu: Gpu) -> float:
     loads = gemm.depth * step_bytes / 45e9
     arithmetic = 2 * gemm.depth * cols * tile.rows / (5e12 if tile.rows >= 64 else 2.5e12)
     latency = 2e-6 + 0.8e-6 * -(-gemm.depth // tile.depth) / (tile.stages - 1)
-    resident = min(4, gpu.shared_bytes // tile.shared_bytes(gemm))
+    resident = min(4, gpu.resident_programs(tile, gemm))
     each = -(-programs // gpu.multiprocessors)
     return each * max(loads, arithmetic) + max(1, each / resident) * latency / 2
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from sampler_kernels import tiles
+from sampler_kernels.formats.fp8 import FP8
 from sampler_kernels.tiles import ROW_BUCKETS, Gemm, Gpu, TableError, Tile
 
 VERSION_1 = Path(__file__).parent / "tuning-table-v1.json"
@@ -56,6 +57,21 @@ def test_every_product_has_a_tile_that_fits(shared_kib, experts, gated):
     for bucket in ROW_BUCKETS:
         sizes = [tile.shared_bytes(gemm) for tile in tiles.candidates(gemm, bucket, gpu)]
         assert sizes and max(sizes) <= gpu.shared_bytes
+
+
+def test_tile_choice_respects_tensor_memory(own_table, monkeypatch):
+    gemm, b200 = Gemm(768, 2048, True, 128, 8, FP8), Gpu("B200", 148, 227 * 1024, 512)
+    # Triton gives this tile all 512 columns, though two programs' shared memory would fit.
+    wide = Tile(128, 128, 64, 8, 3, swap=True, tma=True)
+    assert (H100.resident_programs(wide, gemm), b200.resident_programs(wide, gemm)) == (2, 1)
+    assert wide in tiles.candidates(gemm, 8192, b200)
+    assert wide not in tiles.candidates(gemm, 8192, b200._replace(tensor_columns=256))
+
+    monkeypatch.setattr(tiles, "current_gpu", lambda: b200)
+    too_wide = Tile(256, 128, 64, 8, 2, swap=True)
+    tiles.write_table(tiles.table_paths(b200)[1], {str(gemm): {16: too_wide}})
+    with pytest.raises(TableError, match=r"b200\.json.*512 columns of tensor memory"):
+        tiles.choose_tile(gemm, 16, torch.bfloat16)
 
 
 @pytest.mark.gpu
