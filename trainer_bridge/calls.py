@@ -1,5 +1,6 @@
 """What each call sends and what it makes of the replies, for both clients. No I/O."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -89,34 +90,35 @@ class Resumption:
 def resumption(
     rollouts: Iterable[Rollout],
     *,
-    max_new_tokens: int | Integers,
+    max_new_tokens: int | Integers | None = None,
     stop: str | Iterable[str] = (),
     stop_token_ids: Iterable[int] = (),
     ignore_eos: bool = False,
     timeout: float | None = None,
 ) -> Resumption:
-    """Give the limit and the stops of the first call: `max_new_tokens`, one number or one per
-    rollout, counts the tokens already there. Seed and sampling settings come from each rollout.
+    """Give the stops of the first call. Seed, sampling settings and limit come from each rollout.
+    `max_new_tokens` replaces the limit, and counts the tokens already there: one number, one per
+    rollout, or the first call's list of one per prompt.
     """
     given = arguments.listed("rollouts", rollouts)
     if not all(isinstance(rollout, Rollout) for rollout in given):
         raise invalid("rollouts must be a flat list of Rollout, not a list of groups")
-    if not arguments.is_list(max_new_tokens):
-        max_new_tokens = [max_new_tokens] * len(given)
-    limits = arguments.one_each("max_new_tokens", max_new_tokens, len(given), "rollouts")
+    limits = _limits(given, max_new_tokens)
     call = generation(
         [], stop=stop, stop_token_ids=stop_token_ids, ignore_eos=ignore_eos, timeout=timeout
     )
     for index, (rollout, limit) in enumerate(zip(given, limits, strict=True)):
         if rollout.finish_reason != "abort":
             continue
+        if limit is None:
+            raise invalid(f"rollout {index} does not record its limit, so pass max_new_tokens")
         done = len(rollout.token_ids)
         if done > (limit := arguments.unsigned("max_new_tokens", limit)):
             raise invalid(f"rollout {index} already has {done} tokens, over max_new_tokens {limit}")
         call.request.routes |= rollout.routes is not None
         call.request.prompts.add(
             token_ids=arguments.token_ids(
-                f"rollout {index}", rollout.prompt_ids + rollout.token_ids
+                f"rollout {index}", [*rollout.prompt_ids, *rollout.token_ids]
             ),
             seed=rollout.seed,
             max_new_tokens=limit - done,
@@ -126,6 +128,40 @@ def resumption(
         )
     _check_size("the rollouts", call.request)
     return Resumption(call, given)
+
+
+def _limits(rollouts: list[Rollout], given: Any) -> list[Any]:
+    """One for each rollout. Those of rollouts that were not aborted are never used."""
+    if given is None:
+        return [rollout.requested_tokens for rollout in rollouts]
+    if not arguments.is_list(given):
+        return [given] * len(rollouts)
+    values = [
+        arguments.unsigned("max_new_tokens", v) for v in arguments.listed("max_new_tokens", given)
+    ]
+    aborted = [index for index, r in enumerate(rollouts) if r.finish_reason == "abort"]
+    prompts = max((rollout.prompt_index + 1 for rollout in rollouts), default=0)
+
+    # A list may have an entry per rollout or per prompt. The first call's limits tell which.
+    readings = [values] if len(values) == len(rollouts) else []
+    if len(values) >= prompts:
+        readings.append([values[rollout.prompt_index] for rollout in rollouts])
+    for reading in readings:
+        if all(reading[index] == rollouts[index].requested_tokens for index in aborted):
+            return reading
+    if len(values) not in (len(rollouts), prompts):
+        raise invalid(
+            f"max_new_tokens has {len(values)} entries for {len(rollouts)} rollouts "
+            f"of {prompts} prompts"
+        )
+    if any(readings[0][index] != readings[-1][index] for index in aborted):
+        warnings.warn(
+            "max_new_tokens is read as one entry per rollout, in the order given, though it could "
+            "also be one per prompt. To be explicit, leave it out and pass each rollout as "
+            "dataclasses.replace(rollout, requested_tokens=limit)",
+            stacklevel=4,
+        )
+    return readings[0]
 
 
 @dataclass(frozen=True)
@@ -193,4 +229,5 @@ def _set_for_prompts(request: pb.GenerateRequest, name: str, value: Any, bits: i
 
 
 def _join(start: Rollout, rest: Rollout) -> Rollout:
-    return replace(join_partial(start, rest), text=rest.text)
+    limit = len(start.token_ids) + (rest.requested_tokens or 0)
+    return replace(join_partial(start, rest), text=rest.text, requested_tokens=limit)

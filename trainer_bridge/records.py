@@ -33,7 +33,9 @@ _FIELDS = {
     "prompt_index": pa.int64(),
     "sample_index": pa.int64(),
     "cached_tokens": pa.int64(),
+    "requested_tokens": pa.int64(),
 }
+_OPTIONAL_FIELDS = {"requested_tokens"}  # The first files of version 1 lack these.
 _ARRAYS = {"logprobs": np.float32, "versions": np.int64, "support_sizes": np.int32}
 # Arrow counts a column's elements in 32 bits, which a few thousand long routes would overflow.
 _ROWS_PER_GROUP = 64
@@ -127,13 +129,14 @@ def _checked(table: Any, origin: str) -> Any:
             raise ValueError(
                 f"{origin} has rollout format {version}; this release reads up to {_VERSION}"
             )
-    if missing := {_VERSION_COLUMN, "routes", *_FIELDS} - set(table.column_names):
+    if missing := {_VERSION_COLUMN, "routes", *_FIELDS} - {*table.column_names, *_OPTIONAL_FIELDS}:
         raise ValueError(f"{origin} holds no rollouts: it lacks {', '.join(sorted(missing))}")
     return table
 
 
 def _rollouts(table: Any) -> Iterable[Rollout]:
-    for row, routes in zip(table.select(list(_FIELDS)).to_pylist(), table["routes"], strict=True):
+    names = [name for name in _FIELDS if name in table.column_names]
+    for row, routes in zip(table.select(names).to_pylist(), table["routes"], strict=True):
         for name, dtype in _ARRAYS.items():
             if row[name] is not None:
                 row[name] = np.array(row[name], dtype)

@@ -175,6 +175,7 @@ class RolloutReader:
             sample_index=head.sample_index,
             cached_tokens=head.cached_tokens,
             error=head.error,
+            requested_tokens=max_new_tokens(self._request, self._request.prompts[index]),
             **sampling(self._request, self._request.prompts[index]),
         )
 

@@ -37,6 +37,8 @@ class Rollout:
     """Prompt tokens that came from the prefix cache."""
     error: str = ""
     """The cause, when `finish_reason` is "error"."""
+    requested_tokens: int | None = None
+    """Its prompt's `max_new_tokens`; None if it was loaded from a file that lacks it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from tests.checks import assert_follows, refused
 from tests.servers import wait_until
@@ -69,6 +70,45 @@ def test_resume_keeps_old_records_and_each_rollout_its_own_settings(chatty):
         client.resume([hot, old], max_new_tokens=4)
     with refused("INVALID_ARGUMENT", "flat list"):
         client.resume([[old]], **settings)
+
+
+def cut_backwards(client, n):
+    """Rollouts of two prompts with limits 9 and 5, in an order that a stream might give."""
+    settings = {"max_new_tokens": [9, 5], "ignore_eos": True, "routes": True}
+    groups = client.generate([PROMPT, PROMPT[:2]], n=n, **settings)
+    return [cut(rollout, 2) for group in groups for rollout in group][::-1]
+
+
+def lengths(client, rollouts, **limit):
+    resumed = client.resume(rollouts, ignore_eos=True, **limit)
+    return [len(rollout.token_ids) for rollout in resumed]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("n", [1, 2])
+def test_resume_gives_each_rollout_its_own_limit_however_it_is_spelled(chatty, n):
+    client, expected = chatty.client, [5] * n + [9] * n
+    partial = cut_backwards(client, n)
+    assert lengths(client, partial, max_new_tokens=[9, 5]) == expected
+    assert lengths(client, partial, max_new_tokens=np.array(expected)) == expected
+    assert lengths(client, partial) == expected
+    assert lengths(client, partial[n:], max_new_tokens=[9, 5]) == [9] * n
+
+    [longer] = client.resume(partial[:1], max_new_tokens=7, ignore_eos=True)
+    assert lengths(client, [cut(longer, 3)]) == [7]
+
+
+def test_new_limits_are_never_misread_in_silence(chatty):
+    client = chatty.client
+    pairs, singles = cut_backwards(client, 2), cut_backwards(client, 1)
+    assert lengths(client, pairs, max_new_tokens=[4, 3]) == [3, 3, 4, 4]
+    with refused("INVALID_ARGUMENT", "3 entries for 4 rollouts of 2 prompts"):
+        lengths(client, pairs, max_new_tokens=[4, 3, 3])
+    with pytest.warns(UserWarning, match="one entry per rollout") as caught:
+        assert lengths(client, singles, max_new_tokens=[4, 3]) == [4, 3]
+    assert caught[0].filename == __file__
+    with refused("INVALID_ARGUMENT", "rollout 0 does not record its limit"):
+        lengths(client, [replace(singles[0], requested_tokens=None)])
 
 
 def test_a_stop_string_may_span_the_seam(chatty):

@@ -12,7 +12,7 @@ from trainer_bridge import load_rollout_dataset, load_rollouts, save_rollouts
 FIXTURE = Path(__file__).parent / "fixtures" / "rollouts-v1.parquet"
 ROLLOUTS = [
     make_rollout(3, 4, experts=512, text="é\n", seed=1, temperature=0.7, sample_index=3),
-    make_rollout(1, 0, finish_reason="abort"),
+    make_rollout(1, 0, finish_reason="abort", requested_tokens=9),
     make_rollout(2, 2, routes=None, top_p=0.9, support_sizes=np.int32([5, 1])),
     make_rollout(2, 1, routes=np.int16([[[-1, -1]] * 2, [[511, 0]] * 2]), error="NaN logits"),
 ]
