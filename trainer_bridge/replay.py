@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sampler_kernels.router_ref import weigh
 from sampler_kernels.variants import Gating
 from sampler_specs.family import all_families
+from trainer_bridge.late_backward import LateBackwardGuard
 from trainer_bridge.layout_faults import check_layout
 from trainer_bridge.overrides import override
 
@@ -53,18 +54,23 @@ def replay_routes(
             if fault := _by_class(module, _LAYOUT_FAULTS):
                 check = partial(check_layout, fault)
                 undo.enter_context(module.register_forward_pre_hook(check, with_kwargs=True))
+        guard = LateBackwardGuard(model, undo) if force else None
         for layer, routers in enumerate(layers):
             recorded = routes[:, :, layer].flatten(0, 1) if force else None
             for module, gating in routers:
                 # Not a forward hook: code that torch.compile made earlier would skip a hook.
-                forward = _rerouted(module, gating, recorded, choices[:, :, layer])
+                forward = _rerouted(module, gating, recorded, choices[:, :, layer], guard)
                 override(undo, module, "forward", forward)
-        if force:
-            undo.enter_context(_refusing_late_backward(model))
         yield choices
 
 
-def _rerouted(router: Any, gating: Gating, recorded: Tensor | None, choices: Tensor) -> _Router:
+def _rerouted(
+    router: Any,
+    gating: Gating,
+    recorded: Tensor | None,
+    choices: Tensor,
+    guard: LateBackwardGuard | None,
+) -> _Router:
     route: _Router = router.forward
 
     def forward(hidden_states: Tensor) -> tuple[Tensor, ...]:
@@ -81,6 +87,8 @@ def _rerouted(router: Any, gating: Gating, recorded: Tensor | None, choices: Ten
         if len(own) != rows * length:
             raise ValueError(f"the model got {len(own)} tokens, but routes for {rows} x {length}")
         choices.copy_(own.view(choices.shape))
+        if guard:
+            guard.see_router()
         if recorded is None:
             return output
         if _is_exact(route):
@@ -137,28 +145,3 @@ def _check(routes: Tensor, layers: int, top_k: int, experts: int) -> None:
             f"routes{where} is {routes[tuple(where)].tolist()}: it must hold different experts "
             f"from 0 to {experts - 1}, or only -1"
         )
-
-
-@contextmanager
-def _refusing_late_backward(model: nn.Module) -> Iterator[None]:
-    """A layer that checkpointing recomputes after the block would not replay its routes."""
-    ended = False
-
-    def refuse_if_ended(gradient: Tensor) -> None:
-        if ended:
-            raise RuntimeError("with gradient checkpointing, call backward inside replay_routes")
-
-    def watch(layer: nn.Module, inputs: object, hidden: Tensor) -> None:
-        if hidden.requires_grad:
-            hidden.register_hook(refuse_if_ended)
-
-    with ExitStack() as undo:
-        # The final norm is the first module after the checkpointed layers.
-        for module in model.modules():
-            norm = getattr(module, "norm", None)
-            if module.training and getattr(module, "gradient_checkpointing", False) and norm:
-                undo.enter_context(norm.register_forward_hook(watch))
-        try:
-            yield
-        finally:
-            ended = True

@@ -1,12 +1,16 @@
 import copy
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from packaging.version import Version
 from peft import LoraConfig, get_peft_model
+from torch.distributed._composable import checkpoint as composable_checkpoint
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from tests.tiny import MOE_FAMILIES, assert_same_routes, reference, tiny_model
 from tests.trainer_bridge.rollouts import make_rollout, route_shape
@@ -126,14 +130,85 @@ def test_replay_on_a_gpu(family):
     assert_replays(tiny_model(family), prepare=lambda model: checkpointed(False)(model.cuda()))
 
 
+def by_flag(model, reentrant):
+    checkpointed(reentrant)(model)
+
+
+def by_wrapper(model, reentrant):
+    kind = wrappers.CheckpointImpl["REENTRANT" if reentrant else "NO_REENTRANT"]
+    wrap = partial(wrappers.checkpoint_wrapper, checkpoint_impl=kind)
+    wrappers.apply_activation_checkpointing(model, wrap, lambda m: m in model.model.layers)
+
+
+def by_function(model, reentrant):
+    for layer in model.model.layers:
+        layer.mlp.forward = partial(checkpoint, layer.mlp.forward, use_reentrant=reentrant)
+
+
+def around_compiled_code(model, reentrant):
+    for layer in model.model.layers:
+        layer.mlp.compile(backend="eager")
+    by_wrapper(model, reentrant)
+
+
+def by_hooks(model, reentrant):
+    for layer in model.model.layers:
+        composable_checkpoint(layer)
+
+
+def as_a_whole(model, reentrant):
+    whole = model.forward
+
+    def forward(input_ids, **inputs):
+        embedded = model.model.embed_tokens(input_ids)
+        logits = checkpoint(
+            lambda x: whole(inputs_embeds=x, **inputs).logits, embedded, use_reentrant=reentrant
+        )
+        return transformers.modeling_outputs.CausalLMOutput(logits=logits)
+
+    model.forward = forward
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpointed_backward_after_the_block_is_refused(reentrant):
-    model = checkpointed(reentrant)(tiny_model("mixtral"))
+@pytest.mark.parametrize(
+    "apply", [by_flag, by_wrapper, by_function, around_compiled_code, by_hooks, as_a_whole]
+)
+def test_checkpointing_replays_inside_the_block_and_is_refused_after_it(apply, reentrant):
+    model, twin = tiny_model("mixtral"), tiny_model("mixtral")
+    rollouts = rollouts_for(model)
+    apply(model, reentrant)
+    expected_logprobs(twin, rollouts)
+    replayed_logprobs(model, rollouts)
+    actual, expected = (list(gradients(m).values()) for m in (model, twin))
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+
+    batch = collate(rollouts)
+    for later in nullcontext(), replay_routes(model, batch.routes.flip(0)):
+        with replay_routes(model, batch.routes):
+            loss = model(**batch.model_inputs()).logits.sum()
+        with later, pytest.raises(RuntimeError, match="call backward inside replay_routes"):
+            loss.backward()
+    model(**batch.model_inputs()).logits.sum().backward()
+
+
+def test_a_checkpointed_forward_before_the_block_is_refused():
+    model = checkpointed(True)(tiny_model("mixtral"))
     batch = collate(rollouts_for(model))
-    with replay_routes(model, batch.routes):
-        loss = model(**batch.model_inputs()).logits.sum()
-    with pytest.raises(RuntimeError, match="call backward inside replay_routes"):
+    loss = model(**batch.model_inputs()).logits.sum()
+    with replay_routes(model, batch.routes), pytest.raises(RuntimeError, match="replay_routes"):
         loss.backward()
+
+
+def test_without_checkpointing_backward_may_follow_the_block():
+    model, twin = tiny_model("mixtral"), tiny_model("mixtral")
+    batch = collate(rollouts := rollouts_for(model))
+    with replay_routes(model, batch.routes), torch.autograd.graph.save_on_cpu():
+        with torch.no_grad():
+            model(**batch.model_inputs())
+        logprobs = token_logprobs(model(**batch.model_inputs()).logits, batch)
+    logprobs.sum().backward()
+    expected_logprobs(twin, rollouts)
+    torch.testing.assert_close(gradients(model), gradients(twin), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
