@@ -1,5 +1,6 @@
 """Rollouts as tensors, padded or packed."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -61,6 +62,12 @@ def collate(
     """Give each rollout a row, padded on the right or the left, or pack them all into one row."""
     rollouts = list(rollouts)
     _check(rollouts)
+    if failed := [i for i, rollout in enumerate(rollouts) if rollout.finish_reason == "error"]:
+        warnings.warn(
+            f"{len(failed)} of {len(rollouts)} rollouts failed and are cut short; drop those whose "
+            f'finish_reason is "error". Rollout {failed[0]}: {rollouts[failed[0]].error}',
+            stacklevel=2,
+        )
     lengths = [len(r.prompt_ids) + len(r.token_ids) for r in rollouts]
     if layout == "packed":
         shape = (1, sum(lengths))

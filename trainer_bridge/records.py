@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sampler_protos.types import Rollout
+from trainer_bridge.file_checksum import add_checksum, is_damaged
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -65,7 +66,14 @@ def save_rollouts(
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        pq.write_table(pa.table(data), partial, row_group_size=_ROWS_PER_GROUP, compression="zstd")
+        pq.write_table(
+            pa.table(data),
+            partial,
+            row_group_size=_ROWS_PER_GROUP,
+            compression="zstd",
+            write_page_checksum=True,
+        )
+        add_checksum(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -76,15 +84,21 @@ def load_rollouts(source: "str | os.PathLike[str] | Dataset") -> list[Rollout]:
     if isinstance(source, str | os.PathLike):
         tables = _read(Path(source))
     else:
-        tables = [_checked(source.with_format("arrow")[:], "the data set")]
-    return [rollout for table in tables for rollout in _rollouts(table)]
+        tables = {"the data set": _checked(source.with_format("arrow")[:], "the data set")}
+    rollouts: list[Rollout] = []
+    for origin, table in tables.items():
+        try:
+            rollouts += _rollouts(table)
+        except (TypeError, ValueError, IndexError, AttributeError) as error:
+            raise ValueError(f"{origin} holds a malformed rollout: {error}") from error
+    return rollouts
 
 
 def load_rollout_dataset(path: str | os.PathLike[str]) -> "Dataset":
     """Read a file or a folder of files into memory, with any added columns."""
     from datasets import Dataset
 
-    return Dataset(pa.concat_tables(_read(Path(path)), promote_options="permissive"))
+    return Dataset(pa.concat_tables(_read(Path(path)).values(), promote_options="permissive"))
 
 
 def _routes_column(rollouts: list[Rollout]) -> Any:
@@ -106,25 +120,30 @@ def _routes_column(rollouts: list[Rollout]) -> Any:
     return pa.chunked_array([row(rollout.routes) for rollout in rollouts], kind)
 
 
-def _read(path: Path) -> list[Any]:
+def _read(path: Path) -> dict[str, Any]:
+    """Tables by file name."""
     files = sorted(path.glob("*.parquet")) if path.is_dir() else [path]
     if not files:
         raise FileNotFoundError(f"{path} holds no .parquet file")
-    tables = []
-    for file in files:
-        try:
-            with pq.ParquetFile(file) as reader:
-                batches = reader.iter_batches(_ROWS_PER_GROUP)
-                table = pa.Table.from_batches(batches, reader.schema_arrow)
-        except pa.ArrowInvalid as error:
-            raise ValueError(f"{file} is not a whole Parquet file: {error}") from error
-        tables.append(_checked(table, str(file)))
-    return tables
+    return {str(file): _checked(_read_file(file), str(file)) for file in files}
+
+
+def _read_file(file: Path) -> Any:
+    if is_damaged(file):
+        raise ValueError(f"{file} is damaged: its checksum does not match")
+    try:
+        with pq.ParquetFile(file, page_checksum_verification=True) as reader:
+            batches = reader.iter_batches(_ROWS_PER_GROUP)
+            table = pa.Table.from_batches(batches, reader.schema_arrow)
+        table.validate(full=True)
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise ValueError(f"{file} is not a whole Parquet file: {error}") from error
+    return table
 
 
 def _checked(table: Any, origin: str) -> Any:
     if _VERSION_COLUMN in table.column_names:
-        version = max(table[_VERSION_COLUMN].unique().to_pylist(), default=_VERSION)
+        version = max(table[_VERSION_COLUMN].drop_null().unique().to_pylist(), default=_VERSION)
         if version > _VERSION:
             raise ValueError(
                 f"{origin} has rollout format {version}; this release reads up to {_VERSION}"

@@ -90,3 +90,11 @@ def test_importing_the_bridge_loads_no_heavy_library():
     loaded = subprocess.check_output([sys.executable, "-c", code], env=environment(), text=True)
     assert "trainer_bridge.replay" in loaded.split()
     assert not {"triton", "transformers", "datasets", "trl", "sampler"} & set(loaded.split())
+
+
+@pytest.mark.filterwarnings("error")
+def test_failed_rollouts_are_warned_of():
+    rollouts = [make_rollout(2, 2), make_rollout(2, 1, finish_reason="abort")]
+    collate(rollouts)
+    with pytest.warns(UserWarning, match="1 of 3 rollouts failed.*Rollout 2: NaN logits"):
+        collate([*rollouts, make_rollout(2, 0, finish_reason="error", error="NaN logits")])

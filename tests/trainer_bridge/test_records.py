@@ -1,3 +1,4 @@
+import os
 from dataclasses import asdict
 from pathlib import Path
 
@@ -64,6 +65,40 @@ def test_newer_foreign_and_cut_files_are_refused_by_name(tmp_path):
     path.write_bytes(FIXTURE.read_bytes()[:-20])
     with pytest.raises(ValueError, match="not a whole Parquet file"):
         load_rollouts(path)
+
+
+def flipped(path, step):
+    """Flips one bit of the file at a time: in every `step`th byte, and in each of the last 8."""
+    data = path.read_bytes()
+    with path.open("r+b", buffering=0) as file:
+        for offset in [*range(0, len(data), step), *range(len(data) - 8, len(data))]:
+            os.pwrite(file.fileno(), bytes([data[offset] ^ 1 << offset % 8]), offset)
+            yield
+            os.pwrite(file.fileno(), data[offset : offset + 1], offset)
+
+
+def test_a_flipped_bit_anywhere_is_refused_by_name(tmp_path):
+    save_rollouts(path := tmp_path / "a.parquet", ROLLOUTS, columns={"reward": [0, 1, 2, 3]})
+    for _ in flipped(path, 3):
+        with pytest.raises(ValueError, match=r"a\.parquet"):
+            load_rollouts(tmp_path)
+
+
+def test_errors_in_a_file_without_checksums_name_it_too(tmp_path):
+    (path := tmp_path / "a.parquet").write_bytes(FIXTURE.read_bytes())
+    errors = []
+    for _ in flipped(path, 29):
+        try:
+            load_rollouts(path)
+        except ValueError as error:
+            errors.append(str(error))
+    assert errors and all("a.parquet" in error for error in errors)
+
+
+def test_other_tools_can_verify_the_pages_and_rewrite_a_file(tmp_path):
+    save_rollouts(path := tmp_path / "a.parquet", ROLLOUTS[:2])
+    pq.write_table(pq.read_table(path, page_checksum_verification=True)[:1], path)
+    assert_same(load_rollouts(path), ROLLOUTS[:1])
 
 
 @pytest.mark.parametrize("columns", [{"reward": [1]}, {"text": ["a"] * 4}, {"empty": [{}] * 4}])
