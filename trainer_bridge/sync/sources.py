@@ -21,16 +21,14 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 class Entry:
     name: str
     tensor: Tensor
-    adapters: tuple[Callable[[], Tensor], ...] = ()
-    """Each computes a term to be added to the tensor."""
+    merges: tuple[Callable[[Tensor], Tensor], ...] = ()
+    """Each takes the tensor, and returns a copy with an adapter merged into it."""
 
     def load(self) -> Tensor:
         """The whole tensor. If it is sharded, every rank must call this."""
-        whole = _gather(self.tensor)
-        if self.adapters:
-            whole = whole.to(torch.float32, copy=True)
-            for adapter in self.adapters:
-                whole += _gather(adapter())
+        whole = gather(self.tensor)
+        for merge in self.merges:
+            whole = merge(whole)
         return whole
 
 
@@ -94,7 +92,7 @@ def _whole_device(tensor: Any) -> torch.device:
     return device
 
 
-def _gather(tensor: Any) -> Tensor:
+def gather(tensor: Any) -> Tensor:
     whole: Tensor = tensor.to(_whole_device(tensor)).full_tensor() if is_sharded(tensor) else tensor
     return whole
 
@@ -145,5 +143,5 @@ def _read_module(module: nn.Module) -> list[Entry]:
 
     from trainer_bridge.sync.lora import split_adapters  # PEFT is optional.
 
-    bases, adapters = split_adapters(module, state, _plain_name)
-    return [Entry(e.name, e.tensor, tuple(adapters.get(e.name, ()))) for e in _entries(bases)]
+    bases, merges = split_adapters(module, _plain_name)
+    return [Entry(e.name, e.tensor, merges[e.name]) for e in _entries(bases)]

@@ -27,6 +27,10 @@ def with_adapter(model, **options):
     return model
 
 
+def with_dora(model):
+    return with_adapter(model, use_dora=True, target_parameters=None)
+
+
 def shard(model):
     mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(param_dtype=torch.bfloat16)
     for layer in model.get_decoder().layers:
@@ -56,5 +60,6 @@ if __name__ == "__main__":
         attempt(client, {name: w for name, w in model.state_dict().items() if name != WEIGHT})
         attempt(client, model)
         attempt(client, shard(with_adapter(tiny_model(FAMILY, seed=1))))
+        attempt(client, shard(with_dora(tiny_model(FAMILY, seed=1))))
     dist.barrier()
     dist.destroy_process_group()

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.checks import assert_follows, refused
 from tests.processes import run_ranks
 from tests.trainer_bridge.sync.cases import PROMPT, ROUTER, WEIGHT, assert_identical, probe
-from tests.trainer_bridge.sync.sharded_trainer import with_adapter
+from tests.trainer_bridge.sync.sharded_trainer import with_adapter, with_dora
 from trainer_bridge import sync_every
 
 
@@ -144,28 +144,21 @@ def test_lora_is_merged_without_touching_the_trainer(client, b, options, process
     assert_identical(probe(client), b.fresh)
 
 
-def test_dora_is_refused_until_it_is_merged(client, b):
-    model = with_adapter(copy.deepcopy(b.model), use_dora=True, target_parameters=None)
-    with refused("INVALID_ARGUMENT", "merge_adapter"):
-        client.sync_weights(model)
-    model.merge_adapter()
-    client.sync_weights(model)
-    assert_follows(probe(client), model.unload())
-
-
 def test_two_fsdp2_ranks_sync_together_or_fail_together(server, client, b, tmp_path):
     version = client.status().weight_version
     command = "tests.trainer_bridge.sync.sharded_trainer", server.address
     outputs = [output.splitlines() for output in run_ranks(2, *command, tmp_path / "store")]
     first, second = ([line[2:] for line in out if line.startswith("> ")] for out in outputs)
 
-    alone, missing, plain, adapted = first
+    alone, missing, plain, adapted, _ = first
     assert "every rank must call sync_weights, but only 1 of 2 did" in alone
     assert WEIGHT in missing
-    assert second == [missing, f"{version + 1} ", f"{version + 2} "]
+    assert second == [missing, *(f"{version + i} " for i in (1, 2, 3))]
     assert ast.literal_eval(plain.removeprefix(f"{version + 1} ")) == b.fresh.logprobs.tolist()
-    assert adapted.startswith(f"{version + 2} ")
-    assert_follows(probe(client), with_adapter(copy.deepcopy(b.model)).merge_and_unload())
+    assert_follows(probe(client), with_dora(copy.deepcopy(b.model)).merge_and_unload())
+    client.sync_weights(with_adapter(copy.deepcopy(b.model)).merge_and_unload())
+    adapted = ast.literal_eval(adapted.removeprefix(f"{version + 2} "))
+    assert adapted == pytest.approx(probe(client).logprobs.tolist(), abs=1e-4)
 
 
 def test_the_hook_syncs_after_every_nth_real_step(client, b):
