@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from trainer_bridge.batching import Batch, collate
     from trainer_bridge.exact import ExactOutput, exact_logprobs, make_exact
     from trainer_bridge.logprobs import token_logprobs
-    from trainer_bridge.mismatch import Mismatch, measure_mismatch
+    from trainer_bridge.mismatch import Mismatch, MismatchWatchdog, measure_mismatch
     from trainer_bridge.records import load_rollout_dataset, load_rollouts, save_rollouts
     from trainer_bridge.replay import replay_routes
     from trainer_bridge.sync import SyncReport, sync_every
@@ -22,6 +22,7 @@ __all__ = [
     "Batch",
     "ExactOutput",
     "Mismatch",
+    "MismatchWatchdog",
     "ReplicaStatus",
     "Rollout",
     "SamplerClient",
@@ -46,6 +47,7 @@ _MODULE_OF = {
     "Batch": "batching",
     "ExactOutput": "exact",
     "Mismatch": "mismatch",
+    "MismatchWatchdog": "mismatch",
     "SyncReport": "sync",
     "collate": "batching",
     "exact_logprobs": "exact",

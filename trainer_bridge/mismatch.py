@@ -1,12 +1,21 @@
 """How far the trainer's view of a batch is from the sampler's."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from sampler_protos.types import Status
 from trainer_bridge.batching import Batch
+
+# Mean gaps that rounding does not explain. On the real Granite, the measured mean gap is 0.02 in
+# bfloat16 and 0.04 with FP8 experts, and the largest gap is up to 50 times the mean.
+_FLOAT32_LIMIT, _16_BIT_LIMIT, _FP8_LIMIT = 0.01, 0.1, 0.2
+# A batch is allowed the gaps of this many more tokens, so that one outlier is no alarm.
+_SPARE_TOKENS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,3 +71,39 @@ def measure_mismatch(
         routes=routes,
         routes_differing=differing / max(routes, 1),
     )
+
+
+class MismatchWatchdog:
+    """Warns once if fresh rollouts are much further from the trainer than rounding explains."""
+
+    def __init__(self, model: nn.Module, sampler: Status, *, autocast: bool = False) -> None:
+        """`autocast` says that the model computes in 16 bits, whatever its weights' dtype."""
+        narrow_weights = any(weight.itemsize < 4 for weight in model.parameters())
+        if sampler.expert_dtype == "fp8":
+            self._limit = _FP8_LIMIT
+        elif autocast or narrow_weights or sampler.dtype != "float32":
+            self._limit = _16_BIT_LIMIT
+        else:
+            self._limit = _FLOAT32_LIMIT
+        self._warned = False
+
+    def check(self, logprobs: Tensor, batch: Batch, version: int) -> None:
+        """Takes `token_logprobs`' result, and the version of the weights that computed it."""
+        if self._warned:
+            return
+        # After a sync in mid-rollout, later tokens still attend to the old weights' KV cache.
+        stale = batch.rollout_index[batch.completion_mask & (batch.versions != version)]
+        fresh = batch.completion_mask & ~torch.isin(batch.rollout_index, stale.unique())
+        # A low temperature magnifies the logits' rounding.
+        gaps = ((logprobs.detach() - batch.logprobs).abs() * batch.temperatures.clamp(max=1))[fresh]
+        if gaps.sum() <= self._limit * (len(gaps) + _SPARE_TOKENS):
+            return
+        self._warned = True
+        warnings.warn(
+            f"sampler and trainer mismatch: on fresh rollouts their logprobs differ by "
+            f"{gaps.mean():.2g} on average, and rounding explains less than {self._limit}. Likely "
+            "causes: weights that changed since the last sync, or another client's sync; another "
+            "config, such as RoPE scaling, with check_config=False or a bare state dict; dropout "
+            "or noise in the trainer; a patched forward pass; or a wrong attention mask",
+            stacklevel=2,
+        )
