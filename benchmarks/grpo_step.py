@@ -97,7 +97,7 @@ def run(name: str, make_trainer: Any, steps: int, args: argparse.Namespace) -> f
         stopwatch.watch(trainer, "_generate_single_turn", "sync and generate")
         stopwatch.watch(trainer, "training_step", "before the optimizer")
         if isinstance(trainer, SamplerGRPOTrainer):
-            stopwatch.watch(trainer, "_prepare_sampler", "sync")
+            stopwatch.watch(trainer._link, "serve", "sync")
         trainer.train()
 
     sync, drawn, trained, step = map(

@@ -3,74 +3,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-
-pytest.importorskip("trl")
-
-from datasets import Dataset
 from peft import LoraConfig
-from trl import GRPOConfig
+from transformers import TrainerCallback
 
+from tests.checks import refused
 from tests.servers import serve
 from tests.tiny import reference
 from tests.trainer_bridge.digits import save_digit_model
+from tests.trainer_bridge.trl.cases import PROMPTS, dataset, logged
 from trainer_bridge import SamplerClient
-from trainer_bridge.trl import SamplerGRPOTrainer
 
-PROMPTS = [
-    " ".join(str((last + i) % 5) for i in range(-n, 1)) for n in range(3) for last in range(5)
-]
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trl")
-    save_digit_model(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def address(folder):
-    with serve(folder, "--kv-tokens", 8192) as server:
-        yield server.address
-
-
-def repeats_the_last_digit(prompts, completions, **_):
-    return [float(c[:1] == p[-1]) for p, c in zip(prompts, completions, strict=True)]
-
-
-@pytest.fixture
-def make_trainer(folder, address, tmp_path, monkeypatch):
-    monkeypatch.setenv("CI", "1")  # Turns off TRL's telemetry.
-
-    def make(options=None, **config):
-        defaults = {
-            "use_cpu": True,
-            "bf16": False,
-            "max_steps": 2,
-            "learning_rate": 2e-3,
-            "lr_scheduler_type": "constant",
-            "per_device_train_batch_size": 40,
-            "num_generations": 8,
-            "max_completion_length": 3,
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-        }
-        return SamplerGRPOTrainer(
-            reward_funcs=repeats_the_last_digit,
-            args=GRPOConfig(str(tmp_path), **defaults | config),
-            train_dataset=Dataset.from_dict({"prompt": PROMPTS}),
-            **{"model": str(folder), "sampler": address} | (options or {}),
-        )
-
-    return make
-
-
-def logged(trainer, name):
-    values = [row[name] for row in trainer.state.log_history if name in row]
-    assert values
-    return values
+pytestmark = pytest.mark.filterwarnings("error:sampler and trainer mismatch")
 
 
 def test_reward_rises_and_the_sampler_ends_with_the_final_weights(make_trainer):
@@ -92,9 +35,10 @@ def test_reward_rises_and_the_sampler_ends_with_the_final_weights(make_trainer):
         ({}, {"num_iterations": 2, "max_steps": 4, "beta": 0.1, "top_k": 3}),
         ({}, {"gradient_accumulation_steps": 4, "per_device_train_batch_size": 6, "beta": 0.1}),
         ({"peft_config": LoraConfig(target_modules=["q_proj"])}, {"beta": 0.1, "temperature": 2}),
+        ({"peft_config": LoraConfig(target_modules=["q_proj"], use_dora=True)}, {}),
         ({}, {"mask_truncated_completions": True, "steps_per_generation": 2, "max_steps": 4}),
     ],
-    ids=["truncation", "iterations", "accumulation", "lora", "masked"],
+    ids=["truncation", "iterations", "accumulation", "lora", "dora", "masked"],
 )
 def test_the_importance_ratio_is_one_under_trls_options(make_trainer, options, config):
     trainer = make_trainer(options, **config)
@@ -109,8 +53,92 @@ def test_the_importance_ratio_is_one_under_trls_options(make_trainer, options, c
 
 def test_evaluation_uses_the_sampler_too(make_trainer):
     trainer = make_trainer(per_device_eval_batch_size=16)
-    metrics = trainer.evaluate(Dataset.from_dict({"prompt": PROMPTS[:4]}))
+    metrics = trainer.evaluate(dataset(PROMPTS[:4]))
     assert logged(trainer, "eval_mismatch/max_gap")[0] < 1e-3 and "eval_loss" in metrics
+
+
+def other_weights(model):
+    return {name: weight.flip(0) for name, weight in model.state_dict().items()}
+
+
+def gap(trainer):
+    trainer.evaluate(dataset(PROMPTS[:4]))
+    return logged(trainer, "eval_mismatch/max_gap")[-1]
+
+
+def test_evaluation_samples_from_the_model_as_it_is_now(make_trainer, address):
+    trainer = make_trainer(per_device_eval_batch_size=32)
+    assert gap(trainer) < 1e-3
+    trainer.model.load_state_dict(other_weights(trainer.model))
+    assert gap(trainer) < 1e-3
+    trainer.model.lm_head.weight.data *= 3
+    assert gap(trainer) < 1e-3
+    with SamplerClient(address) as other:
+        other.sync_weights(other_weights(trainer.model))
+    assert gap(trainer) < 1e-3
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["another client", "the same client"])
+def test_a_foreign_sync_between_two_batches_is_undone(make_trainer, address, shared):
+    class Intruder(TrainerCallback):
+        def on_prediction_step(self, *_, **__):
+            (client if shared else other).sync_weights(other_weights(trainer.model))
+
+    with SamplerClient(address) as client, SamplerClient(address) as other:
+        options = {"sampler": client, "callbacks": [Intruder()]}
+        trainer = make_trainer(options, per_device_eval_batch_size=16)
+        assert gap(trainer) < 1e-3
+
+
+def test_a_foreign_sync_during_generation_fails_by_name(make_trainer, address):
+    class Overtaken(SamplerClient):
+        def generate(self, *args, **kwargs):
+            other.sync_weights(other_weights(trainer.model))
+            return super().generate(*args, **kwargs)
+
+    with Overtaken(address) as client, SamplerClient(address) as other:
+        trainer = make_trainer({"sampler": client})
+        with refused("FAILED_PRECONDITION", "another client synced"):
+            trainer.train()
+
+
+def test_an_adapter_that_would_untie_weights_is_refused_before_step_1(make_trainer, tmp_path):
+    save_digit_model(folder := tmp_path / "tied", "granitemoe")
+    lora = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    trainer = make_trainer({"model": str(folder), "peft_config": lora})
+    with refused("INVALID_ARGUMENT", "ensure_weight_tying"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [("1 " * 2048, "has 2048 tokens.*max-model-len 2048"), (" ", "is empty")],
+    ids=["overlong", "empty"],
+)
+def test_an_unfit_prompt_names_its_row_before_any_step(make_trainer, prompt, cause):
+    rows = [*PROMPTS[:13], prompt, "1 " * 2047]
+    trainer = make_trainer({"train_dataset": dataset(rows)}, shuffle_dataset=False)
+    with pytest.raises(ValueError, match=f"row 13 of the training set {cause}"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+    chats = dataset([[{"role": "user", "content": row}] for row in rows])
+    with pytest.raises(ValueError, match=f"row 13 of the evaluation set {cause}"):
+        trainer.evaluate(chats)
+
+
+def test_an_overlong_prompt_of_a_later_evaluation_is_found_before_training(make_trainer):
+    options = {"eval_dataset": {"hard": dataset(["1", "1 " * 3000])}}
+    trainer = make_trainer(options, eval_strategy="steps", eval_steps=2)
+    with pytest.raises(ValueError, match="row 1 of the evaluation set 'hard' has 3000"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_an_overlong_prompt_in_a_stream_names_its_row(make_trainer):
+    stream = dataset([*PROMPTS[:3], "1 " * 3000, "2"]).to_iterable_dataset()
+    with pytest.raises(ValueError, match="row 3 of the training set has 3000 tokens"):
+        make_trainer({"train_dataset": stream}).train()
 
 
 def test_llama_4_trains_without_the_fused_head_or_a_balancing_loss(make_trainer, tmp_path):
@@ -140,7 +168,8 @@ def test_replay_trains_the_samplers_experts_and_gaps_are_corrected(make_trainer,
         used = []
         experts = trainer.model.model.layers[0].mlp.experts
         experts.register_forward_pre_hook(lambda _, inputs: used.append(inputs[1].sort().values))
-        trainer.train()
+        with pytest.warns(UserWarning, match="mismatch.*Likely causes"):
+            trainer.train()
     # The forward pass and its recomputation, at the first row's first token.
     assert len(used) == 2 and used[0].equal(used[1])
     assert (used[0][0].tolist() == sorted(trainer._rollouts[0].routes[0, 0])) == replay

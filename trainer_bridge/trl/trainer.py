@@ -1,8 +1,4 @@
-"""TRL's GRPO trainer, with its rollouts from a sampler. Needs the `trl` extra.
-
-This overrides private methods, because TRL's `rollout_func` cannot carry routes to the loss and
-has no place for a weight sync. The extra therefore pins TRL's minor version.
-"""
+"""Takes TRL's rollouts from the sampler, and its log-probabilities from those rollouts."""
 
 import math
 from contextlib import ExitStack
@@ -13,7 +9,6 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 from torch.nn.functional import pad
-from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import entropy_from_logits
 
 from sampler_protos.types import Rollout
@@ -22,17 +17,15 @@ from trainer_bridge.batching import Batch, collate
 from trainer_bridge.client import SamplerClient
 from trainer_bridge.exact import exact_logprobs, make_exact
 from trainer_bridge.logprobs import token_logprobs
-from trainer_bridge.mismatch import Mismatch, measure_mismatch
+from trainer_bridge.mismatch import Mismatch, MismatchWatchdog, measure_mismatch
 from trainer_bridge.replay import replay_routes
 from trainer_bridge.sync import SyncOptions
+from trainer_bridge.trl import prompts
+from trainer_bridge.trl.resumable import ResumableGRPOTrainer
+from trainer_bridge.trl.sampler_link import SamplerLink
 
-__all__ = ["SamplerGRPOTrainer"]
 
-
-class SamplerGRPOTrainer(GRPOTrainer):
-    args: Any
-    model: Any
-
+class SamplerGRPOTrainer(ResumableGRPOTrainer):
     def __init__(
         self,
         *args: Any,
@@ -56,9 +49,13 @@ class SamplerGRPOTrainer(GRPOTrainer):
         super().__init__(*args, **kwargs)
         self._exact, self._config = exact, self.model.config
         self._refuse_unsupported()
-        self.client = SamplerClient(sampler) if isinstance(sampler, str) else sampler
-        self._replay, self._sleep, self._sync_options = replay, sleep, sync_options or {}
-        self._synced_step: int | None = None
+        client = SamplerClient(sampler) if isinstance(sampler, str) else sampler
+        self._link = SamplerLink(client, self.accelerator, sync_options or {}, sleep)
+        self._replay = replay
+        autocast = self.accelerator.mixed_precision != "no"
+        self._watchdog = MismatchWatchdog(self.model, client.status(), autocast=autocast)
+        self._datasets: dict[bool, tuple[Any, str]] = {}
+        """The latest data set and its name: for training under True, otherwise under False."""
         self._rollouts: list[Rollout] = []
         """The rows of the batch that TRL is working on."""
         self._passes: list[str] = []
@@ -66,18 +63,28 @@ class SamplerGRPOTrainer(GRPOTrainer):
         self._until_backward = ExitStack()
         self._exact_modes: list[ExitStack] = []
 
+    @property
+    def client(self) -> SamplerClient:
+        return self._link.client
+
+    @client.setter
+    def client(self, client: SamplerClient) -> None:
+        self._link.client = client
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Leaves the sampler awake, with the final weights, and the model out of exact mode."""
-        # Loading a checkpoint, at either end, changes the weights without taking a step.
-        self._synced_step = None
         self._leave_exact_mode()
         try:
-            result = super().train(*args, **kwargs)
+            with self._link.loop():
+                result = super().train(*args, **kwargs)
         finally:
             self._leave_exact_mode()
-        self._synced_step = None
-        self._prepare_sampler()
+        self._link.serve(self.model, self.state.global_step)
         return result
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with self._link.loop():
+            return super().evaluation_loop(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._until_backward:
@@ -109,6 +116,8 @@ class SamplerGRPOTrainer(GRPOTrainer):
 
     def _enter_exact_mode(self) -> None:
         """As late as possible: the models must be on their device, and sharded."""
+        if not self._exact or self._exact_modes:
+            return
         status = self.client.status()
         if not status.bit_exact:
             raise ValueError("exact=True needs a bit-exact sampler: its Triton kernels, on a GPU")
@@ -121,30 +130,46 @@ class SamplerGRPOTrainer(GRPOTrainer):
         while self._exact_modes:
             self._exact_modes.pop().close()
 
-    def _prepare_sampler(self) -> None:
-        accelerator = self.accelerator
-        if self._sleep:
-            torch.cuda.empty_cache()
-            accelerator.wait_for_everyone()
-            if accelerator.is_main_process:
-                self.client.wake()
-        # Under FSDP2 every rank holds a part of the weights.
-        sends = accelerator.is_main_process or self.is_fsdp_enabled
-        if sends and self._synced_step != self.state.global_step:
-            self.client.sync_weights(self.model, **self._sync_options)
-        self._synced_step = self.state.global_step
-        accelerator.wait_for_everyone()
+    def _get_dataloader(self, dataset: Any, description: str, *args: Any, **kwargs: Any) -> Any:
+        if description == "Training":
+            # Not `dataset`: TRL has already shuffled and repeated a stream.
+            self._datasets[True] = self.train_dataset, "the training set"
+            self._check_rows(*self._datasets[True])
+            planned = self.eval_dataset if self.args.eval_strategy != "no" else {}
+            named = planned if isinstance(planned, dict) else {None: planned}
+            for name, rows in named.items():
+                self._check_rows(rows, "the evaluation set" + (f" {name!r}" if name else ""))
+        else:
+            self._datasets[False] = dataset, f"the {description.lower()} set"
+            self._check_rows(*self._datasets[False])
+        return super()._get_dataloader(dataset, description, *args, **kwargs)
+
+    def _check_rows(self, dataset: Any, name: str, *, quick: bool = True) -> None:
+        def tokenize(texts: list[Any]) -> Any:
+            return self._tokenize_prompts(texts)[0]
+
+        prompts.check_rows(dataset, name, tokenize, self.client.status().max_model_len, quick=quick)
+
+    def _check_prompts(self, prompt_ids: list[list[int]], limit: int) -> None:
+        """For what the quick check skipped, such as the rows of a stream."""
+        for ids in prompt_ids:
+            if cause := prompts.fault(ids, limit):
+                if self.model.training in self._datasets:
+                    self._check_rows(*self._datasets[self.model.training], quick=False)
+                raise ValueError(f"a prompt {cause}: {self._tokenizer.decode(ids)!r:.100}")
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any, **__: Any) -> Any:
-        if self._exact and not self._exact_modes:
-            self._enter_exact_mode()
-        self._prepare_sampler()
+        self._enter_exact_mode()
+        limit = self.client.status().max_model_len
+        self._check_prompts(prompt_ids, limit)
         # TRL repeats each prompt, and may split the repeats between processes.
         n = math.gcd(*(len(list(repeats)) for _, repeats in groupby(prompt_ids)))
-        groups = self.client.generate(
+        self._rollouts = rollouts = self._link.generate(
+            self.model,
+            self.state.global_step,
             prompt_ids[::n],
             n=n,
-            max_new_tokens=self.max_completion_length or self.client.status().max_model_len,
+            max_new_tokens=self.max_completion_length or limit,
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k or 0,
@@ -154,15 +179,9 @@ class SamplerGRPOTrainer(GRPOTrainer):
             ignore_eos=True,
             routes=hasattr(self._config, "num_experts_per_tok"),
         )
-        self._rollouts = rollouts = [rollout for group in groups for rollout in group]
         for rollout in rollouts:
             if rollout.finish_reason in ("abort", "error"):
                 raise RuntimeError(f"a rollout ended with {rollout.finish_reason} {rollout.error}")
-        if self._sleep:
-            self.accelerator.wait_for_everyone()
-            if self.accelerator.is_main_process:
-                self.client.sleep()
-            self.accelerator.wait_for_everyone()
         return [r.token_ids for r in rollouts], [r.logprobs.tolist() for r in rollouts], None
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
@@ -174,6 +193,7 @@ class SamplerGRPOTrainer(GRPOTrainer):
         return output | {"rollouts": self._rollouts}
 
     def _compute_loss(self, model: Any, inputs: Any) -> Any:
+        self._enter_exact_mode()  # A resumed run may start on saved rollouts.
         self._until_backward.close()
         self._rollouts = inputs["rollouts"]
         self._passes = ["updated" if "old_per_token_logps" in inputs else "fresh"]
@@ -215,6 +235,7 @@ class SamplerGRPOTrainer(GRPOTrainer):
             aux_losses.append(aux_loss)
             if purpose == "fresh":
                 reports.append(measure_mismatch(values, batch, router_choices=choices))
+                self._watchdog.check(values, batch, self._link.version_at(self.state.global_step))
         if reports:
             mismatch = Mismatch.combine(gather_object(reports))
             metrics = self._metrics["train" if self.model.training else "eval"]
