@@ -1,12 +1,12 @@
-"""Runs a fleet of two on loopback under abuse, and checks every rollout against transformers.
+"""Runs a fleet of three on loopback under abuse, and checks every rollout against transformers.
 
 Clients generate, score and cancel. A trainer syncs in every mode, other trainers are killed half
-way through theirs, and one replica is killed again and again. The exit status is 1 on any fault.
+way through theirs, and one or two replicas are killed at once, again and again. In between, the
+whole server is paused for longer than --replica-timeout. The exit status is 1 on any fault.
 """
 
 import argparse
 import asyncio
-import itertools
 import multiprocessing
 import random
 import statistics
@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
+from itertools import cycle, islice, product
 from multiprocessing.synchronize import Event
 from typing import Any
 
@@ -27,7 +28,7 @@ import torch
 from numpy.typing import NDArray
 
 from benchmarks.servers import VOCAB_SIZE, serving, tiny_model
-from trainer_bridge import AsyncSamplerClient, Rollout, SamplerClient, SamplerError
+from trainer_bridge import AsyncSamplerClient, ReplicaStatus, Rollout, SamplerClient, SamplerError
 
 MODELS = 5
 """Version v has the weights of model v % MODELS."""
@@ -65,18 +66,16 @@ class Soak:
                 tasks.create_task(self._client(random.Random(f"{self._args.seed}/{index}")))
             tasks.create_task(self._train(own, random.Random(self._args.seed)))
             tasks.create_task(self._watch_memory())
-            for _ in range(self._args.kills):
+            for victims in islice(cycle([[1, 2], [1]]), self._args.kills):
                 period = self._args.seconds / self._args.kills
-                await asyncio.gather(asyncio.sleep(period), self._kill_replica(own, period / 3))
+                await asyncio.gather(asyncio.sleep(period), self._strike(own, victims, period / 3))
             self._over.set()
         async with AsyncSamplerClient(self._address) as own:
             await asyncio.sleep(0.5)
             status = await own.status()
         assert not (status.queued_tokens or status.unread_bytes), status
-        assert [(r.rollouts, r.restarts) for r in status.replicas] == [
-            (0, 0),
-            (0, self._args.kills),
-        ]
+        kills = [0, self._args.kills, (self._args.kills + 1) // 2]
+        assert [(r.rollouts, r.restarts) for r in status.replicas] == [(0, n) for n in kills]
         self.counts["rollouts moved"] = sum(r.moved_rollouts for r in status.replicas)
 
     async def _goes_on(self, pause: float) -> bool:
@@ -122,7 +121,7 @@ class Soak:
                 raise
 
         keys = [(rollout.prompt_index, rollout.sample_index) for rollout in rollouts]
-        wanted = set(itertools.product(range(len(prompts)), range(n)))
+        wanted = set(product(range(len(prompts)), range(n)))
         assert len(set(keys)) == len(keys) and set(keys) <= wanted, f"duplicated: {keys}"
         assert fate != "read" or set(keys) == wanted, f"lost: {wanted - set(keys)}"
         for rollout in rollouts:
@@ -205,17 +204,33 @@ class Soak:
                 self.counts["trainers killed"] += 1
             await asyncio.sleep(rng.uniform(0, 4))
 
-    async def _kill_replica(self, client: AsyncSamplerClient, delay: float) -> None:
+    async def _strike(self, client: AsyncSamplerClient, victims: list[int], delay: float) -> None:
+        """Pauses the whole server; then kills these replicas, and waits until they work again."""
+
+        async def replicas() -> list[ReplicaStatus]:
+            await asyncio.sleep(0.02)
+            return [(await client.status()).replicas[index] for index in victims]
+
         await asyncio.sleep(delay)
+        job = [*self._front.children(), self._front]
+        for process in job:
+            process.suspend()
+        await asyncio.sleep(self._args.replica_timeout + 2)
+        for process in reversed(job):
+            process.resume()
+        self.counts["pauses"] += 1
         async with asyncio.timeout(300):
-            while not (before := (await client.status()).replicas[1]).rollouts:
-                await asyncio.sleep(0.01)
-            self._replica(1).kill()
-            self.counts["replicas killed"] += 1
-            while (now := (await client.status()).replicas[1]).restarts == before.restarts or (
-                now.state != "ready" or not now.rollouts
-            ):
-                await asyncio.sleep(0.1)
+            while not any(each.rollouts for each in await replicas()):
+                pass
+            before = await replicas()
+            for process in list(map(self._replica, victims)):
+                process.kill()
+            self.counts["replicas killed"] += len(victims)
+            for index, earlier in enumerate(before):
+                while (now := (await replicas())[index]).restarts == earlier.restarts or (
+                    now.state != "ready" or not now.rollouts
+                ):
+                    await asyncio.sleep(0.1)
 
     async def _watch_memory(self) -> None:
         survivor = self._replica(0)
@@ -252,14 +267,16 @@ def soak(arguments: Sequence[str] | None = None) -> Soak:
     parser.add_argument("--seconds", type=float, default=600, help="at least")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--pause", type=float, default=0.5, help="a client's, between calls")
-    parser.add_argument("--kills", type=int, default=5, help="of a replica")
+    parser.add_argument("--kills", type=int, default=5, help="times that replicas are killed")
+    parser.add_argument("--replica-timeout", type=float, default=15)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(arguments)
     torch.set_num_threads(1)
     models = [tiny_model(seed) for seed in range(MODELS)]
     with tempfile.TemporaryDirectory() as folder:
         models[0].save_pretrained(folder)
-        with serving(folder, "--replicas", 2, "--kv-tokens", 8192, "--max-running", 64) as server:
+        flags = "--kv-tokens", 8192, "--max-running", 64, "--replica-timeout", args.replica_timeout
+        with serving(folder, "--replicas", 3, *flags) as server:
             run = Soak(models, *server, args)
             asyncio.run(run.run())
     return run

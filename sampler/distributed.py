@@ -24,6 +24,7 @@ SHARED_ERRORS = (StartupError, WeightError, MemoryError, torch.OutOfMemoryError)
 """What `agree` raises on all ranks. After any other error they are out of step."""
 NO_TIMEOUT = timedelta(days=3650)
 """An idle rank waits for as long as the server lives. The watchdog sets the deadlines."""
+_ALLOCATOR = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +41,16 @@ class RankGroup:
     def use(self, device: torch.device) -> None:
         """Tensors will be on this device."""
         self.device = device
-        if device.type != "cuda" or self.size == 1:
+        if self.size == 1:
             return
-        if len(set(self.gather(gpu_uuid(device)))) < self.size:
+        if device.type == "cuda":
+            self._start_nccl()
+        # NCCL connects at its first use, which must not be inside a graph capture.
+        self.sum(torch.zeros(1, dtype=torch.float64, device=device))
+        self.synchronize()
+
+    def _start_nccl(self) -> None:
+        if len(set(self.gather(gpu_uuid(self.device)))) < self.size:
             log.warning("Ranks share a GPU. That is for testing, and very slow.")
             # NCCL allows it only between what it takes for different hosts.
             os.environ["NCCL_HOSTID"] = f"moe-sampler-{os.getpid()}"
@@ -51,10 +59,10 @@ class RankGroup:
         # torch would end the process before its calls were answered.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
+        # A captured collective would register its buffers, which fails for expandable segments.
+        if any("expandable_segments:True" in os.environ.get(name, "") for name in _ALLOCATOR):
+            os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         self._tensors = dist.new_group(backend="nccl", timeout=timedelta(days=1))
-        # NCCL connects at its first use, which must not be inside a graph capture.
-        self.sum(torch.zeros(1, dtype=torch.float64, device=device))
-        self.synchronize()
 
     def broadcast_object(self, value: object = None) -> Any:
         """Sends plain data from rank 0, and returns it on every rank."""

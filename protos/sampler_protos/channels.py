@@ -28,6 +28,8 @@ _SERVER: _Options = [
     # Otherwise gRPC cancels calls at random once 1,000 arrive faster than Python accepts them.
     ("grpc.server.max_pending_requests", 2**16),
     ("grpc.server.max_pending_requests_hard_limit", 2**16),
+    # Otherwise it cancels those that a busy server has not accepted within 30 seconds.
+    ("grpc.server_max_unrequested_time_in_server", 24 * 3600),
 ]
 _CLIENT: _Options = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -52,7 +54,8 @@ class Endpoint:
     tls: bool = False
     root_certificates: bytes | None = field(default=None, repr=False)
     """PEM; by default the public authorities."""
-    keepalive_seconds: float = 30.0
+    keepalive_seconds: float | None = 30.0
+    """None for a connection that is watched otherwise, and must survive any pause."""
 
     def __post_init__(self) -> None:
         if self.token is not None and not is_valid_token(self.token):
@@ -79,9 +82,12 @@ def open_async_channel(endpoint: Endpoint) -> grpc.aio.Channel:
     return channel
 
 
-def create_server(interceptors: Sequence[grpc.aio.ServerInterceptor] = ()) -> grpc.aio.Server:
+def create_server(
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+    keepalive_seconds: float | None = Endpoint.keepalive_seconds,
+) -> grpc.aio.Server:
     _reuse_message_memory()
-    options = _BOTH_ENDS + _SERVER + _keepalive(Endpoint.keepalive_seconds)
+    options = _BOTH_ENDS + _SERVER + _keepalive(keepalive_seconds)
     return grpc.aio.server(interceptors=interceptors, options=options)
 
 
@@ -117,7 +123,11 @@ def _open(api: Any, endpoint: Endpoint) -> Any:
     return api.secure_channel(endpoint.address, credentials, options)
 
 
-def _keepalive(seconds: float) -> _Options:
+def _keepalive(seconds: float | None) -> _Options:
+    if seconds is None:
+        return [
+            (name, 2**31 - 1) for name in ("grpc.keepalive_time_ms", "grpc.http2.ping_timeout_ms")
+        ]
     return [("grpc.keepalive_time_ms", round(seconds * 1000)), ("grpc.keepalive_timeout_ms", 60000)]
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sampler.api import ExpertIds
-from sampler.cache.kinds import CacheKind
+from sampler.cache.kinds import CacheKind, FullCache
 from sampler.cache.pool import PagePool
 from sampler.cache.routes import RouteBlock, RouteStore
 
@@ -72,7 +72,7 @@ class KVCacheManager:
     ) -> None:
         self.groups, self.page_size = groups, page_size
         self.pool = PagePool(num_pages)
-        self._routes = routes
+        self._routes, self._frees_pages = routes, set(groups) != {FullCache()}
         # What the step that is being planned has asked for.
         self._page_copies: list[tuple[int, int]] = []
         self._route_copies: list[tuple[RouteBlock, RouteBlock]] = []
@@ -198,7 +198,7 @@ class KVCacheManager:
         blocks = [cache.route_blocks for cache in caches]
         spans = zip(blocks, starts.tolist(), counts.tolist(), strict=True)
         self._unrecorded.append((spans, self._route_copies))
-        for cache, num_computed in self._advanced:
+        for cache, num_computed in self._advanced if self._frees_pages else ():
             self._free_unseen(cache, num_computed)
         self._page_copies, self._route_copies, self._advanced = [], [], []
         return tables
@@ -215,8 +215,8 @@ class KVCacheManager:
 
     def free(self, cache: SequenceCache) -> None:
         # Last pages first: a prefix is useless without its start, so its end is evicted first.
-        for pages in reversed(list(zip(*cache.tables, strict=True))):
-            self.pool.free(page for page in pages if page != FREED)
+        for table, first in zip(cache.tables, cache.first_pages, strict=True):
+            self.pool.free(reversed(table[first:]))
         cache.tables, cache.route_blocks, cache.capacity = [], [], 0
 
     def evict(self, cache: SequenceCache) -> None:
@@ -229,9 +229,10 @@ class KVCacheManager:
 
     def prompt_sharers(self, cache: SequenceCache) -> int:
         """How many running sequences hold the last whole page of this one's prompt."""
-        index = len(cache.prompt) // self.page_size - 1
-        pages = [table[index] for table in cache.tables if table[index] != FREED]
-        return max([self.pool.ref_count[page] for page in pages], default=1)
+        for table in cache.tables:
+            if (page := table[len(cache.prompt) // self.page_size - 1]) != FREED:
+                return self.pool.ref_count[page]
+        return 1
 
     def _adopt(
         self,

@@ -12,6 +12,7 @@ import grpc
 
 from sampler.api import EngineClient
 from sampler.engine.follower import follow
+from sampler.errors import StartupError
 from sampler.executor.launch import torchrun_rank
 from sampler.fleet.fleet import Fleet
 from sampler.fleet.launch import FleetOptions, launcher
@@ -67,10 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag = _group(parser, "limits", QueueLimits)
     flag("--max-queued-rollouts", "unfinished rollouts, over all calls", type=_count)
     flag("--max-queued-tokens", "their prompts plus max_new_tokens", type=_count)
+    flag("--max-queued-bytes", "their host memory (default: a quarter of it)", type=_count)
     flag("--max-unread-bytes", "finished results held for slow clients", type=_count)
     flag("--reader-patience", "seconds that a client may lag beyond that", type=_seconds)
 
     flag = _group(parser, "operation", ServerOptions)
+    flag("--read-only", "refuse weight updates, sleep and moves", action="store_true")
     flag("--metrics-port", "serve Prometheus metrics here; 0 picks a free one", type=int)
     flag("--metrics-host", "address for the metrics, which need no token")
     flag("--log-interval", "seconds between status lines; 0 for none", type=_seconds)
@@ -83,6 +86,8 @@ def run(args: argparse.Namespace) -> int:
     if not is_fleet and (rank := torchrun_rank(args.expert_parallel)) and rank.rank:
         return follow(rank)
 
+    if args.read_only and args.rebalance_seconds:
+        raise StartupError("--read-only refuses moves, so it cannot go with --rebalance-seconds")
     tls = read_tls(args.tls_cert, args.tls_key)
 
     def load_engine(server: grpc.aio.Server, loop: AbstractEventLoop) -> EngineClient:

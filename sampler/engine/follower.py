@@ -32,6 +32,8 @@ def follow(rank: RankInfo) -> int:
             weights = RankWeights(executor.runner)
             executor.follow(executor.runner, weights, weights.storage)
         watchdog.leave()
+    except StartupError:
+        raise
     except Exception as error:
         log.exception("Rank %d failed", rank.rank)
         raise watchdog.explain(error) from error

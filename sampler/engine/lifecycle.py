@@ -11,13 +11,20 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sampler.api import EngineClient, Job
 from sampler.errors import InvalidRequestError, NotServingError
 from sampler.weight_sync.update import Begin, Mode, Update
 
 log = logging.getLogger(__name__)
+
+
+class Ownership(NamedTuple):
+    """Whose weights are served. A new object is made whenever that changes."""
+
+    owner: str
+    synced: bool
 
 
 class Lifecycle:
@@ -28,6 +35,7 @@ class Lifecycle:
         self.last_sync_seconds = self.last_pause_seconds = 0.0
         self.weights_id = b""
         """Names the last commit."""
+        self.ownership = Ownership("", synced=False)
         self._updating = self._falling_asleep = False
         self._paused_at: float | None = None
         self._lock = threading.Lock()
@@ -42,9 +50,16 @@ class Lifecycle:
             return "updating"
         return "asleep" if weights.asleep else "needs_weights" if weights.missing else "serving"
 
+    @property
+    def refusal(self) -> str | None:
+        """Why jobs are refused, if they are."""
+        if self._falling_asleep or self.engine.weights.asleep:
+            return "the sampler is asleep; call wake()"
+        return self.engine.weights.missing
+
     def submit(self, job: Job) -> None:
         with self._lock:
-            if reason := self._refusal():
+            if reason := self.refusal:
                 raise NotServingError(reason)
             if self._held is None:
                 self._start(job)
@@ -81,6 +96,8 @@ class Lifecycle:
         try:
             yield (update := Update(weights, begin, self.weights_id, pause))
             self.weights_id, self.last_sync_seconds = os.urandom(16), time.monotonic() - started
+            if self.ownership != (ownership := Ownership(begin.owner, synced=True)):
+                self.ownership = ownership
             log.info("Weight version %d committed, staged: %s", weights.version, update.staging)
         finally:
             weights.end()
@@ -104,11 +121,6 @@ class Lifecycle:
         self.engine.weights.wake()
         self._resume_or_refuse()
 
-    def _refusal(self) -> str | None:
-        if self._falling_asleep or self.engine.weights.asleep:
-            return "the sampler is asleep; call wake()"
-        return self.engine.weights.missing
-
     def _start(self, job: Job) -> None:
         self.engine.submit(job)
         self._started.add(job)
@@ -130,7 +142,7 @@ class Lifecycle:
 
     def _resume_or_refuse(self) -> None:
         self.last_pause_seconds = 0.0
-        if self._refusal():
+        if self.refusal:
             self.abort()  # Whatever is held or preempted would wait without end.
             return
         if self._paused_at is not None:

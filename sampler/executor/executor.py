@@ -88,7 +88,7 @@ class Executor:
     @contextmanager
     def _watched(self, task: str, timeouts: int = 1) -> Iterator[None]:
         try:
-            with self.watchdog.deadline(task, timeouts):
+            with self.watchdog.deadline(task, timeouts * self.watchdog.timeout):
                 yield
         except SHARED_ERRORS:
             raise

@@ -1,12 +1,16 @@
 """Where the other ranks come from: rank 0 starts them, or torchrun has. Imports no torch."""
 
+import ipaddress
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import psutil
 
 from sampler.errors import StartupError
 from sampler.process import start_child
@@ -62,6 +66,36 @@ def torchrun_rank(size: int) -> RankInfo | None:
         local_size=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
         rendezvous="env://",
     )
+
+
+def choose_interface(rank: RankInfo) -> None:
+    """Gloo advertises what the host's name resolves to, which on Debian is a loopback address."""
+    master = os.environ.get("MASTER_ADDR", "")
+    one_host = (
+        rank.local_size == rank.size or master in ("localhost", "::1") or master[:4] == "127."
+    )
+    if one_host or "GLOO_SOCKET_IFNAME" in os.environ or not _is_local(socket.gethostname()):
+        return
+    if not _is_local(master):
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((master, int(os.environ["MASTER_PORT"])))  # This sends nothing.
+            own = probe.getsockname()[0]
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(each.address == own for each in addresses):
+                os.environ["GLOO_SOCKET_IFNAME"] = name
+                return
+    raise StartupError(
+        f"this host's name, {socket.gethostname()}, resolves to no address that other hosts can "
+        "reach; set GLOO_SOCKET_IFNAME to the network interface that they can"
+    )
+
+
+def _is_local(host: str) -> bool:
+    """Whether the name is of no use to another host."""
+    try:
+        return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
+    except OSError:
+        return True
 
 
 def start_children(size: int, module: str) -> RankInfo:

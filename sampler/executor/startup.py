@@ -12,7 +12,13 @@ import torch
 from sampler.distributed import RankGroup
 from sampler.errors import StartupError
 from sampler.executor.executor import Executor
-from sampler.executor.launch import RankInfo, listed_gpus, start_children, torchrun_rank
+from sampler.executor.launch import (
+    RankInfo,
+    choose_interface,
+    listed_gpus,
+    start_children,
+    torchrun_rank,
+)
 from sampler.executor.watchdog import Watchdog
 from sampler.model.checkpoint import Checkpoint
 from sampler.model.shard import Ints, Shard, experts_held
@@ -23,6 +29,13 @@ from sampler.placement.records import PlacementError
 from sampler.worker.memory import choose_kv_tokens
 from sampler.worker.startup import choose_device, explained, load_runner
 from sampler_specs.spec import ModelSpec
+
+_WARM_UP_SECONDS = 900
+"""A rank may wait for another that compiles every kernel."""
+_NETWORK = (
+    ". Run with NCCL_DEBUG=INFO to see why, and check NCCL_SOCKET_IFNAME, NCCL_P2P_DISABLE, "
+    "NCCL_IB_DISABLE and GLOO_SOCKET_IFNAME"
+)
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +76,7 @@ def start_executor(options: EngineOptions, checkpoint: Checkpoint, follower: str
 
 
 def join_ranks(rank: RankInfo, watchdog: Watchdog) -> RankGroup:
+    choose_interface(rank)
     group = RankGroup(rank.rank, rank.size, rank.rendezvous)
     group.on_progress = watchdog.note_progress
     watchdog.start_heartbeats()
@@ -86,13 +100,15 @@ def start_rank(
     for index, other in enumerate(others, 1):
         if other != first:  # Each computes all but the experts for itself, to the same bits.
             raise StartupError(f"ranks must be alike, but 0 has {first} and {index} has {other}")
-    group.use(device)
+    with watchdog.deadline("the ranks' first collective", 4 * options.rank_timeout, _NETWORK):
+        group.use(device)
     shard = Shard(group, placement, options.max_experts) if group.size > 1 else None
     runner = group.agree(
         lambda: load_runner(options, checkpoint or Checkpoint(options.model), group, shard)
     )
-    runner.warm_up()
-    runner.allocate(min(group.gather(group.agree(lambda: choose_kv_tokens(options, runner)))))
+    with watchdog.deadline("warming up", _WARM_UP_SECONDS + options.rank_timeout, _NETWORK):
+        runner.warm_up()
+        runner.allocate(min(group.gather(group.agree(lambda: choose_kv_tokens(options, runner)))))
     return Executor(rank, watchdog, runner)
 
 

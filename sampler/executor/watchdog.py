@@ -31,7 +31,7 @@ class Watchdog:
     def __init__(self, rank: RankInfo) -> None:
         self.failure: RankError | None = None
         self._rank, self._info = rank.rank, rank
-        self._timeout = float("inf")  # Loading may take any time.
+        self.timeout = float("inf")  # Loading may take any time.
         self._on_failure: Callable[[RankError], object] | None = None
         self._silences: dict[int, float] = {}
         self._task: tuple[str, float] | None = None
@@ -52,14 +52,14 @@ class Watchdog:
     def arm(self, timeout: float, on_failure: Callable[[RankError], object] | None = None) -> None:
         """Without `on_failure`, a failure ends the process at once."""
         self._silences.update(dict.fromkeys(self._silences, 0.0))
-        self._timeout, self._on_failure = timeout, on_failure
+        self.timeout, self._on_failure = timeout, on_failure
 
     @contextmanager
-    def deadline(self, task: str, timeouts: int = 1) -> Iterator[None]:
-        """The block may go this many timeouts without a call to `note_progress`."""
+    def deadline(self, task: str, seconds: float, advice: str = "") -> Iterator[None]:
+        """The block may go this long without a call to `note_progress`."""
         outer, self._waited = self._task, 0.0
         # The extra second lets a silence, which names its rank, be noticed first.
-        self._task = task, timeouts * self._timeout + 1
+        self._task = f"{task} has made no progress for {seconds:g} s{advice}", seconds + 1
         try:
             yield
         finally:
@@ -107,11 +107,11 @@ class Watchdog:
                     self.fail(f"rank {rank} has died, with exit status {status}")
             for peer in self._silences:
                 self._silences[peer] += _TICK
-                if self._silences[peer] > self._timeout:
-                    self.fail(f"rank {peer} has not answered for {self._timeout:g} s")
+                if self._silences[peer] > self.timeout:
+                    self.fail(f"rank {peer} has not answered for {self.timeout:g} s")
             self._waited += _TICK
             if (task := self._task) and self._waited > task[1]:
-                self.fail(f"a rank hangs: {task[0]} has made no progress for {task[1]:g} s")
+                self.fail(f"a rank hangs: {task[0]}")
         if self.failure:
             time.sleep(_GRACE_SECONDS)
             os._exit(1)

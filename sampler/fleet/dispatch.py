@@ -16,6 +16,9 @@ from sampler.fleet import balance
 from sampler.fleet.group import Group
 from sampler.fleet.replica import POLL_SECONDS, Replica
 
+_MAX_SUSPICION = 4
+"""A group fails after two replicas crashed or hung on it, or four were killed or frozen."""
+
 
 class Dispatcher:
     def __init__(self, replicas: list[Replica], info: EngineInfo) -> None:
@@ -65,7 +68,8 @@ class Dispatcher:
         for group, (replica, own) in reversed(list(self._sent.items())):
             if replica is lost:
                 group.attempt += 1
-                group.losses += replica.engine.has_received(own)
+                if replica.engine.has_received(own):
+                    group.suspicion += 2 if replica.failed_by_itself else 1
                 self._take_back(group)
         self.dispatch()
 
@@ -136,8 +140,8 @@ class Dispatcher:
         if group.aborted is not None:
             group.aborted += len(group.unfinished)
             group.end("abort")
-        elif group.losses > 1:  # It may be what kills them.
-            group.end("error", "two replicas in turn died or hung while running it")
+        elif group.suspicion >= _MAX_SUSPICION:
+            group.end("error", "several replicas in turn died or hung while running it")
         self._queue[group] = None
         self._queue.move_to_end(group, last=False)
         if not group.unfinished:

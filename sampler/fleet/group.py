@@ -34,8 +34,10 @@ class Group:
         self.sent_at = 0.0
         self.destination: Replica | None = None
         """Set while it is being moved."""
-        self.attempt = self.losses = 0
-        """How often its replica was lost; and how often that replica had received it."""
+        self.attempt = 0
+        """How often its replica was lost."""
+        self.suspicion = 0
+        """Rises when a replica is lost while running it, since it may be the cause."""
         self.aborted: int | None = None
         """Once it has been aborted, how many samples that has ended."""
 

@@ -36,7 +36,9 @@ def launcher(options: FleetOptions, engine: EngineOptions, tls: bool) -> Launch:
     except ModuleNotFoundError as error:
         raise StartupError(f"--ray-address needs the extra moe-sampler[ray]: {error}") from None
     gpus = connect(options.ray_address, options.replicas, engine)
-    return lambda index: RayProcess(ReplicaConfig(index=index, engine=engine, tls=tls), gpus)
+    return lambda index: RayProcess(
+        ReplicaConfig(index=index, engine=engine, tls=tls), gpus, options.replica_timeout
+    )
 
 
 def local_configs(count: int, engine: EngineOptions, tls: bool) -> list[ReplicaConfig]:

@@ -68,7 +68,11 @@ class LocalProcess:
         threading.Thread(target=sys.stderr.writelines, args=[output], daemon=True).start()
         roots = self._tls[1] if self._tls else None
         return Endpoint(
-            address=ready[1], token=self._token, tls=bool(roots), root_certificates=roots
+            address=ready[1],
+            token=self._token,
+            tls=bool(roots),
+            root_certificates=roots,
+            keepalive_seconds=None,
         )
 
     def kill(self) -> None:

@@ -9,6 +9,7 @@ from sampler.errors import StartupError
 from sampler.fleet.processes import LocalProcess, ReplicaConfig
 from sampler.options import EngineOptions
 from sampler_protos.channels import Endpoint
+from sampler_protos.clock import Stopwatch
 
 
 def connect(address: str, replicas: int, engine: EngineOptions) -> int:
@@ -40,13 +41,23 @@ class _ReplicaActor:
 
 
 class RayProcess:
-    def __init__(self, config: ReplicaConfig, gpus: int) -> None:
-        self._config = config
+    def __init__(self, config: ReplicaConfig, gpus: int, timeout: float) -> None:
+        self._config, self._gpus, self._timeout = config, gpus, timeout
         actor = ray.remote(num_cpus=1, num_gpus=gpus, scheduling_strategy="SPREAD")(_ReplicaActor)
         self._actor: Any = actor.remote()
 
     def wait_until_ready(self) -> Endpoint:
         try:
+            placed, waiting = self._actor.__ray_ready__.remote(), Stopwatch()
+            while not ray.wait([placed], timeout=0.25)[0]:
+                if waiting.elapsed() > self._timeout:
+                    free = ray.available_resources()
+                    raise StartupError(
+                        f"replica {self._config.index}: Ray found no node with 1 CPU and "
+                        f"{self._gpus} GPUs free within --replica-timeout {self._timeout:g}. "
+                        f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are free; "
+                        "other jobs, such as the trainer, hold the rest"
+                    )
             endpoint: Endpoint = ray.get(self._actor.start.remote(self._config))
         except ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), StartupError):

@@ -71,6 +71,8 @@ class RemoteEngine:
         self._metadata, self._outbox = endpoint.metadata, Outbox()
         self._numbers: dict[Job, int] = {}
         self._sent: dict[int, _Sent] = {}
+        self.crashed = False
+        """Whether it has reported an error of its own, as opposed to vanishing."""
         self._counter, self._received = itertools.count(), -1
 
     def submit(self, job: Job) -> None:
@@ -122,6 +124,8 @@ class RemoteEngine:
     def _receive(self, name: str, number: int, value: Any = None, reuses: bool = False) -> None:
         if name == "received":
             self._received = number
+        elif name == "crashed":
+            self.crashed = True
         elif (sent := self._sent.get(number)) is None:  # It has been cancelled.
             return
         elif name == "deltas" and sent.job.on_deltas:

@@ -1,7 +1,6 @@
 """The front end's view of one replica, from its start until it dies or hangs."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +11,7 @@ from sampler.api import Totals
 from sampler.errors import UnavailableError
 from sampler.fleet.remote import Introduction, RemoteEngine
 from sampler.fleet.speed import StepTimes
+from sampler_protos.clock import Stopwatch
 
 POLL_SECONDS = 0.1
 _PATIENCE = 10
@@ -47,6 +47,7 @@ class Replica:
         """It gets more work while `tokens` is below this."""
         self.lost: asyncio.Future[str] = asyncio.Future()
         """Resolves with the cause."""
+        self._stuck = False
 
     @property
     def alive(self) -> bool:
@@ -61,6 +62,11 @@ class Replica:
         """Rollouts that are waiting there for a place in the batch or for KV."""
         return max(min(self.status.waiting, self.rollouts - self.status.running), 0)
 
+    @property
+    def failed_by_itself(self) -> bool:
+        """Its engine crashed or hung, which its work may have caused. Otherwise it vanished."""
+        return self._stuck or self.engine.crashed
+
     def lose(self, cause: str) -> None:
         if self.alive:
             self.history.restarts += 1
@@ -69,10 +75,9 @@ class Replica:
     async def call(self, method: str, *args: object, patience: float = _PATIENCE) -> Any:
         """Raises UnavailableError once the replica is lost, as it is if it stays silent."""
         answer = asyncio.ensure_future(self.engine.call(method, *args))
-        timeout = patience * self.timeout
-        await asyncio.wait(
-            [answer, self.lost], timeout=timeout, return_when=asyncio.FIRST_COMPLETED
-        )
+        timeout, waiting = patience * self.timeout, Stopwatch()
+        while self.alive and not answer.done() and waiting.elapsed() < timeout:
+            await asyncio.wait([answer], timeout=POLL_SECONDS)
         if answer.cancel() or answer.cancelled():
             self.lose(f"it gave no answer for {timeout:g} s")
         elif isinstance(error := answer.exception(), UnavailableError):
@@ -95,17 +100,18 @@ class Replica:
         return self.lost.result()
 
     async def _measure(self, paused: Callable[[], bool]) -> None:
-        before, then = self.status, time.monotonic()
+        before, since = self.status, Stopwatch()
         while self.alive:
             await self._refresh()
-            after, now = self.status, time.monotonic()
+            after, seconds = self.status, since.elapsed()
             steps, busy = after.steps - before.steps, self.rollouts and not paused()
             if steps and busy and before.running and after.running:
                 tokens = after.computed_tokens - before.computed_tokens
-                self.history.step_times.record(steps, tokens, now - then)
+                self.history.step_times.record(steps, tokens, seconds)
             if steps or not busy:
-                before, then = after, now
-            elif now - then > self.timeout:
+                before, since = after, Stopwatch()
+            elif seconds > self.timeout:
+                self._stuck = True
                 self.lose(f"it has work, but ran no step for {self.timeout:g} s")
             await asyncio.wait([self.lost], timeout=POLL_SECONDS)
 

@@ -9,7 +9,7 @@ from typing import Any
 from sampler.api import Chunk, IpcBucket, NcclBucket, Staging, TensorInfo
 from sampler.errors import AbortedError, UnavailableError
 from sampler.fleet.replica import Replica
-from sampler.weight_sync.host_memory import hosts_have_room
+from sampler.host_memory import hosts_have_room
 
 log = logging.getLogger(__name__)
 

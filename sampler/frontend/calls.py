@@ -28,3 +28,4 @@ class GenerateCall:
     stop_token_ids: Sequence[int]
     ignore_eos: bool
     routes: bool
+    owner: str

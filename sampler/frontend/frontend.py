@@ -1,23 +1,31 @@
 """Turns calls into jobs, and their completions into results. It runs on the event loop."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from sampler.api import Completion, EngineClient, GroupRequest, Job, Request, ScoreRequest
 from sampler.engine.lifecycle import Lifecycle
-from sampler.errors import AbortedError, EngineError, InvalidRequestError
+from sampler.errors import AbortedError, EngineError, InvalidRequestError, NotServingError
 from sampler.frontend import limits
 from sampler.frontend.calls import GenerateCall, Prompt
 from sampler.frontend.queue import Call, CallQueue
 from sampler.frontend.stops import StopFinder, StopWatcher
 from sampler.frontend.tokenizer import load_tokenizer
+
+T = TypeVar("T")
+
+_TAKEN_OVER = "another client has synced its weights since this one; call sync_weights() again"
+_NEVER_SYNCED = "the sampler serves its checkpoint, not this client's weights; call sync_weights()"
+
+log = logging.getLogger(__name__)
 
 
 class Rollout(NamedTuple):
@@ -55,48 +63,71 @@ class Frontend:
         self.queue.fail_all(EngineError(f"the engine crashed: {error!r}"))
         return error
 
-    async def generate(self, call: GenerateCall) -> AsyncGenerator[list[Rollout], None]:
-        """Yields rollouts as they end. Closing the generator frees the rest of the work."""
-        sizes = await asyncio.to_thread(limits.check_call, call, self.info)
-        with self.queue.admit(sizes, call.n) as queued:
-            requests = await asyncio.to_thread(self._tokenize, call)
-            resumed = [
-                request.prompt[len(request.prompt) - prompt.resumed_tokens :]
-                for request, prompt in zip(requests, call.prompts, strict=True)
-            ]
-            tokenizer = self.tokenizer
-            stops = StopFinder(tokenizer, call.stop, resumed) if tokenizer and call.stop else None
+    async def generate(
+        self, queued: Call, call: GenerateCall, encode: Callable[[list[Rollout]], T]
+    ) -> AsyncGenerator[T, None]:
+        """Yields rollouts as they end, encoded in a thread. Closing it frees the rest."""
+        lengths = await queued.prepare(limits.check_call, call, self.info)
+        sizes = [
+            min(length + prompt.max_new_tokens, self.info.max_model_len)
+            for length, prompt in zip(lengths, call.prompts, strict=True)
+        ]
+        queued.admit(sizes, call.n, _bytes_held(sum(lengths), len(lengths) * call.n))
+        requests = await queued.prepare(self._tokenize, call)
+        resumed = [
+            request.prompt[len(request.prompt) - prompt.resumed_tokens :]
+            for request, prompt in zip(requests, call.prompts, strict=True)
+        ]
+        tokenizer = self.tokenizer
+        stops = StopFinder(tokenizer, call.stop, resumed) if tokenizer and call.stop else None
 
-            def finish(completion: Completion) -> Rollout:
-                index, text = completion.request_index, None
-                completion = stops.trim(completion) if stops else completion
-                if tokenizer:
-                    [text] = tokenizer.decode([resumed[index] + completion.token_ids.tolist()])
-                return Rollout(requests[index], completion, text)
+        def finish(completion: Completion) -> Rollout:
+            index, text = completion.request_index, None
+            completion = stops.trim(completion) if stops else completion
+            if tokenizer:
+                [text] = tokenizer.decode([resumed[index] + completion.token_ids.tolist()])
+            return Rollout(requests[index], completion, text)
 
-            self._submit(requests, queued, stops)
-            while completions := await queued.take():
-                yield await asyncio.to_thread(lambda: list(map(finish, completions)))
+        self._submit(requests, queued, call.owner, stops)
+        while completions := await queued.take():
+            yield await asyncio.to_thread(lambda: encode(list(map(finish, completions))))
 
-    async def score(self, requests: list[ScoreRequest]) -> AsyncGenerator[list[Completion], None]:
+    async def score(
+        self,
+        queued: Call,
+        stream: AsyncIterator[tuple[ScoreRequest, str]],
+        encode: Callable[[list[Completion]], T],
+    ) -> AsyncGenerator[T, None]:
+        """Takes requests with their owner. Each must find room in the queue as it is read."""
+        requests: list[ScoreRequest] = []
+        owners = []
+
         def check() -> None:
             for index, request in enumerate(requests):
                 with limits.naming(f"sequence {index}"):
                     limits.check_score(request, self.info)
 
-        with self.queue.admit([len(request.tokens) for request in requests], 1) as queued:
-            await asyncio.to_thread(check)
-            self._submit(requests, queued, None)
-            while completions := await queued.take():
-                for each in completions:
-                    if each.finish_reason == "abort":
-                        raise AbortedError(f"sequence {each.request_index} was aborted")
-                    if each.finish_reason == "error":
-                        raise EngineError(f"sequence {each.request_index}: {each.error}")
-                yield completions
+        async for request, owner in stream:
+            length, routes = len(request.tokens), request.forced_routes
+            nbytes = _bytes_held(length, 1) + (0 if routes is None else routes.nbytes)
+            queued.admit([length], 1, nbytes)
+            requests.append(request)
+            owners.append(owner)
+            limits.at_most("sequences in one call", len(requests), limits.MAX_PROMPTS)
+        await queued.prepare(check)
+        self._submit(requests, queued, owners[0] if owners else "", None)
+        while completions := await queued.take():
+            for each in completions:
+                if each.finish_reason == "abort":
+                    raise AbortedError(f"sequence {each.request_index} was aborted")
+                if each.finish_reason == "error":
+                    raise EngineError(f"sequence {each.request_index}: {each.error}")
+            yield await asyncio.to_thread(encode, completions)
 
     async def abort(self) -> int:
-        return await asyncio.to_thread(self.lifecycle.abort)
+        aborted = await asyncio.to_thread(self.lifecycle.abort)
+        log.info("Aborted %d rollouts; their calls return what they have", aborted)
+        return aborted
 
     def _tokenize(self, call: GenerateCall) -> list[GroupRequest]:
         limits.require(
@@ -134,11 +165,24 @@ class Frontend:
             return self.tokenizer.encode(content)
         return self.tokenizer.encode_chat(content)
 
-    def _submit(self, requests: Sequence[Request], queued: Call, stops: StopFinder | None) -> None:
-        def deliver(_: Job, completions: list[Completion]) -> None:
-            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                self._loop.call_soon_threadsafe(queued.put, completions)
+    def _submit(
+        self, requests: Sequence[Request], queued: Call, owner: str, stops: StopFinder | None
+    ) -> None:
+        lifecycle = self.lifecycle
 
+        def deliver(_: Job, completions: list[Completion]) -> None:
+            step = partial(queued.put, completions)
+            if owner and lifecycle.ownership is not ownership:
+                step = partial(queued.fail, NotServingError(_TAKEN_OVER))
+            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                self._loop.call_soon_threadsafe(step)
+
+        if owner and (ownership := lifecycle.ownership).owner != owner:
+            raise NotServingError(_TAKEN_OVER if ownership.synced else _NEVER_SYNCED)
         job = Job(requests, deliver, partial(self._stops.put, stops) if stops else None)
-        self.lifecycle.submit(job)
-        queued.release_work = partial(self.lifecycle.release, job)
+        lifecycle.submit(job)
+        queued.release_work = partial(lifecycle.release, job)
+
+
+def _bytes_held(tokens: int, samples: int) -> int:
+    return tokens * limits.BYTES_PER_TOKEN + samples * limits.BYTES_PER_SAMPLE

@@ -18,10 +18,13 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_BYTES = 256
 MAX_STOP_TOKEN_IDS = 4_096
 MAX_CHAT_MESSAGES = 4_096
-MAX_SCORE_BYTES = 2**31
+MAX_CHAT_MESSAGES_PER_CALL = 2**21
 MAX_OPEN_CALLS = 16_384
 TEXT_BYTES_PER_TOKEN = 32
 """Text longer than this many bytes per token of the model's context is refused untokenized."""
+_PROMPT_SETTINGS_BYTES = 64
+BYTES_PER_TOKEN, BYTES_PER_SAMPLE = 48, 2000
+"""About what a waiting request takes in host memory."""
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-6, 1e6
 """Beyond these, tempered logits leave the range of float32."""
 
@@ -32,6 +35,8 @@ class QueueLimits:
 
     max_queued_rollouts: int = 2**18
     max_queued_tokens: int = 2**30
+    max_queued_bytes: int | None = None
+    """Host memory for requests; by default about a quarter of what is free after loading."""
     max_unread_bytes: int = 2**32
     reader_patience: float = 10.0
     """Seconds for which results may lie unread even beyond `max_unread_bytes`."""
@@ -56,7 +61,7 @@ def naming(what: str, refusal: type[Exception] = InvalidRequestError) -> Iterato
 
 
 def check_call(call: GenerateCall, info: EngineInfo) -> list[int]:
-    """The checks that need no tokenizing. Returns about how long each prompt's rollouts can get."""
+    """The checks that need no tokenizing. Returns about how many tokens each prompt has."""
     require(call.n >= 1, "n must be at least 1")
     at_most("samples per prompt", call.n, MAX_SAMPLES)
     at_most("stop token ids", len(call.stop_token_ids), MAX_STOP_TOKEN_IDS)
@@ -71,12 +76,11 @@ def check_call(call: GenerateCall, info: EngineInfo) -> list[int]:
             string and "\ufffd" not in string,  # Half a character decodes as U+FFFD.
             "a stop string cannot be empty or hold the replacement character U+FFFD",
         )
-    sizes = []
+    lengths = []
     for index, prompt in enumerate(call.prompts):
         with naming(f"prompt {index}"):
-            length = _estimate_length(prompt, info.max_model_len)
-        sizes.append(min(length + prompt.max_new_tokens, info.max_model_len))
-    return sizes
+            lengths.append(_estimate_length(prompt, info.max_model_len))
+    return lengths
 
 
 def check_group(request: GroupRequest, info: EngineInfo) -> None:
@@ -86,6 +90,13 @@ def check_group(request: GroupRequest, info: EngineInfo) -> None:
     require(0 < sampling.top_p <= 1, f"top_p {sampling.top_p} is not in (0, 1]")
     longest = min(length + request.max_new_tokens, info.max_model_len)
     _check_sequence(request.prompt, longest, sampling.temperature, info)
+
+
+def check_prompt_size(size: int, max_model_len: int) -> None:
+    require(
+        size <= max_model_len * TEXT_BYTES_PER_TOKEN + _PROMPT_SETTINGS_BYTES,
+        f"{size} bytes of text or token ids cannot fit --max-model-len {max_model_len}",
+    )
 
 
 def check_score_length(length: int, max_model_len: int) -> None:
@@ -113,12 +124,7 @@ def _estimate_length(prompt: Prompt, max_model_len: int) -> int:
         _check_room(len(content), max_model_len)
         return len(content)
     texts = [content] if isinstance(content, str) else [part for turn in content for part in turn]
-    size = sum(len(text.encode()) for text in texts if text)
-    require(
-        size <= max_model_len * TEXT_BYTES_PER_TOKEN,
-        f"{size} bytes of text cannot fit --max-model-len {max_model_len}",
-    )
-    return math.ceil(size / 4)
+    return math.ceil(sum(len(text.encode()) for text in texts if text) / 4)
 
 
 def _check_room(length: int, max_model_len: int) -> None:

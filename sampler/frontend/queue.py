@@ -6,14 +6,20 @@ Everything here runs on the event loop.
 import asyncio
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from sampler.api import Completion
 from sampler.errors import AbortedError, OverloadedError
 from sampler.frontend.limits import MAX_OPEN_CALLS, QueueLimits, at_most
+from sampler.host_memory import free_host_bytes
+from sampler_protos.clock import Stopwatch
 
+T = TypeVar("T")
+
+_BURST_GAP_SECONDS = 0.01
 # A call that is blocked on its client holds one batch, which cannot be taken from it.
 _BATCH_BYTES = 8 * 2**20
 
@@ -22,32 +28,26 @@ class CallQueue:
     def __init__(self, limits: QueueLimits) -> None:
         self._limits = limits
         self._calls: set[Call] = set()
-        self.rollouts = 0
-        self.tokens = 0
-        self.unread_bytes = 0
+        self.held: Counter[str] = Counter()
+        """Over all calls: "rollouts", "tokens", "bytes" of requests, and "unread_bytes"."""
+        self.most = {
+            "rollouts": limits.max_queued_rollouts,
+            "tokens": limits.max_queued_tokens,
+            "bytes": limits.max_queued_bytes or free_host_bytes() // 3,
+        }
+        self.clock = Stopwatch()
+        self.preparing = asyncio.Semaphore(4)
+        self.newest: Call | None = None
 
     @property
     def submitted_rollouts(self) -> int:
         """The unfinished ones that have been tokenized and checked. Any thread may ask."""
-        return sum(call.rollouts for call in self._calls.copy() if call.release_work)
+        return sum(call.held["rollouts"] for call in self._calls.copy() if call.release_work)
 
     @contextmanager
-    def admit(self, sizes: Sequence[int], n: int) -> Iterator["Call"]:
-        """Opens a call for `n` results per prompt, of up to `sizes[prompt]` tokens each."""
-        limits, rollouts, tokens = self._limits, len(sizes) * n, sum(sizes) * n
-        at_most("rollouts in one call", rollouts, limits.max_queued_rollouts)
-        at_most("tokens in one call", tokens, limits.max_queued_tokens)
-        for what, held, wanted, limit in (
-            ("open calls", len(self._calls), 1, MAX_OPEN_CALLS),
-            ("queued rollouts", self.rollouts, rollouts, limits.max_queued_rollouts),
-            ("queued tokens", self.tokens, tokens, limits.max_queued_tokens),
-        ):
-            if held + wanted > limit:
-                raise OverloadedError(
-                    f"the queue is full: {held} {what} and {wanted} more is over the limit of "
-                    f"{limit}; try again when earlier calls have finished"
-                )
-        call = Call(self, sizes, n)
+    def open(self) -> Iterator["Call"]:
+        _check_room("open calls", len(self._calls), 1, MAX_OPEN_CALLS)
+        call = self.newest = Call(self)
         self._calls.add(call)
         try:
             yield call
@@ -61,12 +61,12 @@ class CallQueue:
 
     def drop_slow_readers(self) -> None:
         """While too much lies unread, fails the call whose results have lain longest."""
-        limit, patience = self._limits.max_unread_bytes, self._limits.reader_patience
-        if self.unread_bytes <= limit:
+        limit, now = self._limits.max_unread_bytes, self.clock.elapsed()
+        if self.held["unread_bytes"] <= limit:
             return
         for call in sorted(self._calls, key=lambda call: call.unread_since):
-            waited = time.monotonic() - call.unread_since
-            if self.unread_bytes <= limit or waited < patience:
+            waited = now - call.unread_since
+            if self.held["unread_bytes"] <= limit or waited < self._limits.reader_patience:
                 break
             message = (
                 f"this call's results lay unread for {waited:.0f} s while the server held over "
@@ -76,39 +76,65 @@ class CallQueue:
 
 
 class Call:
-    """The results of one call, from when they finish until its client takes them."""
+    """One call's share of the queue, and its results until its client takes them."""
 
-    def __init__(self, queue: CallQueue, sizes: Sequence[int], n: int) -> None:
+    def __init__(self, queue: CallQueue) -> None:
         self.release_work: Callable[[], None] | None = None
         """Called once, when every result is in or the call has failed."""
-        self._queue = queue
-        self._sizes = sizes
-        self.rollouts = self._tokens = self._unread_bytes = 0
+        self.held: Counter[str] = Counter()
+        self._queue, self._opened_at = queue, time.monotonic()
+        self._sizes: list[int] = []
         self._unread: deque[tuple[float, int, Completion]] = deque()
         self._changed = asyncio.Event()
         self._error: Exception | None = None
-        self._count(rollouts=len(sizes) * n, tokens=sum(sizes) * n)
 
     @property
     def unread_since(self) -> float:
         return self._unread[0][0] if self._unread else math.inf
 
+    async def prepare(self, work: Callable[..., T], *args: object) -> T:
+        """Runs work on the call's requests in a thread, but not while a burst of calls comes in.
+
+        gRPC accepts calls one by one, so `status` would wait behind all of the burst's work.
+        """
+        async with self._queue.preparing:
+            for _ in range(50):
+                newest = self._queue.newest or self
+                if newest is self or time.monotonic() - newest._opened_at > _BURST_GAP_SECONDS:
+                    break
+                await asyncio.sleep(_BURST_GAP_SECONDS)
+            return await asyncio.to_thread(work, *args)
+
+    def admit(self, sizes: Sequence[int], n: int, nbytes: int) -> None:
+        """Adds requests for `n` results of up to `sizes[i]` tokens each. They take `nbytes`."""
+        if self._error:
+            raise self._error
+        wanted = {"rollouts": len(sizes) * n, "tokens": sum(sizes) * n, "bytes": nbytes}
+        for what, limit in self._queue.most.items():
+            at_most(f"{what} in one call", self.held[what] + wanted[what], limit)
+        for what, limit in self._queue.most.items():
+            _check_room(f"queued {what}", self._queue.held[what], wanted[what], limit)
+        self._sizes += sizes
+        self._count(**wanted)
+
     def put(self, completions: list[Completion]) -> None:
         for completion in [] if self._error else completions:
             nbytes, tokens = _size_in_memory(completion), self._sizes[completion.request_index]
-            self._unread.append((time.monotonic(), nbytes, completion))
+            self._unread.append((self._queue.clock.elapsed(), nbytes, completion))
             self._count(rollouts=-1, tokens=-tokens, unread_bytes=nbytes)
         self._changed.set()
 
     async def take(self) -> list[Completion]:
         """Waits for some results. Returns none once all have been taken."""
-        while self.rollouts and not self._unread:
+        while self.held["rollouts"] and not self._unread:
             self._changed.clear()
             await self._changed.wait()
         if self._error:
             raise self._error
-        batch, taken = [], 0
-        while self._unread and taken < _BATCH_BYTES:
+        batch: list[Completion] = []
+        taken = 0
+        # A few at a time, so that the client unpacks some while the next are packed.
+        while self._unread and taken < _BATCH_BYTES and len(batch) < 16:
             _, nbytes, result = self._unread.popleft()
             batch.append(result)
             taken += nbytes
@@ -117,23 +143,26 @@ class Call:
 
     def fail(self, error: Exception) -> None:
         """Frees all that the call holds, at once; its reader learns of `error` when it returns."""
-        if self._error:
-            return
-        self._error = error
+        self._error = self._error or error
         self._unread.clear()
-        self._count(-self.rollouts, -self._tokens, -self._unread_bytes)
+        self._count(**{what: -count for what, count in self.held.items()})
         self._changed.set()
 
-    def _count(self, rollouts: int = 0, tokens: int = 0, unread_bytes: int = 0) -> None:
-        self.rollouts += rollouts
-        self._tokens += tokens
-        self._unread_bytes += unread_bytes
-        self._queue.rollouts += rollouts
-        self._queue.tokens += tokens
-        self._queue.unread_bytes += unread_bytes
-        if self.release_work and not self.rollouts:
+    def _count(self, **changes: int) -> None:
+        for what, change in changes.items():
+            self.held[what] += change
+            self._queue.held[what] += change
+        if self.release_work and not self.held["rollouts"]:
             self.release_work()
             self.release_work = None  # The work refers back to this call.
+
+
+def _check_room(what: str, held: int, wanted: int, limit: int) -> None:
+    if held + wanted > limit:
+        raise OverloadedError(
+            f"the queue is full: {held} {what} and {wanted} more is over the limit of "
+            f"{limit}; try again when earlier calls have finished"
+        )
 
 
 def _size_in_memory(completion: Completion) -> int:

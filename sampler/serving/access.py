@@ -15,6 +15,7 @@ from typing import Any
 import grpc
 
 from sampler.errors import StartupError
+from sampler.serving.handlers import refusal
 from sampler_protos.channels import TOKEN_VARIABLE, is_valid_token
 
 _log = logging.getLogger(__name__)
@@ -86,16 +87,8 @@ class RequireToken(grpc.aio.ServerInterceptor):
         if hmac.compare_digest(given.encode(errors="replace"), self._expected):
             return await continuation(handler_call_details)
         missing = f"this server needs a token: pass token= or set ${TOKEN_VARIABLE}"
-        return refusal(grpc.StatusCode.UNAUTHENTICATED, "wrong token" if given else missing)
-
-
-def refusal(code: grpc.StatusCode, message: str) -> Any:
-    """A handler that fails a call of any kind."""
-
-    async def refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-        await context.abort(code, message)
-
-    return grpc.stream_stream_rpc_method_handler(refuse)
+        method, code = handler_call_details.method, grpc.StatusCode.UNAUTHENTICATED
+        return refusal(method, code, "wrong token" if given else missing)
 
 
 def _resolve(access: Access) -> list[tuple[socket.AddressFamily, Any]]:

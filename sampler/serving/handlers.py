@@ -46,22 +46,38 @@ def explain(error: Exception) -> tuple[grpc.StatusCode, str]:
     return grpc.StatusCode.INTERNAL, shorten(f"the server failed: {error!r}")
 
 
+async def fail(context: Context, method: str, code: grpc.StatusCode, message: str) -> None:
+    # As reprs, since both may hold a client's text.
+    log.warning("A call to %.100r failed with %s: %r", method, code.name, message)
+    await context.abort(code, message)
+
+
+def refusal(method: str, code: grpc.StatusCode, message: str) -> Any:
+    """A handler that fails a call of any kind."""
+
+    async def refuse(_: object, context: Context) -> None:
+        await fail(context, method, code, message)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
+
+
 def add_service(server: grpc.aio.Server, name: str, handlers: dict[str, Any]) -> None:
     """Handlers take and give bytes, since gRPC would report a malformed request as UNKNOWN."""
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
 
-def parse(kind: type[M], data: bytes | None) -> M:
+def parse(kind: type[M], data: bytes | memoryview | None) -> M:
     # gRPC hands over None when it has refused the message itself, for its size.
     if data is None:
         raise errors.InvalidRequestError(f"the call brought no {kind.__name__}")
     try:
-        return kind.FromString(data)
+        return kind.FromString(bytes(data))
     except DecodeError:
         raise errors.InvalidRequestError(f"the request is not a {kind.__name__} message") from None
 
 
 async def run_blocking(
+    method: str,
     threads: Executor | None,
     work: Callable[[threading.Event], T],
     context: Context,
@@ -76,7 +92,6 @@ async def run_blocking(
             return work(cancelled)
         except Exception as error:  # Dropped here, since its traceback would keep tensors alive.
             failure.append(explain(error))
-            log.warning("A call failed: %s", failure[0][1])
 
     try:
         result: T = await asyncio.get_running_loop().run_in_executor(threads, attempt)
@@ -85,5 +100,5 @@ async def run_blocking(
     if flush:
         await flush()
     if failure:
-        await context.abort(*failure[0])
+        await fail(context, method, *failure[0])
     return result

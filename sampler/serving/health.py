@@ -1,7 +1,6 @@
 """gRPC's standard health service, which knows only yes and no, with a name for each question."""
 
 import asyncio
-from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -14,16 +13,15 @@ STATES = ("loading", "serving", "updating", "asleep", "needs_weights", "draining
 _SERVING_IN = {
     # The whole server. It stays healthy asleep, or a supervisor would restart it mid-training.
     "": ("serving", "updating", "asleep", "needs_weights"),
-    service.NAME: ("serving", "updating"),
     **{f"state/{state}": (state,) for state in STATES},
 }
 
 
 class Health(health.aio.HealthServicer):  # type: ignore[misc]
-    def __init__(self, state: Callable[[], str]) -> None:
+    def __init__(self, sampler: service.SamplerService) -> None:
         super().__init__()
-        self._state = state
-        self._published = ""
+        self._sampler = sampler
+        self._published: dict[str, bool] = {}
 
     def add_to(self, server: grpc.aio.Server) -> None:
         health_pb2_grpc.add_HealthServicer_to_server(self, server)
@@ -39,9 +37,9 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
             await asyncio.sleep(0.25)
 
     async def refresh(self) -> None:
-        if (state := self._state()) == self._published:
-            return
-        self._published = state
-        answers = health_pb2.HealthCheckResponse
-        for name, states in _SERVING_IN.items():
-            await self.set(name, answers.SERVING if state in states else answers.NOT_SERVING)
+        state, answers = self._sampler.status().state, health_pb2.HealthCheckResponse
+        serving = {name: state in states for name, states in _SERVING_IN.items()}
+        for name, yes in (serving | {service.NAME: self._sampler.generates()}).items():
+            if self._published.get(name) != yes:
+                self._published[name] = yes
+                await self.set(name, answers.SERVING if yes else answers.NOT_SERVING)

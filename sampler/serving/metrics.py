@@ -107,6 +107,9 @@ async def log_status(status: Callable[[], pb.StatusResponse], interval: float) -
     while True:
         await asyncio.sleep(interval)
         after, now = status(), time.monotonic()
+        if after.steps == before.steps and not after.running and not after.waiting:
+            before, then = after, now
+            continue
         _log.info(
             "%s, version %d: %.0f tokens/s generated, %.0f computed; %d running, %d waiting; "
             "KV %.0f%% used; %d preemptions",

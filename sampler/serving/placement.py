@@ -41,7 +41,7 @@ class PlacementService:
             return method(parse(kind, data), cancelled).SerializeToString()
 
         async def handle(data: bytes, context: Context) -> bytes:
-            return await run_blocking(self._threads, partial(answer, data), context)
+            return await run_blocking("Placement", self._threads, partial(answer, data), context)
 
         return grpc.unary_unary_rpc_method_handler(handle)
 

@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from sampler.api import Completion, ExpertIds, Job, TokenDelta
-from sampler.errors import StartupError
+from sampler.errors import StartupError, UnavailableError
 from sampler.fleet import remote
+from sampler.host_memory import free_host_bytes
 from sampler.messages import pack, stream_reader, unpack
 from sampler.process import configure_logging, follow_parent, without_collections
 from sampler.serving.access import Access, RequireToken, listen
 from sampler.serving.handlers import Context, add_service, run_blocking
 from sampler.serving.server import SWITCH_INTERVAL
-from sampler.weight_sync.host_memory import free_host_bytes
 from sampler_protos.channels import create_server
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class ReplicaService:
 
         # Timing the ranks finds its own way to the control thread.
         threads = None if name == "rank_speeds" else self._engine.control
-        return await run_blocking(threads, call, context)
+        return await run_blocking(name, threads, call, context)
 
     async def _jobs(self, stream: AsyncIterator[bytes], context: Context) -> None:
         outbox, jobs = remote.Outbox(), dict[int, Job]()
@@ -84,13 +84,15 @@ class ReplicaService:
 
             outbox.put("received", number)
             jobs[number] = Job(requests, on_completions, on_deltas if wants_deltas else None)
-            self._engine.submit(jobs[number])
+            with suppress(UnavailableError):  # The front end is being told of the crash.
+                self._engine.submit(jobs[number])
 
         async def write() -> None:
             with suppress(grpc.aio.InternalError):  # The front end has gone.
                 async for piece in outbox:
                     await context.write(piece)
 
+        self._engine.crashed.add_done_callback(lambda _: outbox.put("crashed", 0))
         reader, writer = stream_reader(), asyncio.create_task(write())
         try:
             async for piece in stream:
@@ -124,7 +126,7 @@ def main() -> int:
 async def _serve(engine: "Engine", access: Access) -> None:
     """Until the engine crashes. Otherwise the front end ends this process."""
     assert access.token
-    server = create_server([RequireToken(access.token)])
+    server = create_server([RequireToken(access.token)], keepalive_seconds=None)
     address = listen(server, access)
     ReplicaService(engine).add_to(server)
     await server.start()

@@ -1,9 +1,10 @@
-"""Requests to plain data. Counts are checked first, so that a huge message is never unpacked."""
+"""Requests to plain data. Sizes are checked first, so that a huge message is never unpacked."""
 
 import hashlib
+import itertools
 import secrets
 import struct
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from sampler.frontend import limits
 from sampler.frontend.calls import GenerateCall, Prompt
 from sampler.frontend.tokenizer import ChatMessage
 from sampler.serving.handlers import parse
+from sampler.serving.wire import split_field
 from sampler_protos import codec
 from sampler_protos.errors import SamplerError
 from sampler_protos.v1 import sampler_pb2 as pb
@@ -24,13 +26,19 @@ def prompt_seed(seed: int, index: int) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def generate_call(request: pb.GenerateRequest) -> GenerateCall:
-    limits.at_most("prompts in one call", len(request.prompts), limits.MAX_PROMPTS)
+def generate_call(data: bytes | None, max_model_len: int) -> tuple[GenerateCall, bool]:
+    """Also returns `reuse_prompts`. Prompts are parsed one by one, each once its size is known."""
+    settings, parts = split_field(data, 1, "prompts in one call", limits.MAX_PROMPTS)
+    request = parse(pb.GenerateRequest, settings)
     seed = request.seed if request.HasField("seed") else secrets.randbits(64)
-    prompts = []
-    for index, prompt in enumerate(request.prompts):
+    prompts, messages = [], 0
+    for index, part in enumerate(parts):
         with limits.naming(f"prompt {index}", SamplerError):
+            limits.check_prompt_size(len(part), max_model_len)
+            prompt = parse(pb.Prompt, part)
             content = _content(prompt)
+        messages += len(prompt.chat.messages)
+        limits.at_most("chat messages in one call", messages, limits.MAX_CHAT_MESSAGES_PER_CALL)
         prompts.append(
             Prompt(
                 content=content,
@@ -41,42 +49,35 @@ def generate_call(request: pb.GenerateRequest) -> GenerateCall:
                 resumed_tokens=prompt.resumed_tokens,
             )
         )
-    return GenerateCall(
+    call = GenerateCall(
         prompts=prompts,
         n=codec.samples(request),
         stop=request.stop,
         stop_token_ids=request.stop_token_ids,
         ignore_eos=request.ignore_eos,
         routes=request.routes,
+        owner=request.owner,
     )
+    return call, request.reuse_prompts
 
 
-async def read_scores(stream: AsyncIterator[bytes], max_model_len: int) -> list[pb.ScoreRequest]:
-    """A Score call's messages. It is refused as soon as it is over a limit."""
-    messages: list[pb.ScoreRequest] = []
-    nbytes = 0
+async def score_requests(
+    stream: AsyncIterator[bytes], max_model_len: int
+) -> AsyncIterator[tuple[ScoreRequest, str]]:
+    indices = itertools.count()
     async for data in stream:
-        message, nbytes = parse(pb.ScoreRequest, data), nbytes + len(data)
-        with limits.naming(f"sequence {len(messages)}"):
-            limits.check_score_length(len(message.token_ids) // 4, max_model_len)
-        messages.append(message)
-        limits.at_most("sequences in one call", len(messages), limits.MAX_PROMPTS)
-        limits.at_most("bytes in one call", nbytes, limits.MAX_SCORE_BYTES)
-    return messages
-
-
-def score_requests(messages: Sequence[pb.ScoreRequest]) -> list[ScoreRequest]:
-    requests = []
-    for index, message in enumerate(messages):
-        with limits.naming(f"sequence {index}", SamplerError):
-            routes = None
+        message, routes = parse(pb.ScoreRequest, data), None
+        with limits.naming(f"sequence {next(indices)}", SamplerError):
+            tokens = codec.view_ids(message.token_ids)
+            limits.check_score_length(len(tokens), max_model_len)
             if message.HasField("route_shape") or message.routes:
                 routes = codec.view_routes(message.route_shape, message.routes).astype(np.int16)
-            tokens = codec.view_ids(message.token_ids).tolist()
         # Unset and 0 both mean 1: greedy rollouts report temperature-1 values.
         temperature = message.temperature or 1.0
-        requests.append(ScoreRequest(tokens=tokens, temperature=temperature, forced_routes=routes))
-    return requests
+        request = ScoreRequest(
+            tokens=tokens.tolist(), temperature=temperature, forced_routes=routes
+        )
+        yield request, message.owner
 
 
 def _content(prompt: pb.Prompt) -> NDArray[np.int32] | str | list[ChatMessage]:

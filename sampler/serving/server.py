@@ -37,6 +37,7 @@ _FAREWELL_SECONDS = 5.0
 class ServerOptions:
     access: Access = field(default_factory=Access)
     limits: QueueLimits = field(default_factory=QueueLimits)
+    read_only: bool = False
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = None
     time_ranks: bool = False
@@ -65,7 +66,7 @@ async def _serve(model: str, load: Load, options: ServerOptions) -> int:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
 
-    sampler = SamplerService(model)
+    sampler = SamplerService(model, options.read_only)
     token = options.access.token
     server = create_server([RequireToken(token), sampler] if token else [sampler])
     address = listen(server, options.access)
@@ -73,7 +74,7 @@ async def _serve(model: str, load: Load, options: ServerOptions) -> int:
     sampler.on_end = metrics.count_call
     if options.metrics_port is not None:
         metrics.listen(options.metrics_host, options.metrics_port)
-    checks = health.Health(lambda: sampler.status().state)
+    checks = health.Health(sampler)
     checks.add_to(server)
     sampler.add_to(server)
     names = [service.NAME, weights.NAME, health.NAME, reflection.SERVICE_NAME]
@@ -137,8 +138,7 @@ async def _drain(
         await asyncio.sleep(0.05)
     if sampler.open_calls:
         with suppress(TimeoutError):
-            aborted = await asyncio.wait_for(frontend.abort(), 60)
-            _log.info("Aborted %d rollouts; their calls return what they have", aborted)
+            await asyncio.wait_for(frontend.abort(), 60)
 
 
 def _kill_children() -> None:

@@ -1,37 +1,37 @@
 """The Sampler service: parses requests for the front end, and writes its results."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
 
 from sampler.errors import UnavailableError
 from sampler.frontend.frontend import Frontend
-from sampler.serving.access import refusal
-from sampler.serving.handlers import Context, add_service, explain, parse
+from sampler.serving.handlers import Context, add_service, explain, fail, parse, refusal
 from sampler.serving.replies import RolloutWriter, write_scores
-from sampler.serving.requests import generate_call, read_scores, score_requests
+from sampler.serving.requests import generate_call, score_requests
 from sampler_protos.v1 import sampler_pb2 as pb
-
-T = TypeVar("T")
 
 NAME: str = pb.DESCRIPTOR.services_by_name["Sampler"].full_name
 _LOADING = "the model is still loading"
+_READ_ONLY = "this server runs with --read-only, and refuses weight updates, sleep and moves"
+_CHANGES = {
+    f"/moe_sampler.v1.{name}" for name in ("Weights/Update", "Weights/Sleep", "Placement/Move")
+}
 
 
 class SamplerService(grpc.aio.ServerInterceptor):
-    """It answers while the model loads. As an interceptor, it does so for the later services."""
+    """It answers while the model loads. As an interceptor, it also guards the other services."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, read_only: bool) -> None:
         self.frontend: Frontend | None = None
         self.ending: str | None = None
         """Set to "draining" or "failed" to refuse new work."""
         self.open_calls = 0
         self.on_end: Callable[[str, grpc.StatusCode], None] = lambda method, code: None
-        self._model = model
+        self._model, self._read_only = model, read_only
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers: dict[str, Any] = {
@@ -45,10 +45,16 @@ class SamplerService(grpc.aio.ServerInterceptor):
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
+        method = handler_call_details.method
+        if self._read_only and method in _CHANGES:
+            return refusal(method, grpc.StatusCode.FAILED_PRECONDITION, _READ_ONLY)
         handler = await continuation(handler_call_details)
         if handler is None and self.frontend is None:
-            return refusal(grpc.StatusCode.UNAVAILABLE, _LOADING)
+            return refusal(method, grpc.StatusCode.UNAVAILABLE, _LOADING)
         return handler
+
+    def generates(self) -> bool:
+        return bool(self.frontend and not self.ending and not self.frontend.lifecycle.refusal)
 
     def status(self) -> pb.StatusResponse:
         """Does not block, and may be called from any thread."""
@@ -61,25 +67,27 @@ class SamplerService(grpc.aio.ServerInterceptor):
             vocab_size=frontend.info.vocab_size,
             has_tokenizer=frontend.tokenizer is not None,
             last_sync_seconds=frontend.lifecycle.last_sync_seconds,
-            queued_tokens=frontend.queue.tokens,
-            unread_bytes=frontend.queue.unread_bytes,
+            queued_tokens=frontend.queue.held["tokens"],
+            unread_bytes=frontend.queue.held["unread_bytes"],
+            weights_owner=frontend.lifecycle.ownership.owner,
+            read_only=self._read_only,
         )
         status.waiting = max(frontend.queue.submitted_rollouts - status.running, 0)
         return status
 
     async def _generate(self, data: bytes, context: Context) -> None:
         async with self._answering("Generate", context):
-            frontend, request = self._open(), parse(pb.GenerateRequest, data)
-            rollouts = frontend.generate(await asyncio.to_thread(generate_call, request))
-            await _send(rollouts, RolloutWriter(request.reuse_prompts).write, context)
+            frontend = self._open()
+            with frontend.queue.open() as queued:
+                call, reuse = await queued.prepare(generate_call, data, frontend.info.max_model_len)
+                await _send(frontend.generate(queued, call, RolloutWriter(reuse).write), context)
 
     async def _score(self, stream: AsyncIterator[bytes], context: Context) -> None:
         async with self._answering("Score", context):
             frontend = self._open()
-            messages = await read_scores(stream, frontend.info.max_model_len)
-            scores = frontend.score(await asyncio.to_thread(score_requests, messages))
-            messages.clear()
-            await _send(scores, write_scores, context)
+            with frontend.queue.open() as queued:
+                requests = score_requests(stream, frontend.info.max_model_len)
+                await _send(frontend.score(queued, requests, write_scores), context)
 
     async def _status(self, _: bytes, context: Context) -> bytes:
         return self.status().SerializeToString()
@@ -112,18 +120,12 @@ class SamplerService(grpc.aio.ServerInterceptor):
             self.open_calls -= 1
             self.on_end(method, code)
         if message is not None:
-            await context.abort(code, message)
+            await fail(context, method, code, message)
 
 
-async def _send(
-    batches: AsyncGenerator[list[T], None],
-    encode: Callable[[list[T]], Sequence[Message]],
-    context: Context,
-) -> None:
+async def _send(batches: AsyncGenerator[Sequence[Message], None], context: Context) -> None:
     # Written from here, not yielded to gRPC, so that a cancellation closes `batches` at once.
     async with aclosing(batches):
         async for batch in batches:
-            # A few at a time, so that the client unpacks some while the next are packed.
-            for start in range(0, len(batch), 16):
-                for response in await asyncio.to_thread(encode, batch[start : start + 16]):
-                    await context.write(response.SerializeToString())
+            for response in batch:
+                await context.write(response.SerializeToString())

@@ -3,7 +3,6 @@
 import asyncio
 import queue
 import threading
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
@@ -17,6 +16,7 @@ from sampler.errors import InvalidRequestError, LeaseExpiredError, UnavailableEr
 from sampler.frontend.limits import require
 from sampler.serving.handlers import Context, add_service, parse, run_blocking
 from sampler.weight_sync.update import Begin, Mode
+from sampler_protos.clock import Stopwatch
 from sampler_protos.transfer import framing
 from sampler_protos.v1 import weights_pb2 as pb
 
@@ -43,7 +43,7 @@ class WeightsService:
         add_service(server, NAME, handlers)
 
     async def _describe(self, data: bytes, context: Context) -> bytes:
-        await run_blocking(None, lambda _: parse(pb.DescribeRequest, data), context)
+        await run_blocking("Describe", None, lambda _: parse(pb.DescribeRequest, data), context)
         return self._description.SerializeToString()
 
     async def _update(self, requests: AsyncIterator[bytes], context: Context) -> None:
@@ -78,7 +78,7 @@ class WeightsService:
 
         reader, writer = asyncio.create_task(read()), asyncio.create_task(write())
         try:
-            await run_blocking(self._engine.control, transact, context, flush)
+            await run_blocking("Update", self._engine.control, transact, context, flush)
         finally:
             reader.cancel()
             writer.cancel()
@@ -89,7 +89,7 @@ class WeightsService:
             check = partial(_check_cancelled, self._engine, cancelled)
             self._lifecycle.sleep(_mode(request.mode), request.deep, check)
 
-        await run_blocking(self._engine.control, sleep, context)
+        await run_blocking("Sleep", self._engine.control, sleep, context)
         return pb.SleepResponse().SerializeToString()
 
     async def _wake(self, data: bytes, context: Context) -> bytes:
@@ -97,7 +97,7 @@ class WeightsService:
             parse(pb.WakeRequest, data)
             self._lifecycle.wake()
 
-        await run_blocking(self._engine.control, wake, context)
+        await run_blocking("Wake", self._engine.control, wake, context)
         return pb.WakeResponse().SerializeToString()
 
 
@@ -128,8 +128,8 @@ class _UpdateCall:
                 match request.WhichOneof("step"):
                     case "chunk":
                         header = request.chunk
-                        where = header.bucket_offset, header.sparse
-                        update.write(Chunk(header.size, header.checksum, data, *where))
+                        details = header.bucket_offset, header.sparse, header.finite
+                        update.write(Chunk(header.size, header.checksum, data, *details))
                     case "verify":
                         weights.verify()
                     case "commit":
@@ -157,6 +157,7 @@ class _UpdateCall:
             self._lease = begin.lease_seconds
         require(0 < self._lease <= longest, f"the lease must be over 0 and at most {longest} s")
         require(begin.staging in pb.Staging.values(), f"unknown staging {begin.staging}")
+        require(len(begin.owner.encode()) <= 256, "an owner's name may have at most 256 bytes")
         buckets: dict[str | None, IpcBucket | NcclBucket] = {
             "ipc": IpcBucket(begin.ipc.handle),
             "nccl": NcclBucket(begin.nccl.size, begin.nccl.unique_id),
@@ -167,6 +168,7 @@ class _UpdateCall:
             staging=_STAGINGS.get(begin.staging),
             lease=self._lease,
             base_id=begin.base_id,
+            owner=begin.owner,
             bucket=buckets.get(begin.WhichOneof("transport")),
         )
 
@@ -174,8 +176,8 @@ class _UpdateCall:
         self._send(pb.UpdateResponse(**step).SerializeToString())
 
     def _next(self) -> tuple[pb.UpdateRequest, memoryview]:
-        deadline = time.monotonic() + self._lease
-        while (left := deadline - time.monotonic()) > 0:
+        silence = Stopwatch()
+        while (left := self._lease - silence.elapsed()) > 0:
             self._check_cancelled()
             with suppress(queue.Empty):
                 if (message := self._inbox.get(timeout=min(left, 0.1))) is None:

@@ -1,16 +1,18 @@
 """Turns an update's byte stream into weights."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sampler.errors import WeightError
 from sampler.model.weight_map import Piece, WeightMap
-from sampler_protos.transfer.chunks import ALIGNMENT, DTYPES, padded
+from sampler_protos.transfer.chunks import ALIGNMENT, DTYPES, not_finite, padded
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,15 @@ class _Segment:
     """The tensor that filled the piece earlier in the stream, and that this one must equal."""
 
 
+class _Range(NamedTuple):
+    """The bytes of one tensor in the stream, padding included."""
+
+    start: int
+    end: int
+    name: str
+    dtype: torch.dtype
+
+
 class Assembly:
     """Takes tensors in any order and chunks of any size. Refuses both with `WeightError`."""
 
@@ -35,6 +46,7 @@ class Assembly:
         self._weight_bytes = weight_bytes
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._segments: list[_Segment] = []
+        self._used: list[_Range] = []
         self._tie_groups: dict[str, list[_Segment]] = {}
         self.position = 0
         """Where in the stream the next chunk begins."""
@@ -57,7 +69,10 @@ class Assembly:
         self._shapes[name], self._checked = shape, False
         segments = [_Segment(name, self._declared + piece.start, piece, 0) for piece in pieces]
         self._segments += self._place(name, segments)
+        start = self._declared
         self._declared += padded(math.prod(shape) * DTYPES[dtype].itemsize)
+        if name in self._map.shapes:
+            self._used.append(_Range(start, self._declared, name, DTYPES[dtype]))
 
     def check_tensors(self) -> None:
         """Checks that the declared tensors cover every weight, once."""
@@ -73,6 +88,22 @@ class Assembly:
                 f"a chunk of {size} bytes does not fit: the declared tensors have {left} left, "
                 f"and a chunk's size must be a positive multiple of {ALIGNMENT}"
             )
+
+    def check_finite(self, chunk: Tensor) -> None:
+        """Checks the next chunk for NaN and infinity, with one sum for each run of one dtype."""
+
+        def values(first: _Range, last: _Range) -> Tensor:
+            inside = chunk[max(first.start - self.position, 0) : last.end - self.position]
+            return inside.view(first.dtype)
+
+        low = bisect_right(self._used, self.position, key=lambda each: each.end)
+        high = bisect_left(self._used, self.position + len(chunk), key=lambda each: each.start)
+        runs = [list(run) for _, run in groupby(self._used[low:high], lambda each: each.dtype)]
+        for run, total in [(run, values(run[0], run[-1]).sum()) for run in runs]:
+            # A sum can also overflow, so it only says where to look.
+            for tensor in [] if math.isfinite(total) else run:
+                if not values(tensor, tensor).isfinite().all():
+                    raise WeightError(not_finite(tensor.name, tensor.dtype))
 
     def read_live(self, size: int, device: torch.device) -> Tensor:
         """What the next chunk would be if no weight changed."""

@@ -104,8 +104,10 @@ class EngineWeights:
             raise InvalidRequestError(
                 f"a chunk's size is {chunk.size}, but it has {len(content)} bytes"
             )
-        self._touched_live |= self._staging == "in_place"
         with cpu_threads(self._threads):
+            if not chunk.finite:
+                self._rank.assembly.check_finite(content)
+            self._touched_live |= self._staging == "in_place"
             self._on_ranks(self._rank.write, chunk.size, chunk=content)
         # Last, so that it also shows whether the trainer touched shared memory during the copy.
         if chunks.checksum(content, self._threads) != chunk.checksum:
@@ -140,7 +142,7 @@ class EngineWeights:
         skip, size = offset - starts[first], end - offset
         content = self._on_ranks(self._rank.export, tensors[first:last], skip, size)
         data = content.cpu().numpy().data
-        chunk = Chunk(size=size, checksum=chunks.checksum(content), data=data)
+        chunk = Chunk(size=size, checksum=chunks.checksum(content), data=data, finite=True)
         return tensors[first + (skip > 0) : last], chunk
 
     def checksum(self) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sampler.api import Staging
 from sampler.distributed import RankGroup
-from sampler.weight_sync.host_memory import free_host_bytes, hosts_have_room
+from sampler.host_memory import free_host_bytes, hosts_have_room
 from sampler_protos.errors import SamplerError
 from sampler_protos.transfer.ipc import call_driver
 

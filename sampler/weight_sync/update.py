@@ -21,6 +21,7 @@ class Begin:
     lease: float
     base_id: bytes
     bucket: IpcBucket | NcclBucket | None
+    owner: str
 
 
 class Update:

@@ -1,9 +1,9 @@
 """How large the KV cache can be."""
 
-import psutil
 import torch
 
 from sampler.errors import StartupError
+from sampler.host_memory import available_host_bytes
 from sampler.options import EngineOptions
 from sampler.worker.runner import ModelRunner
 from sampler_kernels.operands import PAGE
@@ -14,7 +14,7 @@ GIB = 2**30
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
+    return available_host_bytes()
 
 
 def choose_kv_tokens(options: EngineOptions, runner: ModelRunner) -> int:

@@ -27,7 +27,7 @@ class SimulatedEngine:
     def __init__(self):
         self.simulation = Simulation(60)
         self.scheduler = self.simulation.scheduler
-        self.jobs, self.received = {}, set()
+        self.jobs, self.received, self.crashed = {}, set(), False
         self.inbound, self.outbound = deque(), deque()
 
     def submit(self, job):
@@ -128,6 +128,7 @@ def test_losses_moves_stops_and_aborts_lose_repeat_or_spoil_no_rollout(seed, mon
             elif event < 0.1:
                 index = rng.randrange(len(replicas))
                 (lost := replicas[index]).lose("killed")
+                lost.engine.crashed = rng.random() < 0.5
                 dispatcher.reclaim(lost)
                 assert (lost.rollouts, lost.tokens, lost.engine.jobs) == (0, 0, {})
                 replicas[index] = simulated_replica(lost.history)
@@ -165,7 +166,7 @@ def test_losses_moves_stops_and_aborts_lose_repeat_or_spoil_no_rollout(seed, mon
             whole = unbroken[each.request_index][each.sample_index]
             assert tokens == whole[: len(tokens)]
             if each.finish_reason == "error":
-                assert "two replicas in turn" in each.error
+                assert "replicas in turn" in each.error
                 each = replace(each, finish_reason="abort")
             elif each.finish_reason == "abort":
                 assert caller in aborted
@@ -257,3 +258,21 @@ def test_groups_go_out_by_speed_until_batches_or_kv_are_full():
 def test_a_move_must_repay_itself(giver, taker, groups):
     sent = [group() for _ in range(giver.rollouts // 4)]
     assert len(list(balance.to_move(giver, taker, sent))) == groups
+
+
+def test_replicas_that_are_killed_one_after_another_are_not_blamed_on_their_work():
+    async def main():
+        replicas = [simulated_replica() for _ in range(4)]
+        dispatcher = Dispatcher(replicas, INFO)
+        dispatcher.submit(
+            (caller := Caller([GroupRequest(prompt=[5], seed=0, max_new_tokens=3)])).job
+        )
+        for each in replicas[:3]:
+            each.engine.inbound.popleft()()
+            each.lose("killed")
+            dispatcher.reclaim(each)
+        for _ in range(10):
+            replicas[3].engine.advance(random.Random(1))
+        return caller.done
+
+    assert [each.finish_reason for each in asyncio.run(main())] == ["length"]

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.fleet import PACED
 from sampler.api import GroupRequest, Sampling
@@ -24,6 +25,7 @@ from tests.fleet import cases
 from tests.fleet.cases import assert_same_draws, assert_versions_hold, flat, in_order, prompts
 from tests.servers import Shared, is_gone, serve, wait_until, write_certificates
 from tests.serving.conftest import wait_until_idle
+from tests.serving.test_text import spanning_stop
 from tests.serving.tokenizer import VOCAB_SIZE, byte_level_tokenizer
 from tests.surface import describe
 from tests.surface.compatibility import assert_kept
@@ -228,12 +230,15 @@ def test_a_checkpoint_that_was_overwritten_does_not_serve_as_version_0(as_starte
 @pytest.mark.parametrize("staging", ["host", "kv_pool"])
 def test_a_sync_waits_for_queued_rollouts_too_and_then_none_is_stale(fleet, client, staging):
     stream = client.stream(prompts(20), **LONG | {"max_new_tokens": 10})
-    wait_until(lambda: total(client, "rollouts").any())
+    cases.wait_until_generating(client, [1])
+    preemptions = client.status().preemptions
     assert client.sync_weights(fleet.b, staging=staging) == 1
     assert client.last_sync.staging == staging
     earlier, later = in_order(stream), flat(client.generate(prompts(20), max_new_tokens=2))
     assert [r.versions.tolist() for r in earlier] == [[0] * 10] * 40
     assert {int(r.versions[0]) for r in later} == {1}
+    wait_until_idle(client)
+    assert client.status().preemptions == preemptions
     assert_versions_hold(earlier[::5] + later, {0: fleet.a, 1: fleet.b})
 
 
@@ -267,6 +272,29 @@ def test_a_failed_sync_changes_no_replica(fleet, client):
         client.generate([[5]])
     assert client.sync_weights(fleet.b) == 1
     assert_versions_hold(flat(client.generate(prompts(20), max_new_tokens=2)), {1: fleet.b})
+
+
+def test_foreign_or_broken_weights_never_serve_an_exclusive_client(fleet, client):
+    with SamplerClient(fleet.server.address, exclusive=True, **fleet.access) as own:
+        version = own.sync_weights(fleet.b)
+        state = fleet.a.state_dict() | {"model.norm.weight": torch.full((64,), torch.nan)}
+        with refused("INVALID_ARGUMENT", "model.norm.weight holds NaN"):
+            client.sync_weights(iter(state.items()))
+        assert_versions_hold(flat(own.generate(prompts(8), max_new_tokens=2)), {version: fleet.b})
+        client.sync_weights(fleet.a)
+        with refused("FAILED_PRECONDITION", "another client has synced"):
+            own.generate(prompts(8))
+
+
+def test_a_stop_string_ends_a_rollout_where_one_engine_would(fleet, client):
+    settings = {"seed": 3, "ignore_eos": True, "routes": True}
+    [[whole]] = client.generate(["sheep"], max_new_tokens=30, **settings)
+    stop, end = spanning_stop(fleet.tokenizer, whole.token_ids)
+    before = client.status().generated_tokens
+    [[rollout]] = client.generate(["sheep"], max_new_tokens=1500, stop=stop, **settings)
+    assert (rollout.token_ids, rollout.finish_reason) == (whole.token_ids[:end], "stop")
+    assert_versions_hold([rollout], {0: fleet.a})
+    assert client.status().generated_tokens - before < 1000
 
 
 def test_malformed_updates_and_gpu_transports_are_refused(fleet):

@@ -1,17 +1,20 @@
 """How ranks start and end, and a server that mends its own placement."""
 
+import os
 import subprocess
 import sys
 from contextlib import chdir
+from unittest.mock import MagicMock, Mock
 
 import pytest
 
 from sampler.errors import StartupError
+from sampler.executor.launch import RankInfo, choose_interface
 from tests.checks import assert_all_follow, refused
 from tests.engines import start_engine
 from tests.parallel.cases import descendants, generate, generating, live_plan, write_plan
 from tests.processes import environment, start_python
-from tests.servers import CLI, free_port, serve, wait_until, wait_until_gone
+from tests.servers import CLI, free_port, patched, serve, wait_until, wait_until_gone
 from tests.tiny import save_tiny
 from trainer_bridge import SamplerClient
 
@@ -97,7 +100,7 @@ from sampler.executor.watchdog import Watchdog
 watch = Watchdog(RankInfo(size=2))
 failed = threading.Event()
 watch.arm(0.1, lambda error: failed.set())
-with watch.deadline("a step"):
+with watch.deadline("a step", 0.1):
     failed.wait()
 """
     run = subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True)
@@ -137,3 +140,43 @@ def test_a_dense_model_is_refused(tmp_path):
     save_tiny(tmp_path, "llama")
     with pytest.raises(StartupError, match="no experts"):
         start_engine(tmp_path, expert_parallel=2)
+
+
+HANGING = """
+import time, torch
+real = torch.distributed.all_reduce
+def all_reduce(tensor, *rest):
+    return time.sleep(999) if tensor.is_floating_point() else real(tensor, *rest)
+torch.distributed.all_reduce = all_reduce
+"""
+
+
+def test_a_first_collective_that_hangs_ends_the_server_with_advice(folder):
+    with serve(folder, *FLAGS, "--rank-timeout", 1, command=patched(HANGING), wait=False) as server:
+        assert server.process.wait(120) == 1
+        assert "first collective has made no progress" in server.log
+        assert "NCCL_SOCKET_IFNAME" in server.log
+
+
+@pytest.mark.parametrize(
+    ("master", "interface"), [("other-host", "eth7"), ("this-host", None), ("127.0.0.1", "")]
+)
+def test_a_host_whose_name_is_loopback_finds_its_interface_or_says_what_to_set(
+    monkeypatch, master, interface
+):
+    """Name lookups, the routing table and the interfaces are stand-ins."""
+    addresses = {"this-host": "127.0.1.1", "other-host": "192.0.2.2"}
+    route = MagicMock()
+    route.__enter__.return_value.getsockname.return_value = "192.0.2.1", 5
+    interfaces = {"lo": [Mock(address="127.0.0.1")], "eth7": [Mock(address="192.0.2.1")]}
+    monkeypatch.setattr(os, "environ", {"MASTER_ADDR": master, "MASTER_PORT": "29500"})
+    monkeypatch.setattr("socket.gethostname", lambda: "this-host")
+    monkeypatch.setattr("socket.gethostbyname", addresses.get)
+    monkeypatch.setattr("socket.socket", lambda *_: route)
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: interfaces)
+    if interface is None:
+        with pytest.raises(StartupError, match="set GLOO_SOCKET_IFNAME"):
+            choose_interface(RankInfo(size=2))
+    else:
+        choose_interface(RankInfo(size=2))
+        assert os.environ.get("GLOO_SOCKET_IFNAME", "") == interface

@@ -282,3 +282,11 @@ def test_a_hung_rank_fails_calls_and_ends_every_process(server, shared, request)
             future.result()
     assert server.process.wait(60) == 1
     wait_until_gone(ranks)
+
+
+def test_a_nan_in_an_expert_of_another_rank_is_named(client, a, folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors[name := "model.layers.0.mlp.experts.2.down_proj.weight"][0, 0] = torch.nan
+    with refused("INVALID_ARGUMENT", f"{name} holds NaN"):
+        client.sync_weights(iter(tensors.items()))
+    assert_all_follow(generate(client), a)

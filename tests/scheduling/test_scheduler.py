@@ -1,4 +1,6 @@
+import itertools
 import random
+import sys
 
 import pytest
 
@@ -129,3 +131,24 @@ def test_a_next_turn_finds_the_last_one_cached_with_its_routes(layout):
     [completion] = simulation.done[job]
     assert completion.cached_tokens == 48
     check_record(second, completion)
+
+
+def test_cancelling_waiting_calls_takes_work_in_proportion_to_their_number():
+    def lines_run(count):
+        simulation, lines = Simulation(10), itertools.count()
+        jobs = [simulation.submit(GroupRequest(prompt=[1], seed=0)) for _ in range(count)]
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            for job in jobs:
+                simulation.scheduler.cancel(job)
+        finally:
+            sys.settrace(None)
+        assert not simulation.scheduler.waiting
+        return next(lines)
+
+    assert lines_run(400) <= 4 * lines_run(100)

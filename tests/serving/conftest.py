@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
-from tests.checks import refused as refused
 from tests.servers import serve, wait_until
 from tests.serving.tokenizer import VOCAB_SIZE, byte_level_tokenizer
 from tests.tiny import save_tiny, tiny_model

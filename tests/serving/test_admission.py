@@ -1,16 +1,25 @@
 """What can never run is refused at the door, and every ending frees the work."""
 
 import asyncio
+import re
+import signal
+import sys
+import threading
+from contextlib import ExitStack
+from pathlib import Path
 
 import grpc
 import numpy as np
 import psutil
 import pytest
 
+from sampler.errors import OverloadedError
 from sampler.frontend import limits
+from sampler.frontend.queue import CallQueue
+from sampler_protos.channels import Endpoint, open_channel
 from sampler_protos.v1 import sampler_pb2 as pb
 from tests.checks import assert_follows, refused
-from tests.servers import wait_until
+from tests.servers import patched, serve, wait_until
 from tests.serving.conftest import MAX_MODEL_LEN, wait_until_idle
 from tests.serving.test_sampling import PROMPT
 from trainer_bridge import AsyncSamplerClient, SamplerClient, SamplerError
@@ -173,3 +182,79 @@ def test_a_client_that_stops_reading_stalls_no_one_and_is_dropped(wide):
     with pytest.raises(grpc.RpcError, match="lay unread"):
         list(unread)
     assert unread.code().name == "RESOURCE_EXHAUSTED"
+
+
+def peak_memory(server):
+    """Since the last call."""
+    folder = Path(f"/proc/{server.process.pid}")
+    peak = int(re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())[1]) * 1024
+    (folder / "clear_refs").write_text("5")
+    return peak
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"\x0a\x00" * 2**23, "prompts in one call"),
+        (b"\x32\x00" * 2**23, "bytes of settings"),
+        (b"\x0a\x85\x80\x80\x08\x1a\x80\x80\x80\x08" + b"\x0a\x00" * 2**23, "cannot fit"),
+    ],
+    ids=["prompts", "stop strings", "chat messages"],
+)
+def test_millions_of_empty_elements_are_refused_without_being_unpacked(chatty, data, cause):
+    peak_memory(chatty.server)
+    before = peak_memory(chatty.server)
+    call = chatty.channel.unary_stream("/moe_sampler.v1.Sampler/Generate")(data)
+    assert call.code().name == "INVALID_ARGUMENT" and cause in call.details()
+    assert peak_memory(chatty.server) - before < 6 * len(data)
+
+
+def test_no_text_is_tokenized_after_one_that_is_too_long(chatty):
+    """The template would refuse the second."""
+    with refused("INVALID_ARGUMENT", "prompt 0: 8193 tokens"):
+        chatty.client.generate(["\x01" * MAX_MODEL_LEN, [{"role": "narrator", "content": ""}]])
+
+
+def test_a_score_stream_is_admitted_as_it_is_read(wide):
+    sequence, closing = pb.ScoreRequest(token_ids=bytes(4 * 2000)), threading.Event()
+
+    def unfinished(count):
+        yield from [sequence] * count
+        closing.wait()
+
+    try:
+        first = wide.stub.Score(unfinished(60))
+        wait_until(lambda: wide.client.status().queued_tokens == 120_000, timeout=20)
+        assert wide.stub.Score(unfinished(60)).code().name == "RESOURCE_EXHAUSTED"
+        first.cancel()
+        wait_until_idle(wide.client)
+        assert "202000 tokens in one call" in wide.stub.Score(unfinished(101)).details()
+    finally:
+        closing.set()
+
+
+def test_by_default_waiting_prompts_cannot_fill_the_hosts_memory():
+    queue, tokens = CallQueue(limits.QueueLimits()), 0
+    with ExitStack() as calls, pytest.raises(OverloadedError, match="queued bytes"):
+        while True:
+            calls.enter_context(queue.open()).admit([2**20], 1, 2**20 * limits.BYTES_PER_TOKEN)
+            tokens += 2**20
+    prompt = np.arange(1000, 2000).tolist()
+    per_token = (sys.getsizeof(prompt) + sum(map(sys.getsizeof, prompt))) / len(prompt)
+    assert 0 < tokens * per_token < psutil.virtual_memory().total / 3
+
+
+@pytest.mark.slow
+def test_thousands_of_calls_at_once_are_all_served_though_the_server_is_slow_to_accept_them(chatty):
+    request = pb.GenerateRequest(prompts=[{"token_ids": bytes(4)}], max_new_tokens=1)
+    # The signal stalls the event loop for longer than gRPC, by default, keeps a call waiting.
+    stall = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: time.sleep(35))"
+    with (
+        serve(chatty.folder, "--kv-tokens", 8192, command=patched(stall)) as server,
+        open_channel(Endpoint(address=server.address)) as channel,
+    ):
+        generate = channel.unary_unary("/moe_sampler.v1.Sampler/Generate")
+        generate(request.SerializeToString())
+        server.process.send_signal(signal.SIGUSR1)
+        calls = [generate.future(request.SerializeToString()) for _ in range(6000)]
+        assert {call.code().name for call in calls} == {"OK"}

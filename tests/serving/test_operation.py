@@ -1,17 +1,21 @@
 """A server from start to end: start-up errors, health, metrics, the log, drain and crash."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from sampler.cli.main import main
 from sampler.serving.health import STATES
 from sampler_protos.channels import Endpoint, open_channel
-from tests.checks import refused
+from tests.checks import assert_follows, refused
+from tests.parallel.cases import move
 from tests.servers import failed_start, patched, serve, wait_until, wait_until_gone
 from tests.serving.conftest import wait_until_idle
 from tests.serving.test_sampling import PROMPT
+from tests.trainer_bridge.sync.cases import stalled_sync
 from trainer_bridge import SamplerClient
 
 SAMPLER = "moe_sampler.v1.Sampler"
@@ -172,3 +176,46 @@ def test_an_engine_crash_fails_every_open_call_and_the_process(chatty):
         watch.cancel()
         assert server.process.wait(60) == 1
         assert "ZeroDivisionError" in server.log
+
+
+def test_health_says_no_to_generation_during_a_sync_in_sleep(chatty):
+    client = chatty.client
+    client.sleep()
+    try:
+        with stalled_sync(client, chatty.model) as sync:
+            wait_until(lambda: client.status().state == "updating")
+            assert healthy(chatty.server.address) == {"", "state/updating"}
+        sync.result()
+    finally:
+        client.wake()
+
+
+def test_the_log_has_refusals_and_aborts_but_nothing_while_idle(chatty):
+    time.sleep(1.1)  # The last status line covers earlier work.
+    start = len(chatty.server.log)
+    with refused("INVALID_ARGUMENT"):
+        chatty.client.generate([PROMPT, []])
+    chatty.client.abort()
+    time.sleep(1.1)
+    refusal, abort = chatty.server.log[start:].splitlines()
+    assert "Generate" in refusal and "INVALID_ARGUMENT" in refusal and "prompt 1" in refusal
+    assert "Aborted 0 rollouts" in abort
+
+
+def test_a_read_only_server_generates_and_scores_but_refuses_every_change(chatty, tmp_path, capsys):
+    with (
+        serve(chatty.folder, "--read-only", "--kv-tokens", 1024) as server,
+        SamplerClient(server.address) as client,
+    ):
+        for change in lambda: client.sync_weights(chatty.model), client.sleep:
+            with refused("FAILED_PRECONDITION", "--read-only"):
+                change()
+        assert move(server, tmp_path, [[0] * 8] * 2) == 1
+        assert "--read-only" in capsys.readouterr().err
+        [[rollout]] = client.generate([PROMPT], max_new_tokens=3, routes=True)
+        assert_follows(rollout, chatty.model)
+        assert len(client.score([PROMPT])[0].logprobs) == len(PROMPT) - 1
+        status = client.status()
+        assert (status.read_only, status.state, status.weight_version) == (True, "serving", 0)
+    assert main(["serve", "m", "--read-only", "--rebalance-seconds", "5"]) == 1
+    assert "--rebalance-seconds" in capsys.readouterr().err

@@ -15,10 +15,6 @@ from tests.tiny import assert_same_routes, reference
 PROMPT = [11, 42, 7, 150, 99]
 
 
-def assert_matches(model, rollout, temperature=1.0):
-    return assert_follows(rollout, model, temperature)
-
-
 def tokens(groups):
     return [tuple(rollout.token_ids) for group in groups for rollout in group]
 

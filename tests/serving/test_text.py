@@ -12,8 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from sampler.api import Completion, TokenDelta
 from sampler.frontend.stops import StopFinder
 from sampler.frontend.tokenizer import Tokenizer
-from tests.serving.conftest import refused
-from tests.serving.test_sampling import assert_matches
+from tests.checks import assert_follows, refused
 from tests.serving.tokenizer import BOS, byte_level_tokenizer
 
 
@@ -38,7 +37,7 @@ def test_ids_are_used_unchanged_over_two_turns(chatty):
     for _ in range(2):
         [[rollout]] = chatty.client.generate([prompt], max_new_tokens=5, seed=0, routes=True)
         assert rollout.prompt_ids == prompt
-        assert_matches(chatty.model, rollout)
+        assert_follows(rollout, chatty.model)
         prompt = prompt + rollout.token_ids + letters
 
 
@@ -82,7 +81,7 @@ def test_a_stop_string_ends_the_rollout_at_the_token_that_completes_it(chatty):
         )
         assert (rollout.token_ids, rollout.finish_reason) == (whole.token_ids[:end], "stop")
         assert stop in rollout.text and not rollout.text.endswith(stop)
-        assert_matches(chatty.model, rollout)
+        assert_follows(rollout, chatty.model)
     assert chatty.client.status().generated_tokens - before < 8000
 
 

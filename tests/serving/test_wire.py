@@ -14,6 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sampler.serving.wire import split_field
 from sampler_protos.channels import MAX_MESSAGE_BYTES, Endpoint, open_channel
 from sampler_protos.v1 import sampler_pb2 as pb
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
@@ -206,3 +207,24 @@ def test_malformed_requests_get_typed_errors_and_the_server_goes_on(chatty):
 
     send()
     assert len(outcomes) == 4  # Of either kind, some were answered and some refused.
+
+
+@pytest.mark.parametrize(
+    "method", ["Weights/Describe", "Weights/Sleep", "Weights/Wake", "Placement/GetPlan"]
+)
+def test_garbage_is_refused_by_every_service(chatty, method):
+    with pytest.raises(grpc.RpcError) as caught:
+        chatty.channel.unary_unary(f"/moe_sampler.v1.{method}")(b"\xff\xff", timeout=60)
+    assert caught.value.code().name == "INVALID_ARGUMENT"
+    assert chatty.client.status().state == "serving"
+
+
+@settings(derandomize=True, deadline=None, max_examples=50, database=None)
+@given(generate_requests)
+def test_splitting_off_the_prompts_reads_a_request_as_protobuf_does(request_):
+    unknown = b"\xf9\x07" + bytes(8) + b"\xfd\x07" + bytes(4)
+    data = request_.SerializeToString() + unknown + request_.SerializeToString()
+    rest, parts = split_field(data, 1, "prompts", 10)
+    joined = pb.GenerateRequest.FromString(rest)
+    joined.prompts.extend(pb.Prompt.FromString(bytes(part)) for part in parts)
+    assert joined == pb.GenerateRequest.FromString(data)

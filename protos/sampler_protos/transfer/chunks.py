@@ -48,6 +48,10 @@ def _fold(words: Tensor, lanes: int) -> Tensor:
     return sums
 
 
+def not_finite(name: str, dtype: torch.dtype) -> str:
+    return f"{name} holds NaN or infinity as {dtype}"
+
+
 def as_tensor(data: bytes | memoryview) -> Tensor:
     """A uint8 view of `data`."""
     return torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)

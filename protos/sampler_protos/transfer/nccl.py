@@ -15,6 +15,7 @@ import grpc
 import torch
 from torch import Tensor
 
+from sampler_protos.clock import Stopwatch
 from sampler_protos.errors import SamplerError
 
 TRAINER, SAMPLER = 0, 1
@@ -81,12 +82,12 @@ class Communicator:
 
         `check_peer` raises if the peer is gone. Any failure closes the communicator.
         """
-        deadline = time.monotonic() + timeout
+        waiting = Stopwatch()
 
         def wait(done: Callable[[], bool] = lambda: True) -> None:
             while not (self._is_idle() and done()):
                 check_peer()
-                if time.monotonic() > deadline:
+                if waiting.elapsed() > timeout:
                     raise _failure(f"the peer did not answer within {timeout:g} s")
                 time.sleep(1e-4)
 

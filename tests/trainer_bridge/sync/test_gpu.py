@@ -144,6 +144,18 @@ def test_a_killed_trainer_leaves_the_sampler_serving(gpu, saved_b, transport):
     assert_identical(probe(gpu.client), gpu.on_b)
 
 
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.finfo().max])
+@pytest.mark.parametrize(("lazy", "staging"), [(False, "in_place"), (True, "kv_pool")])
+def test_a_value_that_is_not_finite_in_bfloat16_is_named(gpu, value, lazy, staging):
+    state = gpu.b.state_dict()
+    state[WEIGHT] = state[WEIGHT].clone()
+    state[WEIGHT][77, 5] = value
+    with refused("INVALID_ARGUMENT", f"{WEIGHT} holds NaN or infinity"):
+        source = iter(state.items()) if lazy else state
+        gpu.client.sync_weights(source, transport="ipc", staging=staging, bucket_bytes=40_000)
+    assert_identical(probe(gpu.client), gpu.on_a)
+
+
 def test_an_nccl_receive_that_is_never_answered_ends_with_the_lease(gpu, monkeypatch):
     gpu.client.sync_weights(gpu.a, transport="nccl", lease=20)
     with monkeypatch.context() as patch, refused("ABORTED", "did not answer within 1 s"):

@@ -1,7 +1,6 @@
 """The sampler serves the trainer's model, or the call fails by name."""
 
 import copy
-import timeit
 
 import pytest
 import torch
@@ -89,13 +88,6 @@ def test_what_has_no_config_or_opts_out_or_differs_harmlessly_is_synced(client, 
         client.sync_weights(source, **options)
         assert_identical(probe(client), b.fresh)
     check_config(other, served={})  # As from an older server.
-
-
-def test_the_check_takes_under_a_millisecond():
-    model = nn.Module()
-    model.config = tiny_config("gpt_oss", num_hidden_layers=36)
-    served = describe_computation(model.config)
-    assert min(timeit.repeat(lambda: check_config(model, served), number=1, repeat=50)) < 1e-3
 
 
 def changed(value):

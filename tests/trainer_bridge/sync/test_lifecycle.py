@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -190,3 +192,41 @@ def test_overlapping_calls_succeed_or_get_a_typed_error(server, client, a, b):
         if rollout.finish_reason != "abort":
             (version,) = set(rollout.versions.tolist())
             assert_identical(rollout, holder[version].fresh, batched=True)
+
+
+def test_a_paused_server_does_not_count_the_pause_against_a_lease(server, client, b):
+    with stalled_sync(client, b.model, lease=2) as sync:
+        wait_until(lambda: client.status().state == "updating")
+        server.process.send_signal(signal.SIGSTOP)
+        time.sleep(2.2)
+        server.process.send_signal(signal.SIGCONT)
+        time.sleep(0.2)
+    assert sync.result() == client.status().weight_version
+
+
+def test_an_exclusive_client_gets_rollouts_of_its_own_weights_or_an_error(server, client, a, b):
+    with SamplerClient(server.address, exclusive=True) as own:
+        for _ in range(2):
+            assert not own.synced_last()
+            for call in lambda: probe(own), lambda: own.score([PROMPT]):
+                with refused("FAILED_PRECONDITION", "another client has synced"):
+                    call()
+            own.sync_weights(b.model)
+            assert own.synced_last()
+            assert_identical(probe(own), b.fresh)
+            assert_identical(probe(client), b.fresh)  # Other clients share the server as ever.
+            client.sync_weights(a.model)
+
+
+def test_a_rollout_outlives_its_owners_sync_but_not_anothers(server, client, a, b):
+    with SamplerClient(server.address, exclusive=True) as own:
+        own.sync_weights(a.model)
+        with running_rollout(own) as running:
+            own.sync_weights(b.model, mode="in_flight")
+        assert running.result().finish_reason == "abort"
+
+        with running_rollout(own) as running:
+            client.sync_weights(a.model, mode="in_flight")
+            own.sync_weights(b.model, mode="in_flight")  # Too late to undo the other's tokens.
+        with refused("FAILED_PRECONDITION", "another client has synced"):
+            running.result()

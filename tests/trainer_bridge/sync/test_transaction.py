@@ -12,6 +12,7 @@ from tests.servers import serve, wait_until
 from tests.tiny import tiny_model
 from tests.trainer_bridge.sync.cases import (
     FAMILY,
+    ROUTER,
     WEIGHT,
     assert_identical,
     failing_halfway,
@@ -227,3 +228,35 @@ def test_bad_options_are_named(client, a, b, options, cause):
     with refused("INVALID_ARGUMENT", cause):
         client.sync_weights(b.model, **{"staging": "in_place", **options})
     assert_identical(probe(client), a.fresh)
+
+
+@pytest.mark.parametrize(
+    ("staging", "lazy"), [("host", False), ("kv_pool", True), ("in_place", False)]
+)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [(WEIGHT, torch.nan), (ROUTER, -torch.inf), ("lm_head.weight", torch.inf)],
+)
+def test_a_value_that_is_not_finite_is_named_and_a_keeps_serving(
+    client, a, b, name, value, staging, lazy
+):
+    state = b.model.state_dict()
+    state[name] = state[name].clone()
+    state[name][-1, -1] = value
+    with refused("INVALID_ARGUMENT", f"{name} holds NaN or infinity"):
+        source = iter(state.items()) if lazy else state
+        client.sync_weights(source, staging=staging, bucket_bytes=20_000)
+    assert_identical(probe(client), a.fresh)
+
+
+def test_large_finite_values_are_taken_unless_the_samplers_dtype_overflows(client, b, tied):
+    state = b.model.state_dict() | {WEIGHT: torch.full((128, 64), 3e38)}
+    version = client.status().weight_version
+    assert client.sync_weights(iter(state.items())) == version + 1  # Though their sum overflows.
+
+    narrow, weights = tied
+    name = "model.norm.weight"
+    state = weights.model.state_dict() | {name: torch.full((64,), torch.finfo().max)}
+    for source, staging in (state, "in_place"), (iter(state.items()), "auto"):
+        with refused("INVALID_ARGUMENT", f"{name} holds NaN or infinity as torch.bfloat16"):
+            narrow.sync_weights(source, staging=staging)
