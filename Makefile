@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start dozens of processes, and each would compile the checkout again without bytecode.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --no-loadscope-reorder
 
-.PHONY: setup test test-slow test-gpu lint demo
+.PHONY: setup test test-slow test-floors test-gpu lint demo
 
 setup: .venv/.installed
 
@@ -19,6 +19,21 @@ test: setup
 # Downloads a 2.6 GB checkpoint once.
 test-slow: setup
 	$(PYTEST) -m slow -n 2 --dist loadfile
+
+# Installs the oldest versions that pyproject.toml allows, and runs rollouts, syncs and TRL steps.
+# torch and Triton are linked from .venv instead, since their floors take gigabytes to download.
+# The GPU tests run on those floors.
+FLOORS := build/floors
+test-floors: setup
+	rm -rf $(FLOORS)
+	$(PYTHON) -m venv $(FLOORS)/venv
+	$(BIN)/python .ci/floors.py $(FLOORS)
+	$(FLOORS)/venv/bin/pip install --quiet --no-compile --requirement $(FLOORS)/requirements.txt \
+		pytest pytest-timeout pytest-xdist
+	HF_HUB_OFFLINE=1 PYTHONDONTWRITEBYTECODE= $(FLOORS)/venv/bin/pytest -m "not slow and not gpu" \
+		tests/trainer_bridge/trl tests/trainer_bridge/sync/test_adapters.py \
+		tests/trainer_bridge/test_records.py tests/examples/test_grpo.py
+	rm -rf $(FLOORS)
 
 # Sized for one 80 GB card and 16 cores. Tests that share a server or an engine share an xdist group.
 test-gpu: setup
