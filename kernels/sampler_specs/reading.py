@@ -52,9 +52,10 @@ def layer_reaches(config: Any, kind: str, setting: str) -> list[int]:
     kinds = config.layer_types[: config.num_hidden_layers]
     for other in kinds:
         require("layer_types", other, ["full_attention", kind])
+    reach = getattr(config, setting) or 0
     if kind in kinds:
-        require(setting, getattr(config, setting) or 0, range(1, 2**30))
-    return [getattr(config, setting) if other == kind else 0 for other in kinds]
+        require(setting, reach, range(1, 2**30))
+    return [reach if other == kind else 0 for other in kinds]
 
 
 def _as_llama(family: Family, config: Any, more_eos: object) -> ModelSpec:

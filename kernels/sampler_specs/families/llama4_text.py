@@ -26,15 +26,18 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
     )
     without_rope = AttentionSpec(rotation=Rotation(rotate=False, temperature=tuning))
     chunks = layer_reaches(config, "chunked_attention", "attention_chunk_size")
+    # Despite its name, `no_rope_layers` holds 1 for a layer that has RoPE.
+    has_rope, moe_layers = config.no_rope_layers, set(config.moe_layers)
+    layers = [(has_rope[layer], chunk) for layer, chunk in enumerate(chunks)]
+    kinds = {
+        (rope, chunk): replace(with_rope if rope else without_rope, chunk=chunk)
+        for rope, chunk in set(layers)
+    }
     return replace(
         with_experts(spec, config),
-        # Despite its name, `no_rope_layers` holds 1 for a layer that has RoPE.
-        attentions=tuple(
-            replace(with_rope if config.no_rope_layers[layer] else without_rope, chunk=chunk)
-            for layer, chunk in enumerate(chunks)
-        ),
+        attentions=tuple(kinds[layer] for layer in layers),
         dense_size=config.intermediate_size_mlp,
-        moe_layers=tuple(layer for layer in range(spec.layers) if layer in config.moe_layers),
+        moe_layers=tuple(layer for layer in range(spec.layers) if layer in moe_layers),
         gates_scale_input=True,
         transposed_experts=True,
         shared_size=config.intermediate_size,
