@@ -1,5 +1,6 @@
 """The sampler serves the trainer's model, or the call fails by name."""
 
+import asyncio
 import copy
 
 import pytest
@@ -12,6 +13,7 @@ from tests.checks import refused
 from tests.tiny import FAMILIES, tiny_config, tiny_model
 from tests.trainer_bridge.sync.cases import FAMILY, PROMPT, assert_identical, probe
 from tests.trainer_bridge.sync.sharded_trainer import with_adapter
+from trainer_bridge import AsyncSamplerClient
 from trainer_bridge.sync.config_check import check_config
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -145,3 +147,18 @@ def test_a_setting_is_refused_by_name_just_if_it_changes_transformers_logits(fam
         if found if same else name not in found:
             wrong.append((name, same, found))
     assert not wrong and tried > 10
+
+
+def test_an_exclusive_async_client_gets_only_its_own_weights(server, client, a, b):
+    async def main():
+        async with AsyncSamplerClient(server.address, exclusive=True) as mine:
+            await mine.sync_weights(b.model)
+            assert await mine.synced_last()
+            await mine.generate([PROMPT], max_new_tokens=1)
+            client.sync_weights(a.model)
+            assert not await mine.synced_last()
+            for call in mine.generate, mine.score:
+                with refused("FAILED_PRECONDITION", "sync"):
+                    await call([PROMPT])
+
+    asyncio.run(main())

@@ -15,7 +15,7 @@ def test_all_ranks_outwait_their_process_group_and_refuse_together(server, clien
     for output in run_ranks(2, *command):
         lines = [line[2:] for line in output.splitlines() if line.startswith("> ")]
         *synced, late, other_config, hook, fsdp1 = lines
-        assert synced == [f"{version + 1}", f"{version + 2}"]
+        assert synced == [f"{version + 1}", f"{version + 2}", "True"]
         assert "DEADLINE_EXCEEDED" in late
         assert "rms_norm_eps is 0.5 in the model" in other_config
         assert "FSDP1" in hook and "FSDP1" in fsdp1

@@ -50,6 +50,7 @@ if __name__ == "__main__":
                 stream = hold_the_sampler(client)
                 threading.Timer(1.6 * GROUP_TIMEOUT, client.abort).start()
             attempt(client.sync_weights, model, staging=staging)
+        attempt(client.synced_last)
 
         if rank == 0:
             stream = hold_the_sampler(client)
