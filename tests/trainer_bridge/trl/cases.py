@@ -48,3 +48,9 @@ def logged(trainer, name):
     values = [row[name] for row in trainer.state.log_history if name in row]
     assert values
     return values
+
+
+def join_two_ranks(port, rank):
+    """Sets what a launcher would."""
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, RANK=rank, LOCAL_RANK=rank)
+    os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")

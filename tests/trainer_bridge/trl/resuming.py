@@ -1,12 +1,11 @@
 """Compares a resumed run with an unbroken one. As a module, it is one of two ranks doing so."""
 
-import os
 import sys
 from pathlib import Path
 
 import torch
 
-from tests.trainer_bridge.trl.cases import PROMPTS, dataset, logged, new_trainer
+from tests.trainer_bridge.trl.cases import PROMPTS, dataset, join_two_ranks, logged, new_trainer
 from trainer_bridge import SamplerClient
 from trainer_bridge.sync.sources import gather
 
@@ -63,8 +62,7 @@ def assert_resumes(folder, address, out, resume_at, options=dict, **config):
 
 if __name__ == "__main__":
     folder, address, out, port, rank = sys.argv[1:]
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, RANK=rank, LOCAL_RANK=rank)
-    os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    join_two_ranks(port, rank)
     config = {"num_iterations": 2, "max_steps": 7, "per_device_train_batch_size": 4}
     config |= {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2}
     assert_resumes(folder, address, Path(out), 5, **config)

@@ -7,7 +7,8 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 
 from tests.checks import refused
-from tests.servers import serve
+from tests.processes import run_ranks
+from tests.servers import free_port, serve
 from tests.tiny import reference
 from tests.trainer_bridge.digits import save_digit_model
 from tests.trainer_bridge.trl.cases import PROMPTS, dataset, logged
@@ -74,7 +75,7 @@ def test_evaluation_samples_from_the_model_as_it_is_now(make_trainer, address):
     trainer.model.lm_head.weight.data *= 3
     assert gap(trainer) < 1e-3
     with SamplerClient(address) as other:
-        other.sync_weights(other_weights(trainer.model))
+        other.sync_weights(other_weights(trainer.model), version=0)
     assert gap(trainer) < 1e-3
 
 
@@ -82,7 +83,7 @@ def test_evaluation_samples_from_the_model_as_it_is_now(make_trainer, address):
 def test_a_foreign_sync_between_two_batches_is_undone(make_trainer, address, shared):
     class Intruder(TrainerCallback):
         def on_prediction_step(self, *_, **__):
-            (client if shared else other).sync_weights(other_weights(trainer.model))
+            (client if shared else other).sync_weights(other_weights(trainer.model), version=0)
 
     with SamplerClient(address) as client, SamplerClient(address) as other:
         options = {"sampler": client, "callbacks": [Intruder()]}
@@ -93,13 +94,18 @@ def test_a_foreign_sync_between_two_batches_is_undone(make_trainer, address, sha
 def test_a_foreign_sync_during_generation_fails_by_name(make_trainer, address):
     class Overtaken(SamplerClient):
         def generate(self, *args, **kwargs):
-            other.sync_weights(other_weights(trainer.model))
+            other.sync_weights(other_weights(trainer.model), version=0)
             return super().generate(*args, **kwargs)
 
     with Overtaken(address) as client, SamplerClient(address) as other:
         trainer = make_trainer({"sampler": client})
         with refused("FAILED_PRECONDITION", "another client synced"):
             trainer.train()
+
+
+@pytest.mark.slow
+def test_a_foreign_sync_that_only_one_rank_meets_fails_on_all(folder, address, tmp_path):
+    run_ranks(2, "tests.trainer_bridge.trl.overtaken_rank", folder, address, tmp_path, free_port())
 
 
 def test_an_adapter_that_would_untie_weights_is_refused_before_step_1(make_trainer, tmp_path):
