@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainer_bridge import (
     Mismatch,
+    MismatchWatchdog,
     Rollout,
     Status,
     collate,
@@ -44,10 +45,13 @@ class Learner:
         self.entropy_bonus = entropy_bonus
         self.steps = 0
         self.exact = False
+        self.watchdog: MismatchWatchdog | None = None
 
-    def match(self, sampler: Status) -> None:
-        """On a GPU, compute with the sampler's own kernels, which leaves no mismatch at all."""
-        if sampler.bit_exact and self.accelerator.device.type == "cuda":
+    def match(self, sampler: Status, *, exact: bool = True) -> None:
+        """Watches for a mismatch. On a GPU, `exact` removes it by using the sampler's kernels."""
+        autocast = self.accelerator.mixed_precision != "no"
+        self.watchdog = MismatchWatchdog(self.model, sampler, autocast=autocast)
+        if exact and sampler.bit_exact and self.accelerator.device.type == "cuda":
             dtype = getattr(torch, sampler.dtype)
             make_exact(self.model, dtype=dtype, expert_dtype=sampler.expert_dtype)
             self.exact = True
@@ -101,6 +105,8 @@ class Learner:
             advantage = advantages[:, None] - self.entropy_bonus * batch.logprobs
             gain = torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage)
             self.accelerator.backward(-weight * gain[batch.completion_mask].sum())
+        if self.watchdog:
+            self.watchdog.check(logprobs, batch, self.steps)
         return measure_mismatch(logprobs, batch, router_choices=router_choices)
 
     def save(self, path: Path) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list, set_seed
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from examples.learner import Learner
 from examples.local_sampler import local_sampler
@@ -56,6 +56,24 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def chat(problem: Problem) -> list[dict[str, str]]:
+    return [{"role": "user", "content": problem.question + INSTRUCTION}]
+
+
+def check_lengths(problems: list[Problem], model: str, max_model_len: int) -> None:
+    """Now, and not at the step that draws an overlong problem."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    for number, problem in enumerate(problems, 1):
+        ids = tokenizer.apply_chat_template(
+            chat(problem), add_generation_prompt=True, return_dict=False
+        )
+        if len(ids) >= max_model_len:
+            sys.exit(
+                f"problem {number} has {len(ids)} tokens, which leave no room to generate within "
+                f"the sampler's --max-model-len {max_model_len}: {problem.question!r:.100}"
+            )
+
+
 @dataclass
 class Run:
     args: argparse.Namespace
@@ -76,7 +94,7 @@ class Run:
             problems.append(self.problems[order[place]])
             seeds.append((args.seed << 32) + serial)
         groups = self.client.generate(
-            [[{"role": "user", "content": p.question + INSTRUCTION}] for p in problems],
+            [chat(problem) for problem in problems],
             n=args.samples,
             max_new_tokens=args.max_new_tokens,
             seed=seeds,
@@ -95,6 +113,9 @@ class Run:
     def sync(self, **options: Any) -> None:
         """The sampler's weight version is the number of steps taken."""
         if self.accelerator.is_main_process:
+            # The other processes' clients would not have noticed.
+            if self.client.last_sync and not self.client.synced_last():
+                raise RuntimeError("another client synced weights: give each run its own sampler")
             self.client.sync_weights(self.learner.model, version=self.learner.steps, **options)
         self.accelerator.wait_for_everyone()
 
@@ -138,16 +159,16 @@ def start(args: argparse.Namespace) -> Iterator[Run]:
         )
         if args.resume:
             learner.load(checkpoint)
-        client = stack.enter_context(SamplerClient(address))
-        if not args.no_exact:
-            learner.match(client.status())
-        accelerator.print(f"Exact mode is {'on' if learner.exact else 'off'}")
         is_main = accelerator.is_main_process
+        # Only the main process syncs, so only its client can insist on its own weights.
+        client = stack.enter_context(SamplerClient(address, exclusive=is_main))
+        status = client.status()
+        check_lengths(problems, args.model, status.max_model_len)
+        learner.match(status, exact=not args.no_exact)
+        accelerator.print(f"Exact mode is {'on' if learner.exact else 'off'}")
         metrics = Metrics(args.out, keep_steps=learner.steps) if is_main else None
         run = Run(args, problems, accelerator, learner, client, metrics)
-        # A sampler that was already running may hold another run's weights.
-        if args.resume or args.sampler:
-            run.sync()
+        run.sync()
         yield run
     accelerator.end_training()
 

@@ -5,14 +5,17 @@ import pytest
 import torch
 from accelerate import Accelerator
 
-from examples import async_grpo, grpo
+from examples import async_grpo, grpo, run
 from examples.learner import Learner
+from tests.checks import refused
 from tests.processes import start_python
 from tests.servers import free_port, serve
 from tests.tiny import reference
 from tests.trainer_bridge.digits import save_digit_model
 from tests.trainer_bridge.rollouts import make_rollout
 from trainer_bridge import SamplerClient
+
+pytestmark = pytest.mark.filterwarnings("error:sampler and trainer mismatch")
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +72,44 @@ def test_a_resumed_run_equals_an_unbroken_one(folder, address, straight, tmp_pat
     grpo.main([*arguments, "--resume"])
     assert_same_run(tmp_path, straight)
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_a_resumed_lora_run_equals_an_unbroken_one(folder, address, tmp_path):
+    for out, pieces in ("whole", [[]]), ("resumed", [["--steps", 1], ["--resume"]]):
+        for piece in pieces:
+            more = "--sampler", address, "--lora-rank", 2, "--steps", 2, "--save-every", 9, *piece
+            grpo.main(flags(folder, tmp_path / out, *more))
+    whole, resumed = (torch.load(tmp_path / out / "checkpoint.pt") for out in ("whole", "resumed"))
+    torch.testing.assert_close(resumed["weights"], whole["weights"], rtol=0, atol=0)
+
+
+def test_a_mismatch_is_warned_of_once(folder, address, tmp_path, monkeypatch):
+    def load_patched(args, load=run.load_model):
+        model = load(args)
+        model.lm_head.register_forward_hook(lambda module, inputs, logits: logits / 2)
+        return model
+
+    monkeypatch.setattr(run, "load_model", load_patched)
+    with pytest.warns(UserWarning, match="mismatch.*Likely causes") as caught:
+        grpo.main(flags(folder, tmp_path, "--sampler", address, "--steps", 2))
+    assert sum("mismatch" in str(warning.message) for warning in caught) == 1
+
+
+def test_another_clients_sync_ends_the_run(folder, address, tmp_path):
+    args = run.options("").parse_args(flags(folder, tmp_path, "--sampler", address))
+    with run.start(args) as started, SamplerClient(address) as other:
+        other.sync_weights(started.learner.model, version=0)
+        with refused("FAILED_PRECONDITION", "sync"):
+            started.generate(0)
+        with pytest.raises(RuntimeError, match="another client synced"):
+            started.sync()
+
+
+def test_an_overlong_problem_is_named_before_the_first_step(folder, address, tmp_path):
+    (data := tmp_path / "long.csv").write_text(f"question,answer\n1 2,2\n{'1 ' * 3000},1\n")
+    with pytest.raises(SystemExit, match=r"problem 2 has 30\d\d tokens"):
+        grpo.main(flags(folder, tmp_path, "--sampler", address, "--data", data))
 
 
 def test_the_checkpoint_holds_the_weights_that_the_sampler_serves(folder, address, tmp_path):
