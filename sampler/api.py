@@ -211,7 +211,6 @@ class Chunk:
     data: bytes | memoryview = b""
     bucket_offset: int = 0
     sparse: bool = False
-    finite: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import fcntl
 import gc
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import torch
@@ -41,13 +41,16 @@ def free_cached_memory():
     torch.cuda.empty_cache()
 
 
+def _gpu_mib_by_process():
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    rows = (line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
+    return {int(pid): int(used) for pid, used in rows if used.isdigit()}
+
+
 def _gpu_mib(pid):
     """What the process holds; where the driver hides processes, what the whole card does."""
-    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    for line in subprocess.check_output(query, text=True).splitlines():
-        owner, used = line.split(", ")
-        if int(owner) == pid and used.isdigit():
-            return int(used)
+    if (used := _gpu_mib_by_process().get(pid)) is not None:
+        return used
     free, total = torch.cuda.mem_get_info()
     return (total - free) // 2**20
 
@@ -59,7 +62,8 @@ def assert_nothing_leaks(processes, work, warm_up, count):
         work(count)
         return [(_gpu_mib(p.pid), p.memory_info().rss / 2**20, p.num_fds()) for p in processes]
 
-    with alone_on_the_gpu():
+    listed = _gpu_mib_by_process().keys() >= {process.pid for process in processes}
+    with nullcontext() if listed else alone_on_the_gpu():
         for before, after in zip(held_after(warm_up), held_after(count), strict=True):
             growth = [late - early for early, late in zip(before, after, strict=True)]
             assert max(growth) < 16, growth

@@ -15,7 +15,7 @@ class Forecast:
         """How much of `max_new_tokens` rollouts are expected to use; all, until some use less."""
 
     def note_ending(self, sequence: Sequence) -> None:
-        if allowed := sequence.max_length - len(sequence.prompt):
+        if allowed := sequence.max_new_tokens:
             self.share += 0.05 * (len(sequence.output) / allowed - self.share)
 
     def note_preemption(self) -> None:

@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sampler.cache.manager import Ints, KVCacheManager, PageTables, SequenceCache
-from sampler.scheduling.sequence import Sequence
+from sampler.scheduling.sequence import DRAW_SETTINGS, Sequence
 
 Routes = NDArray[np.int16]
-_SETTINGS = np.dtype([("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("top_k", "i4")])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,11 +69,11 @@ class Step:
         end = sequence.num_computed = start + count
         self._spans += (start, count)
         self._caches.append(sequence.cache)
-        if start >= len(sequence.prompt) + len(sequence.output):
+        if start >= len(sequence.prompt) + len(sequence.output):  # Decoding.
             self.tokens.append(-1 - sequence.last_draw)
-        else:
-            self.tokens += sequence.cache.tokens(start, end)
+            return self.draw(sequence)
 
+        self.tokens += sequence.cache.tokens(start, end)
         if sequence.scoring:
             self.drawing += [sequence] * count
             for offset, target in enumerate(sequence.prompt[start + 1 : end + 1]):
@@ -99,7 +98,8 @@ class Step:
         draw_rows, targets = _pairs(self._draws)
         shifts = starts - (np.cumsum(counts, dtype=np.int32) - counts)
         positions = np.arange(len(self.tokens), dtype=np.int32) + np.repeat(shifts, counts)
-        settings = np.array([sequence.draw_settings for sequence in self.drawing], _SETTINGS)
+        packed = b"".join([sequence.draw_settings for sequence in self.drawing])
+        settings = np.frombuffer(packed, DRAW_SETTINGS)
         self.plan = StepPlan(
             kv=kv_cache.end_step(self._caches, starts, counts, positions),
             starts=starts,

@@ -120,7 +120,7 @@ class Scheduler:
             self.totals.generated_tokens += 1
             if token in sequence.stops:
                 self.finish(sequence, "stop")
-            elif len(sequence.prompt) + len(output) == sequence.max_length:
+            elif len(output) == sequence.max_new_tokens:
                 self.finish(sequence, "length")
             elif sequence.job.on_deltas:
                 index, sample = sequence.request_index, sequence.sample_index

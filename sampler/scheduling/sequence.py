@@ -1,5 +1,6 @@
 """One sample on its way through the engine."""
 
+import struct
 from array import array
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -9,6 +10,8 @@ import numpy as np
 
 from sampler.api import Completion, ExpertIds, FinishReason, Job, Sampling, ScoreRequest
 from sampler.cache.manager import SequenceCache
+
+DRAW_SETTINGS = np.dtype([("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("top_k", "i4")])
 
 
 class SequenceStatus(Enum):
@@ -45,10 +48,11 @@ class Sequence:
             self.wants_routes, self.forced_routes = request.routes, None
         key = blake2b(f"{seed}/{sample_index}".encode(), digest_size=8).digest()
         sampling = self.sampling
-        self.draw_settings = (
-            int.from_bytes(key), sampling.temperature, sampling.top_p, sampling.top_k
-        )  # fmt: skip
+        settings = int.from_bytes(key), sampling.temperature, sampling.top_p, sampling.top_k
+        self.draw_settings = struct.pack("=Qffi", *settings)
+        """One element of DRAW_SETTINGS."""
 
+        self.max_new_tokens = self.max_length - len(self.prompt)
         self.output: list[int] = []
         self.logprobs, self.versions, self.support_sizes = array("f"), array("q"), array("i")
         self.prefill = Prefill()

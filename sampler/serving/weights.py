@@ -128,7 +128,7 @@ class _UpdateCall:
                 match request.WhichOneof("step"):
                     case "chunk":
                         header = request.chunk
-                        details = header.bucket_offset, header.sparse, header.finite
+                        details = header.bucket_offset, header.sparse
                         update.write(Chunk(header.size, header.checksum, data, *details))
                     case "verify":
                         weights.verify()

@@ -89,15 +89,14 @@ class Assembly:
                 f"and a chunk's size must be a positive multiple of {ALIGNMENT}"
             )
 
-    def check_finite(self, chunk: Tensor) -> None:
-        """Checks the next chunk for NaN and infinity, with one sum for each run of one dtype."""
+    def check_finite(self, data: Tensor, start: int) -> None:
+        """Checks the stream's bytes from `start` on, with one sum for each run of one dtype."""
 
         def values(first: _Range, last: _Range) -> Tensor:
-            inside = chunk[max(first.start - self.position, 0) : last.end - self.position]
-            return inside.view(first.dtype)
+            return data[max(first.start - start, 0) : last.end - start].view(first.dtype)
 
-        low = bisect_right(self._used, self.position, key=lambda each: each.end)
-        high = bisect_left(self._used, self.position + len(chunk), key=lambda each: each.start)
+        low = bisect_right(self._used, start, key=lambda each: each.end)
+        high = bisect_left(self._used, start + len(data), key=lambda each: each.start)
         runs = [list(run) for _, run in groupby(self._used[low:high], lambda each: each.dtype)]
         for run, total in [(run, values(run[0], run[-1]).sum()) for run in runs]:
             # A sum can also overflow, so it only says where to look.

@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from sampler.api import Chunk, IpcBucket, NcclBucket, Staging, TensorInfo, WeightsInfo
 from sampler.errors import ChecksumError, InvalidRequestError
@@ -65,6 +66,7 @@ class EngineWeights:
         self._receiver = Receiver(runner.device, self.info.weight_bytes)
         # One core cannot store chunks as fast as gRPC brings them, and more than two gain nothing.
         self._threads = 2 if runner.device.type == "cuda" and torch.get_num_threads() >= 4 else 1
+        self._scan(runner.weights.norm.new_zeros(8).view(torch.uint8))  # Compiles its kernel.
 
     @plain_memory_errors()
     def begin(self, bucket: IpcBucket | NcclBucket | None, lease: float) -> bool:
@@ -104,14 +106,16 @@ class EngineWeights:
             raise InvalidRequestError(
                 f"a chunk's size is {chunk.size}, but it has {len(content)} bytes"
             )
+        self._touched_live |= self._staging == "in_place"
+        start = self._rank.assembly.position
         with cpu_threads(self._threads):
-            if not chunk.finite:
-                self._rank.assembly.check_finite(content)
-            self._touched_live |= self._staging == "in_place"
             self._on_ranks(self._rank.write, chunk.size, chunk=content)
-        # Last, so that it also shows whether the trainer touched shared memory during the copy.
-        if chunks.checksum(content, self._threads) != chunk.checksum:
-            raise ChecksumError("a chunk does not match its checksum")
+            # Last, so that it also shows whether the trainer touched shared memory during the copy.
+            checksum, suspects = self._scan(content)
+            if checksum != chunk.checksum:
+                raise ChecksumError("a chunk does not match its checksum")
+            for low, high in suspects:
+                self._rank.assembly.check_finite(content[low:high], start + low)
 
     def verify(self) -> None:
         self._rank.assembly.verify()
@@ -142,7 +146,7 @@ class EngineWeights:
         skip, size = offset - starts[first], end - offset
         content = self._on_ranks(self._rank.export, tensors[first:last], skip, size)
         data = content.cpu().numpy().data
-        chunk = Chunk(size=size, checksum=chunks.checksum(content), data=data, finite=True)
+        chunk = Chunk(size=size, checksum=chunks.checksum(content), data=data)
         return tensors[first + (skip > 0) : last], chunk
 
     def checksum(self) -> int:
@@ -185,6 +189,19 @@ class EngineWeights:
             tensors.append(TensorInfo(name, shape, _name(dtype)))
             sizes.append(chunks.padded(math.prod(shape) * dtype.itemsize))
         return tensors, [0, *accumulate(sizes)]
+
+    def _scan(self, content: Tensor) -> tuple[int, list[tuple[int, int]]]:
+        """A chunk's checksum, and the ranges of its bytes that may hold NaN or infinity."""
+        if not (content.is_cuda and self._runner.decoder.kernels.triton):
+            return chunks.checksum(content, self._threads), [(0, len(content))]
+        # A second pass would slow a sync between GPUs by a tenth.
+        from sampler_kernels.scan import fold_and_flag
+
+        dtype, size = self._runner.weights.norm.dtype, 8 * chunks.WIDE_LANES
+        sums, flags = fold_and_flag(content.view(torch.int64), chunks.WIDE_LANES, dtype)
+        checksum = chunks.checksum(sums.view(torch.uint8))
+        rows = [row for row, flag in enumerate(flags.tolist()) if flag]
+        return checksum, [(row * size, (row + 1) * size) for row in rows]
 
     def _lose(self, reason: str) -> None:
         log.warning("Not serving: %s", reason)

@@ -147,7 +147,7 @@ def test_asynchronous_lora_training_lags_by_at_most_the_given_steps(folder, addr
 @pytest.mark.gpu
 @pytest.mark.parametrize("more", [[], ["--lora-rank", 2]], ids=["full", "lora"])
 def test_taking_turns_on_one_gpu_leaves_no_mismatch(folder, tmp_path, more):
-    sampler = "--dtype bfloat16 --kv-tokens 8192"
+    sampler = "--dtype bfloat16 --kv-tokens 8192 --max-step-tokens 256 --max-running 32"
     grpo.main(flags(folder, tmp_path, "--sleep", "--sampler-flags", sampler, *more))
     assert column(tmp_path, "max_gap") == [0, 0, 0, 0]
     assert max(column(tmp_path, "gradient_norm")) > 0

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
-from sampler_protos.transfer.chunks import DTYPES, padded
+from sampler_protos.errors import invalid
+from sampler_protos.transfer.chunks import DTYPES, not_finite, padded
 from sampler_protos.transfer.threads import cpu_threads
 from sampler_protos.v1 import weights_pb2 as pb
 from trainer_bridge.sync.sources import Entry
@@ -24,6 +26,15 @@ class PackedChunk:
 def describe_tensor(entry: Entry, sampler: pb.DescribeResponse) -> pb.TensorInfo:
     dtype = sampler.other_dtypes.get(entry.name, sampler.dtype)
     return pb.TensorInfo(name=entry.name, shape=entry.tensor.shape, dtype=dtype)
+
+
+def check_finite(entries: Iterable[Entry], sampler: pb.DescribeResponse) -> None:
+    """The sampler checks too, but by then an update in place has overwritten the old weights."""
+    for entry in filter(lambda entry: entry.tensor.numel(), entries):
+        dtype = DTYPES[describe_tensor(entry, sampler).dtype]
+        # Cast as the tensor will be, since that can overflow.
+        if not torch.stack(entry.load().aminmax()).to(dtype).isfinite().all():
+            raise invalid(not_finite(entry.name, dtype))
 
 
 def pack(

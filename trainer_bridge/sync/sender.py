@@ -22,9 +22,8 @@ from trainer_bridge.owner import Owner
 from trainer_bridge.sync import sources, transports
 from trainer_bridge.sync.call import UpdateCall
 from trainer_bridge.sync.config_check import check_config
-from trainer_bridge.sync.finite import start_finite_check
 from trainer_bridge.sync.options import Mode, Settings, SyncOptions, SyncReport
-from trainer_bridge.sync.packing import describe_tensor, pack
+from trainer_bridge.sync.packing import check_finite, describe_tensor, pack
 from trainer_bridge.sync.ranks import sync_sharded
 
 
@@ -137,25 +136,18 @@ class WeightSender:
                 # A source that can be read again is packed while the sampler gets ready.
                 rereadable = bool(contents.known) and not contents.sharded
                 entries = contents.known if rereadable else contents.entries
-                as_stored = rereadable and not any(entry.merges for entry in contents.known)
-                stored = [entry.tensor for entry in contents.known] if as_stored else []
-                # On a GPU the check fits in this wait. On a CPU it repays its time only in place.
-                on_gpu = bool(stored) and contents.device.type == "cuda"
-                finite_check = start_finite_check(stored, manifest) if on_gpu else None
                 chunks = pack(entries, sampler, lambda: transport.next_slot(call))
                 first = [next(chunks)] if rereadable else []
                 begun = call.wait().begun
                 transport.connect(call, begun)
 
-            if stored and not finite_check and begun.staging == pb.STAGING_IN_PLACE:
-                finite_check = start_finite_check(stored, manifest)
-            if finite_check:
-                finite_check()
+            # Behind a GPU transport, this extra pass would cost a tenth of the time.
+            if rereadable and name == "grpc" and begun.staging == pb.STAGING_IN_PLACE:
+                check_finite(contents.known, sampler)
             weight_bytes = 0
             for chunk in chain(first, chunks):
                 request = pb.UpdateRequest(tensors=() if manifest else chunk.declared)
                 request.chunk.size, request.chunk.checksum = len(chunk.data), checksum(chunk.data)
-                request.chunk.finite = finite_check is not None
                 transport.send(call, request, chunk)
                 weight_bytes += len(chunk.data)
             transport.flush(call)

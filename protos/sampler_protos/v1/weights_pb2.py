@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fsampler_protos/v1/weights.proto\x12\x0emoe_sampler.v1\"\x11\n\x0f\x44\x65scribeRequest\"\xeb\x02\n\x10\x44\x65scribeResponse\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12G\n\x0cother_dtypes\x18\x02 \x03(\x0b\x32\x31.moe_sampler.v1.DescribeResponse.OtherDtypesEntry\x12\x14\n\x0cweight_bytes\x18\x03 \x01(\x04\x12\x10\n\x08gpu_uuid\x18\x04 \x01(\t\x12\x11\n\tnccl_host\x18\x05 \x01(\t\x12\x46\n\x0b\x63omputation\x18\x06 \x03(\x0b\x32\x31.moe_sampler.v1.DescribeResponse.ComputationEntry\x12\x14\n\x0cnccl_version\x18\x07 \x01(\t\x1a\x32\n\x10OtherDtypesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x43omputationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xf6\x01\n\rUpdateRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12+\n\x07tensors\x18\x02 \x03(\x0b\x32\x1a.moe_sampler.v1.TensorInfo\x12&\n\x05\x62\x65gin\x18\x03 \x01(\x0b\x32\x15.moe_sampler.v1.BeginH\x00\x12&\n\x05\x63hunk\x18\x04 \x01(\x0b\x32\x15.moe_sampler.v1.ChunkH\x00\x12(\n\x06verify\x18\x05 \x01(\x0b\x32\x16.moe_sampler.v1.VerifyH\x00\x12(\n\x06\x63ommit\x18\x06 \x01(\x0b\x32\x16.moe_sampler.v1.CommitH\x00\x42\x06\n\x04step\"8\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\"\x8d\x02\n\x05\x42\x65gin\x12)\n\x04mode\x18\x01 \x01(\x0e\x32\x1b.moe_sampler.v1.RolloutMode\x12(\n\x07staging\x18\x02 \x01(\x0e\x32\x17.moe_sampler.v1.Staging\x12\x1a\n\rlease_seconds\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07\x62\x61se_id\x18\x04 \x01(\x0c\x12(\n\x03ipc\x18\x05 \x01(\x0b\x32\x19.moe_sampler.v1.IpcBucketH\x00\x12*\n\x04nccl\x18\x06 \x01(\x0b\x32\x1a.moe_sampler.v1.NcclBucketH\x00\x12\r\n\x05owner\x18\x07 \x01(\tB\x0b\n\ttransportB\x10\n\x0e_lease_seconds\"\x1b\n\tIpcBucket\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\"-\n\nNcclBucket\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x11\n\tunique_id\x18\x02 \x01(\x0c\"^\n\x05\x43hunk\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x07\x12\x15\n\rbucket_offset\x18\x03 \x01(\x04\x12\x0e\n\x06sparse\x18\x04 \x01(\x08\x12\x0e\n\x06\x66inite\x18\x05 \x01(\x08\"\x08\n\x06Verify\"*\n\x06\x43ommit\x12\x14\n\x07version\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\n\n\x08_version\"p\n\x0eUpdateResponse\x12&\n\x05\x62\x65gun\x18\x01 \x01(\x0b\x32\x15.moe_sampler.v1.BegunH\x00\x12.\n\tcommitted\x18\x02 \x01(\x0b\x32\x19.moe_sampler.v1.CommittedH\x00\x42\x06\n\x04step\"[\n\x05\x42\x65gun\x12(\n\x07staging\x18\x01 \x01(\x0e\x32\x17.moe_sampler.v1.Staging\x12\x10\n\x08has_base\x18\x02 \x01(\x08\x12\x16\n\x0enccl_unique_id\x18\x03 \x01(\x0c\"H\n\tCommitted\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x12\n\nweights_id\x18\x02 \x01(\x0c\x12\x16\n\x0epaused_seconds\x18\x03 \x01(\x01\"G\n\x0cSleepRequest\x12\x0c\n\x04\x64\x65\x65p\x18\x01 \x01(\x08\x12)\n\x04mode\x18\x02 \x01(\x0e\x32\x1b.moe_sampler.v1.RolloutMode\"\x0f\n\rSleepResponse\"\r\n\x0bWakeRequest\"\x0e\n\x0cWakeResponse*X\n\x0bRolloutMode\x12\x15\n\x11ROLLOUT_MODE_WAIT\x10\x00\x12\x1a\n\x16ROLLOUT_MODE_IN_FLIGHT\x10\x01\x12\x16\n\x12ROLLOUT_MODE_ABORT\x10\x02*i\n\x07Staging\x12\x10\n\x0cSTAGING_AUTO\x10\x00\x12\x10\n\x0cSTAGING_HOST\x10\x01\x12\x13\n\x0fSTAGING_KV_POOL\x10\x02\x12\x0f\n\x0bSTAGING_GPU\x10\x03\x12\x14\n\x10STAGING_IN_PLACE\x10\x04\x32\xae\x02\n\x07Weights\x12M\n\x08\x44\x65scribe\x12\x1f.moe_sampler.v1.DescribeRequest\x1a .moe_sampler.v1.DescribeResponse\x12K\n\x06Update\x12\x1d.moe_sampler.v1.UpdateRequest\x1a\x1e.moe_sampler.v1.UpdateResponse(\x01\x30\x01\x12\x44\n\x05Sleep\x12\x1c.moe_sampler.v1.SleepRequest\x1a\x1d.moe_sampler.v1.SleepResponse\x12\x41\n\x04Wake\x12\x1b.moe_sampler.v1.WakeRequest\x1a\x1c.moe_sampler.v1.WakeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fsampler_protos/v1/weights.proto\x12\x0emoe_sampler.v1\"\x11\n\x0f\x44\x65scribeRequest\"\xeb\x02\n\x10\x44\x65scribeResponse\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12G\n\x0cother_dtypes\x18\x02 \x03(\x0b\x32\x31.moe_sampler.v1.DescribeResponse.OtherDtypesEntry\x12\x14\n\x0cweight_bytes\x18\x03 \x01(\x04\x12\x10\n\x08gpu_uuid\x18\x04 \x01(\t\x12\x11\n\tnccl_host\x18\x05 \x01(\t\x12\x46\n\x0b\x63omputation\x18\x06 \x03(\x0b\x32\x31.moe_sampler.v1.DescribeResponse.ComputationEntry\x12\x14\n\x0cnccl_version\x18\x07 \x01(\t\x1a\x32\n\x10OtherDtypesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x43omputationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xf6\x01\n\rUpdateRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12+\n\x07tensors\x18\x02 \x03(\x0b\x32\x1a.moe_sampler.v1.TensorInfo\x12&\n\x05\x62\x65gin\x18\x03 \x01(\x0b\x32\x15.moe_sampler.v1.BeginH\x00\x12&\n\x05\x63hunk\x18\x04 \x01(\x0b\x32\x15.moe_sampler.v1.ChunkH\x00\x12(\n\x06verify\x18\x05 \x01(\x0b\x32\x16.moe_sampler.v1.VerifyH\x00\x12(\n\x06\x63ommit\x18\x06 \x01(\x0b\x32\x16.moe_sampler.v1.CommitH\x00\x42\x06\n\x04step\"8\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\"\x8d\x02\n\x05\x42\x65gin\x12)\n\x04mode\x18\x01 \x01(\x0e\x32\x1b.moe_sampler.v1.RolloutMode\x12(\n\x07staging\x18\x02 \x01(\x0e\x32\x17.moe_sampler.v1.Staging\x12\x1a\n\rlease_seconds\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07\x62\x61se_id\x18\x04 \x01(\x0c\x12(\n\x03ipc\x18\x05 \x01(\x0b\x32\x19.moe_sampler.v1.IpcBucketH\x00\x12*\n\x04nccl\x18\x06 \x01(\x0b\x32\x1a.moe_sampler.v1.NcclBucketH\x00\x12\r\n\x05owner\x18\x07 \x01(\tB\x0b\n\ttransportB\x10\n\x0e_lease_seconds\"\x1b\n\tIpcBucket\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\"-\n\nNcclBucket\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x11\n\tunique_id\x18\x02 \x01(\x0c\"N\n\x05\x43hunk\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x07\x12\x15\n\rbucket_offset\x18\x03 \x01(\x04\x12\x0e\n\x06sparse\x18\x04 \x01(\x08\"\x08\n\x06Verify\"*\n\x06\x43ommit\x12\x14\n\x07version\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\n\n\x08_version\"p\n\x0eUpdateResponse\x12&\n\x05\x62\x65gun\x18\x01 \x01(\x0b\x32\x15.moe_sampler.v1.BegunH\x00\x12.\n\tcommitted\x18\x02 \x01(\x0b\x32\x19.moe_sampler.v1.CommittedH\x00\x42\x06\n\x04step\"[\n\x05\x42\x65gun\x12(\n\x07staging\x18\x01 \x01(\x0e\x32\x17.moe_sampler.v1.Staging\x12\x10\n\x08has_base\x18\x02 \x01(\x08\x12\x16\n\x0enccl_unique_id\x18\x03 \x01(\x0c\"H\n\tCommitted\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x12\n\nweights_id\x18\x02 \x01(\x0c\x12\x16\n\x0epaused_seconds\x18\x03 \x01(\x01\"G\n\x0cSleepRequest\x12\x0c\n\x04\x64\x65\x65p\x18\x01 \x01(\x08\x12)\n\x04mode\x18\x02 \x01(\x0e\x32\x1b.moe_sampler.v1.RolloutMode\"\x0f\n\rSleepResponse\"\r\n\x0bWakeRequest\"\x0e\n\x0cWakeResponse*X\n\x0bRolloutMode\x12\x15\n\x11ROLLOUT_MODE_WAIT\x10\x00\x12\x1a\n\x16ROLLOUT_MODE_IN_FLIGHT\x10\x01\x12\x16\n\x12ROLLOUT_MODE_ABORT\x10\x02*i\n\x07Staging\x12\x10\n\x0cSTAGING_AUTO\x10\x00\x12\x10\n\x0cSTAGING_HOST\x10\x01\x12\x13\n\x0fSTAGING_KV_POOL\x10\x02\x12\x0f\n\x0bSTAGING_GPU\x10\x03\x12\x14\n\x10STAGING_IN_PLACE\x10\x04\x32\xae\x02\n\x07Weights\x12M\n\x08\x44\x65scribe\x12\x1f.moe_sampler.v1.DescribeRequest\x1a .moe_sampler.v1.DescribeResponse\x12K\n\x06Update\x12\x1d.moe_sampler.v1.UpdateRequest\x1a\x1e.moe_sampler.v1.UpdateResponse(\x01\x30\x01\x12\x44\n\x05Sleep\x12\x1c.moe_sampler.v1.SleepRequest\x1a\x1d.moe_sampler.v1.SleepResponse\x12\x41\n\x04Wake\x12\x1b.moe_sampler.v1.WakeRequest\x1a\x1c.moe_sampler.v1.WakeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,10 +25,10 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_DESCRIBERESPONSE_OTHERDTYPESENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBERESPONSE_COMPUTATIONENTRY']._options = None
   _globals['_DESCRIBERESPONSE_COMPUTATIONENTRY']._serialized_options = b'8\001'
-  _globals['_ROLLOUTMODE']._serialized_start=1643
-  _globals['_ROLLOUTMODE']._serialized_end=1731
-  _globals['_STAGING']._serialized_start=1733
-  _globals['_STAGING']._serialized_end=1838
+  _globals['_ROLLOUTMODE']._serialized_start=1627
+  _globals['_ROLLOUTMODE']._serialized_end=1715
+  _globals['_STAGING']._serialized_start=1717
+  _globals['_STAGING']._serialized_end=1822
   _globals['_DESCRIBEREQUEST']._serialized_start=51
   _globals['_DESCRIBEREQUEST']._serialized_end=68
   _globals['_DESCRIBERESPONSE']._serialized_start=71
@@ -48,25 +48,25 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_NCCLBUCKET']._serialized_start=1044
   _globals['_NCCLBUCKET']._serialized_end=1089
   _globals['_CHUNK']._serialized_start=1091
-  _globals['_CHUNK']._serialized_end=1185
-  _globals['_VERIFY']._serialized_start=1187
-  _globals['_VERIFY']._serialized_end=1195
-  _globals['_COMMIT']._serialized_start=1197
-  _globals['_COMMIT']._serialized_end=1239
-  _globals['_UPDATERESPONSE']._serialized_start=1241
-  _globals['_UPDATERESPONSE']._serialized_end=1353
-  _globals['_BEGUN']._serialized_start=1355
-  _globals['_BEGUN']._serialized_end=1446
-  _globals['_COMMITTED']._serialized_start=1448
-  _globals['_COMMITTED']._serialized_end=1520
-  _globals['_SLEEPREQUEST']._serialized_start=1522
-  _globals['_SLEEPREQUEST']._serialized_end=1593
-  _globals['_SLEEPRESPONSE']._serialized_start=1595
-  _globals['_SLEEPRESPONSE']._serialized_end=1610
-  _globals['_WAKEREQUEST']._serialized_start=1612
-  _globals['_WAKEREQUEST']._serialized_end=1625
-  _globals['_WAKERESPONSE']._serialized_start=1627
-  _globals['_WAKERESPONSE']._serialized_end=1641
-  _globals['_WEIGHTS']._serialized_start=1841
-  _globals['_WEIGHTS']._serialized_end=2143
+  _globals['_CHUNK']._serialized_end=1169
+  _globals['_VERIFY']._serialized_start=1171
+  _globals['_VERIFY']._serialized_end=1179
+  _globals['_COMMIT']._serialized_start=1181
+  _globals['_COMMIT']._serialized_end=1223
+  _globals['_UPDATERESPONSE']._serialized_start=1225
+  _globals['_UPDATERESPONSE']._serialized_end=1337
+  _globals['_BEGUN']._serialized_start=1339
+  _globals['_BEGUN']._serialized_end=1430
+  _globals['_COMMITTED']._serialized_start=1432
+  _globals['_COMMITTED']._serialized_end=1504
+  _globals['_SLEEPREQUEST']._serialized_start=1506
+  _globals['_SLEEPREQUEST']._serialized_end=1577
+  _globals['_SLEEPRESPONSE']._serialized_start=1579
+  _globals['_SLEEPRESPONSE']._serialized_end=1594
+  _globals['_WAKEREQUEST']._serialized_start=1596
+  _globals['_WAKEREQUEST']._serialized_end=1609
+  _globals['_WAKERESPONSE']._serialized_start=1611
+  _globals['_WAKERESPONSE']._serialized_end=1625
+  _globals['_WEIGHTS']._serialized_start=1825
+  _globals['_WEIGHTS']._serialized_end=2127
 # @@protoc_insertion_point(module_scope)

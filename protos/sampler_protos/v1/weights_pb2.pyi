@@ -315,7 +315,6 @@ class Chunk(google.protobuf.message.Message):
     CHECKSUM_FIELD_NUMBER: builtins.int
     BUCKET_OFFSET_FIELD_NUMBER: builtins.int
     SPARSE_FIELD_NUMBER: builtins.int
-    FINITE_FIELD_NUMBER: builtins.int
     size: builtins.int
     """Its length in the stream."""
     checksum: builtins.int
@@ -328,8 +327,6 @@ class Chunk(google.protobuf.message.Message):
     """`data` holds n 32-bit indices, then n 16-bit values: the 16-bit words of the chunk that differ
     from the server's weights. The checksum is that of the whole chunk.
     """
-    finite: builtins.bool
-    """The client has found no NaN or infinity in it. Otherwise the server looks, and refuses any."""
     def __init__(
         self,
         *,
@@ -337,9 +334,8 @@ class Chunk(google.protobuf.message.Message):
         checksum: builtins.int = ...,
         bucket_offset: builtins.int = ...,
         sparse: builtins.bool = ...,
-        finite: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bucket_offset", b"bucket_offset", "checksum", b"checksum", "finite", b"finite", "size", b"size", "sparse", b"sparse"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bucket_offset", b"bucket_offset", "checksum", b"checksum", "size", b"size", "sparse", b"sparse"]) -> None: ...
 
 global___Chunk = Chunk
 

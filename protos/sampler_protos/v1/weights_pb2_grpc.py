@@ -49,7 +49,7 @@ class WeightsServicer(object):
 
     def Update(self, request_iterator, context):
         """One transaction: begin, chunks, optionally verify, then commit. Each request gets one
-        response. A call that ends in any other way is rolled back.
+        response. A call that ends in any other way, or holds NaN or infinity, is rolled back.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,7 +36,7 @@ class WeightsStub:
         sampler_protos.v1.weights_pb2.UpdateResponse,
     ]
     """One transaction: begin, chunks, optionally verify, then commit. Each request gets one
-    response. A call that ends in any other way is rolled back.
+    response. A call that ends in any other way, or holds NaN or infinity, is rolled back.
     """
 
     Sleep: grpc.UnaryUnaryMultiCallable[
@@ -62,7 +62,7 @@ class WeightsAsyncStub:
         sampler_protos.v1.weights_pb2.UpdateResponse,
     ]
     """One transaction: begin, chunks, optionally verify, then commit. Each request gets one
-    response. A call that ends in any other way is rolled back.
+    response. A call that ends in any other way, or holds NaN or infinity, is rolled back.
     """
 
     Sleep: grpc.aio.UnaryUnaryMultiCallable[
@@ -92,7 +92,7 @@ class WeightsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[sampler_protos.v1.weights_pb2.UpdateResponse], collections.abc.AsyncIterator[sampler_protos.v1.weights_pb2.UpdateResponse]]:
         """One transaction: begin, chunks, optionally verify, then commit. Each request gets one
-        response. A call that ends in any other way is rolled back.
+        response. A call that ends in any other way, or holds NaN or infinity, is rolled back.
         """
 
     @abc.abstractmethod

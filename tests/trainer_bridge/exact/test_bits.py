@@ -14,6 +14,9 @@ from trainer_bridge import SamplerClient, collate, make_exact, replay_routes
 
 TRITON = ("--moe-backend", "triton", "--attention-backend", "triton")
 
+SMALL_STEPS = "--kv-tokens", 16384, "--max-step-tokens", 512, "--max-running", 16
+"""Fewer kernels to compile, and fewer graphs to capture."""
+
 
 def assert_same_bits(logprobs, expected):
     differing = logprobs != expected
@@ -69,7 +72,7 @@ def test_interpreted_kernels_agree_with_float32_masters(interpreter, tmp_path):
 def test_families_and_fp8_agree_across_a_step_and_sync(tmp_path, family, expert_dtype):
     model = save_tiny(tmp_path, family).cuda().train()
     flags = ("--device", "cuda", "--dtype", "bfloat16", "--expert-dtype", expert_dtype)
-    with serve_exactly(tmp_path, model, *flags, "--kv-tokens", 16384) as client:
+    with serve_exactly(tmp_path, model, *flags, *SMALL_STEPS) as client:
         prompts = [random_tokens(length) for length in (1, 63, 300)]
         settings = {"n": 2, "max_new_tokens": [150, 70, 250], "temperature": 0.7}
         train_and_compare(client, model, prompts, ["left", "packed"], **settings)
@@ -79,7 +82,7 @@ def test_families_and_fp8_agree_across_a_step_and_sync(tmp_path, family, expert_
 def test_every_layout_agrees_across_steps_and_syncs(tmp_path):
     model = save_tiny(tmp_path, "qwen2_moe").cuda().train()
     model.gradient_checkpointing_enable()
-    flags = ("--device", "cuda", "--dtype", "bfloat16", "--kv-tokens", 16384)
+    flags = ("--device", "cuda", "--dtype", "bfloat16", *SMALL_STEPS)
     with serve(tmp_path, *flags) as server, SamplerClient(server.address) as client:
         undo = make_exact(model, dtype=torch.bfloat16)
         prompts = [random_tokens(length) for length in (1, 2, 63, 300)]

@@ -14,6 +14,7 @@ from tests.checks import refused
 from tests.gpu import assert_nothing_leaks
 from tests.servers import Shared, serve
 from tests.trainer_bridge.sync.cases import (
+    ROUTER,
     WEIGHT,
     assert_identical,
     failing_halfway,
@@ -50,7 +51,7 @@ class Rig:
 def rig(folder, a, b, *flags, env):
     flags = "--device", "cuda", "--dtype", "bfloat16", "--kv-tokens", 4096, *flags
     with (
-        serve(folder, *flags, "--max-running", 8, env=env) as server,
+        serve(folder, *flags, "--max-running", 8, "--max-step-tokens", 256, env=env) as server,
         SamplerClient(server.address) as client,
     ):
         results = [probe(client)]
@@ -144,15 +145,16 @@ def test_a_killed_trainer_leaves_the_sampler_serving(gpu, saved_b, transport):
     assert_identical(probe(gpu.client), gpu.on_b)
 
 
-@pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.finfo().max])
-@pytest.mark.parametrize(("lazy", "staging"), [(False, "in_place"), (True, "kv_pool")])
-def test_a_value_that_is_not_finite_in_bfloat16_is_named(gpu, value, lazy, staging):
+@pytest.mark.parametrize(
+    ("name", "value"), [(WEIGHT, torch.nan), (ROUTER, -torch.inf), (WEIGHT, torch.finfo().max)]
+)
+@pytest.mark.parametrize(("transport", "staging"), [("grpc", "in_place"), ("ipc", "kv_pool")])
+def test_a_value_that_is_not_finite_is_named(gpu, name, value, transport, staging):
     state = gpu.b.state_dict()
-    state[WEIGHT] = state[WEIGHT].clone()
-    state[WEIGHT][77, 5] = value
-    with refused("INVALID_ARGUMENT", f"{WEIGHT} holds NaN or infinity"):
-        source = iter(state.items()) if lazy else state
-        gpu.client.sync_weights(source, transport="ipc", staging=staging, bucket_bytes=40_000)
+    state[name] = state[name].clone()
+    state[name][7, 5] = value
+    with refused("INVALID_ARGUMENT", f"{name} holds NaN or infinity"):
+        gpu.client.sync_weights(state, transport=transport, staging=staging, bucket_bytes=40_000)
     assert_identical(probe(gpu.client), gpu.on_a)
 
 
