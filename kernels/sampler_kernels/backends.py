@@ -6,6 +6,7 @@ AttentionBackend, which raises UnsupportedError where it cannot run.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
@@ -75,6 +76,14 @@ class Kernels:
     @property
     def capturable(self) -> bool:
         return self.triton and self.moe.capturable and self.attention.capturable
+
+    def overlapped(self) -> AbstractContextManager[None]:
+        """Inside, Triton's kernels start early, so none may write weights or step inputs."""
+        if not self.triton:
+            return nullcontext()
+        from sampler_kernels.launch import overlapped
+
+        return overlapped()
 
 
 def select_kernels(

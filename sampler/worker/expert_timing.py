@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -87,12 +86,10 @@ def _measure(decoder: Decoder, tokens: int, busy: list[int], seconds: float) -> 
 
 def _timer(decoder: Decoder, x: Tensor, routings: list[Routing], mlp: Mlp) -> Callable[[], float]:
     """A function that runs the routings as a step would, and returns the microseconds."""
-    kernels, overlapped = decoder.kernels, nullcontext
-    if kernels.triton:
-        from sampler_kernels.launch import overlapped  # type: ignore[assignment]
+    kernels = decoder.kernels
 
     def run() -> None:
-        with overlapped():
+        with kernels.overlapped():
             for routing in routings:
                 decoder.run_experts(x, routing, mlp)
 

@@ -1,7 +1,6 @@
 """Runs step plans on the device without waiting for their results."""
 
 from bisect import bisect_left
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
@@ -222,7 +221,7 @@ class ModelRunner:
             caches=self.kv_cache.layers(inputs.slots.unbind(), batches),
             routes=self._device.routes[: shape.rows],
         )
-        with self._overlapped():
+        with decoder.kernels.overlapped():
             hidden = decoder.hidden_states(rows)
             if shape.draws:
                 logits = decoder.logits(hidden.index_select(0, inputs.draw_rows))
@@ -230,10 +229,3 @@ class ModelRunner:
                     logits, inputs.draws, shape.truncates
                 )
                 drawn[:, : shape.draws] = torch.stack([tokens, logprobs.view(torch.int32), sizes])
-
-    def _overlapped(self) -> AbstractContextManager[None]:
-        if not self.decoder.kernels.triton:
-            return nullcontext()
-        from sampler_kernels.launch import overlapped
-
-        return overlapped()
