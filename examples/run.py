@@ -170,6 +170,9 @@ def start(args: argparse.Namespace) -> Iterator[Run]:
         run = Run(args, problems, accelerator, learner, client, metrics)
         run.sync()
         yield run
+    # A DDP wrapper that outlives the process group can deadlock the interpreter's exit.
+    learner.model = accelerator.unwrap_model(learner.model)
+    accelerator.free_memory()
     accelerator.end_training()
 
 
