@@ -105,7 +105,9 @@ def on_one_engine(request):
     return {each.sample_index: each.token_ids.tolist() for each in simulation.done[job]}
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 8)) for seed in range(25)]
+)
 def test_losses_moves_stops_and_aborts_lose_repeat_or_spoil_no_rollout(seed, monkeypatch):
     rng, callers, cancelled, aborted = random.Random(seed), [], set(), set()
     monkeypatch.setattr("sampler.fleet.dispatch.POLL_SECONDS", -1)
