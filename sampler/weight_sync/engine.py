@@ -195,15 +195,13 @@ class EngineWeights:
         if not (content.is_cuda and self._runner.decoder.kernels.triton):
             return chunks.checksum(content, self._threads), [(0, len(content))]
         # A second pass would slow a sync between GPUs by a tenth.
-        from sampler_kernels.scan import FLAGS, fold_and_flag
+        from sampler_kernels.scan import fold_and_flag
 
-        dtype = self._runner.weights.norm.dtype
-        sums, flags, span = fold_and_flag(content.view(torch.int64), chunks.WIDE_LANES, dtype)
-        # One wait for both, since each wait hands the GPU to the trainer's process.
-        both = torch.cat([flags, chunks.fold(sums, chunks.LANES)]).cpu()
-        flagged, size = int(both[0]), 8 * span
-        suspects = [(i * size, (i + 1) * size) for i in range(FLAGS) if flagged >> i & 1]
-        return chunks.checksum(both[1:].view(torch.uint8)), suspects
+        dtype, size = self._runner.weights.norm.dtype, 8 * chunks.WIDE_LANES
+        sums, flags = fold_and_flag(content.view(torch.int64), chunks.WIDE_LANES, dtype)
+        checksum = chunks.checksum(sums.view(torch.uint8))
+        rows = [row for row, flag in enumerate(flags.tolist()) if flag]
+        return checksum, [(row * size, (row + 1) * size) for row in rows]
 
     def _lose(self, reason: str) -> None:
         log.warning("Not serving: %s", reason)
