@@ -18,7 +18,11 @@ LAYOUTS = {
 
 @pytest.mark.parametrize(
     ("layout", "seed"),
-    [(name, seed) for name in LAYOUTS for seed in range(40 if name == "full" else 10)],
+    [
+        pytest.param(name, seed, marks=[pytest.mark.slow] * (name != "full" and seed >= 4))
+        for name in LAYOUTS
+        for seed in range(40 if name == "full" else 10)
+    ],
 )
 def test_random_arrivals_cancellations_and_preemptions_leak_no_page_and_spoil_no_record(
     layout, seed
