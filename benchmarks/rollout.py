@@ -8,7 +8,6 @@ MODEL_FOLDER needs only a config.json. FLAGS go to `serve`. Each workload prints
 import argparse
 import json
 import os
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -21,6 +20,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join([*sys.path[:3], os.environ.get("PYTHO
 import numpy as np  # noqa: E402
 
 from benchmarks import workloads  # noqa: E402
+from benchmarks.servers import gpu_name  # noqa: E402
 from benchmarks.shapes import shortened  # noqa: E402
 from examples.local_sampler import local_sampler  # noqa: E402
 from trainer_bridge import Rollout, SamplerClient  # noqa: E402
@@ -68,12 +68,6 @@ def measure(client: SamplerClient, run: str, seeds: range) -> dict[str, object]:
         "bit_exact": before.bit_exact,
         "kv_tokens": before.kv_tokens,
     }
-
-
-def gpu_name() -> str:
-    """Asked of the driver, so that this process takes none of the GPU's memory."""
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    return subprocess.check_output(query, text=True).splitlines()[0]
 
 
 def main() -> None:

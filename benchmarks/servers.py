@@ -46,3 +46,9 @@ def serving(
             yield announcement.split()[-1], process.pid
         finally:
             process.terminate()
+
+
+def gpu_name() -> str:
+    """Asked of the driver, so that this process takes none of the GPU's memory."""
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    return subprocess.check_output(query, text=True).splitlines()[0]

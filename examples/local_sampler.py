@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def local_sampler(model: str, *flags: str) -> Iterator[str]:
+def local_sampler(model: str, *flags: str, module: str = "sampler.cli") -> Iterator[str]:
     """Yields the address once the model has loaded."""
-    command = [sys.executable, "-m", "sampler.cli", "serve", model, "--port", "0", *flags]
+    command = [sys.executable, "-m", module, "serve", model, "--port", "0", *flags]
     # By default SIGTERM skips `finally`, and the sampler would keep its GPU.
     previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

@@ -107,7 +107,7 @@ class Step:
             tokens=np.array(self.tokens, np.int32),
             positions=positions,
             draw_rows=draw_rows,
-            keys=_draw_keys(settings["key"], positions[draw_rows] + 1),
+            keys=draw_keys(settings["key"], positions[draw_rows] + 1),
             temperatures=settings["temperature"],
             top_ps=settings["top_p"],
             top_ks=settings["top_k"],
@@ -120,7 +120,7 @@ def _pairs(values: list[int]) -> Ints:
     return np.array(values, np.int32).reshape(-1, 2).T
 
 
-def _draw_keys(sample_keys: NDArray[np.uint64], positions: Ints) -> NDArray[np.int64]:
+def draw_keys(sample_keys: NDArray[np.uint64], positions: Ints) -> NDArray[np.int64]:
     """Output `position` of the SplitMix64 stream that starts at the sample's key."""
     x = sample_keys + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)

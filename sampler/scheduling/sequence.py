@@ -14,6 +14,11 @@ from sampler.cache.manager import SequenceCache
 DRAW_SETTINGS = np.dtype([("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("top_k", "i4")])
 
 
+def sample_key(seed: int, sample_index: int) -> int:
+    """Where a sample's stream of random numbers starts."""
+    return int.from_bytes(blake2b(f"{seed}/{sample_index}".encode(), digest_size=8).digest())
+
+
 class SequenceStatus(Enum):
     WAITING = auto()
     RUNNING = auto()
@@ -46,9 +51,8 @@ class Sequence:
             self.max_length = min(len(self.prompt) + request.max_new_tokens, max_model_len)
             self.sampling, seed, self.stops = request.sampling, request.seed, request.stop_token_ids
             self.wants_routes, self.forced_routes = request.routes, None
-        key = blake2b(f"{seed}/{sample_index}".encode(), digest_size=8).digest()
-        sampling = self.sampling
-        settings = int.from_bytes(key), sampling.temperature, sampling.top_p, sampling.top_k
+        key, sampling = sample_key(seed, sample_index), self.sampling
+        settings = key, sampling.temperature, sampling.top_p, sampling.top_k
         self.draw_settings = struct.pack("=Qffi", *settings)
         """One element of DRAW_SETTINGS."""
 
