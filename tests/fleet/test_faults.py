@@ -95,11 +95,12 @@ def test_the_whole_job_is_paused_beyond_the_timeout(running):
 def test_an_engine_crashes_while_calls_arrive(running):
     client = running[1]
     with all_finishing(running) as replicas:
-        before, streams = restarts(client), []
-        for index in range(120):
-            if index == 20:
-                replicas[0].send_signal(signal.SIGUSR1)
-            streams.append(client.stream(prompts(1), max_new_tokens=2, ignore_eos=True))
-            time.sleep(0.005)
+        before = restarts(client)
+        # The calls that it is given while stopped reach it as its engine crashes.
+        replicas[0].suspend()
+        streams = [client.stream(prompts(1), max_new_tokens=2, ignore_eos=True) for _ in range(120)]
+        time.sleep(0.5)
+        replicas[0].send_signal(signal.SIGUSR1)
+        replicas[0].resume()
         assert [r.finish_reason for stream in streams for r in stream] == ["length"] * 120
     wait_until(lambda: restarts(client) == before + 1)
