@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import replaying
 from benchmarks.recordings import Call, first_calls, read_groups
 from benchmarks.servers import gpu_name
-from benchmarks.shapes import shortened
+from benchmarks.shapes import shape_name, shortened
 from examples.local_sampler import local_sampler
 from trainer_bridge import AsyncSamplerClient
 
@@ -108,7 +108,7 @@ def main() -> None:
             result = asyncio.run(replay(address, calls, stop_token, max_new_tokens))
     setting = {
         "engine": "moe-sampler",
-        "model": args.model.resolve().name + (f", {args.layers} layers" if args.layers else ""),
+        "model": shape_name(args.model, args.layers),
         "workload": args.file.name.partition(".")[0],
         "max_new_tokens": max_new_tokens,
     }

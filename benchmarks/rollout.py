@@ -21,7 +21,7 @@ import numpy as np  # noqa: E402
 
 from benchmarks import workloads  # noqa: E402
 from benchmarks.servers import gpu_name  # noqa: E402
-from benchmarks.shapes import shortened  # noqa: E402
+from benchmarks.shapes import shape_name, shortened  # noqa: E402
 from examples.local_sampler import local_sampler  # noqa: E402
 from trainer_bridge import Rollout, SamplerClient  # noqa: E402
 
@@ -94,7 +94,7 @@ def main() -> None:
             "engine": "moe-sampler",
             "startup_s": round(time.perf_counter() - started),
             "gpu": gpu_name() if status.device == "cuda" else "none",
-            "model": args.model.resolve().name + (f", {args.layers} layers" if args.layers else ""),
+            "model": shape_name(args.model, args.layers),
             "expert_dtype": status.expert_dtype,
         }
         warm_up = workloads.groups("grpo", status.vocab_size, -1)

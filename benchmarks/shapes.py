@@ -14,6 +14,10 @@ def keep_layers(config: dict[str, Any], layers: int | None) -> None:
         config["layer_types"] = config["layer_types"][:layers]
 
 
+def shape_name(model: Path, layers: int | None) -> str:
+    return model.resolve().name + (f", {layers} layers" if layers else "")
+
+
 @contextmanager
 def shortened(model: Path, layers: int | None) -> Iterator[str]:
     """A folder with the config of `model`, cut to `layers` if that is given."""
