@@ -107,8 +107,10 @@ class KVCacheManager:
             prefix_hash = self._prefix_hash(cache, count - 1)
             for group in range(len(runs)):
                 runs[group] = runs[group] + 1 if (group, prefix_hash) in self.pool.cached else 0
+            if not any(runs):
+                continue
             firsts = self._first_pages(count * self.page_size)
-            if any(runs) and all(run >= count - at for run, at in zip(runs, firsts, strict=True)):
+            if all(run >= count - at for run, at in zip(runs, firsts, strict=True)):
                 best = count
         return best
 
