@@ -9,27 +9,28 @@ import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from benchmarks.recordings import Call, later_seed
 from sampler.scheduling.plan import draw_keys
 from sampler.scheduling.sequence import sample_key
-
-if TYPE_CHECKING:
-    from benchmarks.recordings import Call
 
 _TABLE = "recorded.npz"
 
 
-def write_table(model_folder: str, calls: Iterable["Call"]) -> None:
+def write_table(model_folder: str, calls: Iterable[Call]) -> None:
     keys, tokens = [], []
     for call in calls:
-        for sample, reply in enumerate(call.replies):
-            positions = len(call.prompt) + np.arange(len(reply), dtype=np.int32)
-            key = np.array([sample_key(call.seed, sample)], np.uint64)
-            keys.append(draw_keys(key, positions))
-            tokens += reply
+        for sample, episode in enumerate(call.episodes):
+            key, length = sample_key(call.seed, sample), len(call.prompt)
+            for given, reply in episode:
+                positions = length + len(given) + np.arange(len(reply), dtype=np.int32)
+                keys.append(draw_keys(np.array([key], np.uint64), positions))
+                tokens += reply
+                length += len(given) + len(reply)
+                key = sample_key(later_seed(call.seed, sample), 0)
     order = np.argsort(flat := np.concatenate(keys))
     np.savez(Path(model_folder, _TABLE), keys=flat[order], tokens=np.array(tokens, np.int32)[order])
 

@@ -1,12 +1,15 @@
 import gzip
 import json
-import subprocess
+import os
+import re
+import sys
+from itertools import count
 
 import pytest
 
-from benchmarks import recorded
-from benchmarks.recordings import first_calls, read_groups
-from tests.processes import ROOT, start_python
+from benchmarks import recorded, workloads
+from benchmarks.recordings import load, read_groups
+from tests.processes import ROOT
 from trainer_bridge import load_rollouts
 
 TINY = ROOT / "benchmarks" / "models" / "tiny"
@@ -26,19 +29,29 @@ def write(path, *groups):
 
 
 def test_calls_keep_each_groups_text_under_a_shuffle_of_its_own(tmp_path):
-    groups = read_groups(write(tmp_path / "two.jsonl.gz", GROUP, GROUP))
-    pair, single, other_pair, _ = calls = first_calls(groups, stop_token=999, max_new_tokens=4)
+    path, seeds = write(tmp_path / "two.jsonl.gz", GROUP, GROUP), count()
+    recording, again = (load(path, 1000, 4, seeds) for _ in range(2))
+    pair, single, _, _ = recording.calls
     one, two, three, four = pair.prompt
-    five, six, _ = pair.replies[0]
-    assert pair.replies == [[five, six, 999], [five, 999]] and single.replies == [[999]]
-    second, none = pair.next_turns
-    seven = second.prompt[-1]
-    assert second.prompt == [one, two, three, four, five, six, 999, seven, seven] and none is None
-    assert second.replies == [[one, two, three, four]]
+    [(_, [five, six, _]), ([seven, _], _)], _ = pair.episodes
+    assert pair.episodes == [
+        [([], [five, six, 999]), ([seven, seven], [one, two, three, four])],
+        [([], [five, 999])],
+    ]
+    assert single.prompt == [one, two, three] and single.episodes[0][0] == ([], [999])
     assert len({one, two, three, four, five, six, seven}) == 7
-    assert other_pair.prompt != pair.prompt
-    seeds = [turn.seed for call in calls for turn in call.with_later_turns()]
-    assert len(set(seeds)) == len(seeds) == 8
+    assert recording.longest == 13
+    calls = recording.calls + again.calls
+    assert len({call.seed for call in calls}) == len({tuple(call.prompt) for call in calls}) == 8
+
+
+def test_the_episodes_workload_gives_each_episode_text_of_its_own():
+    groups = workloads.groups("episodes", 1000, seed=0)
+    turns = list(workloads.later_turns(groups))
+    assert [len(group.prompt) for group in groups] == [2048] * 8
+    assert [lengths for _, lengths in turns] == [[128] * 64] * 5
+    assert len({tuple(text) for given, _ in turns for text in given if len(text) == 192}) == 320
+    assert workloads.run("episodes").longest == 2048 + 6 * 128 + 5 * 192
 
 
 def test_a_rollout_file_gives_a_group_for_each_prompt():
@@ -55,16 +68,26 @@ def test_a_rollout_file_gives_a_group_for_each_prompt():
     "device",
     [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
 )
-def test_a_server_gives_back_every_recorded_turn(tmp_path, device):
+def test_one_server_runs_files_and_named_workloads(tmp_path, monkeypatch, capsys, device):
     """The benchmark fails if any token differs from the recording."""
-    arguments = TINY, write(tmp_path / "episodes.jsonl.gz", GROUP, GROUP), "--device", device
-    with start_python(
-        "-m", "benchmarks.recorded", *arguments, "--kv-tokens", 1024, stdout=subprocess.PIPE
-    ) as process:
-        result = json.loads(process.stdout.read())
-    assert process.wait() == 0
-    expected = {"workload": "episodes", "max_new_tokens": 8, "calls": 8, "tokens": 28}
-    assert expected.items() <= result.items()
+    path = write(tmp_path / "mine.jsonl.gz", GROUP, GROUP | {"prompt": list(range(200))})
+    small = workloads.Workload(128, 2, [24, 32], turns=3, given_tokens=40)
+    monkeypatch.setitem(workloads.WORKLOADS, "episodes", small)
+    monkeypatch.setattr(workloads, "PROGRESS_SECONDS", 0.01)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    arguments = TINY, path, "episodes", path, "--device", device, "--kv-tokens", 4096
+    monkeypatch.setattr("sys.argv", ["recorded", *map(str, arguments)])
+    recorded.main()
+
+    output = capsys.readouterr()
+    first, named, second = map(json.loads, output.out.splitlines())
+    expected = {"workload": "mine", "max_new_tokens": 8, "calls": 8, "tokens": 28, "preemptions": 0}
+    assert expected.items() <= first.items() and expected.items() <= second.items()
+    # The long prompt is computed again, so the second run found the prefix cache cold.
+    assert first["computed_tokens"] > 200 and second["computed_tokens"] > 200
+    assert named["tokens"] == 3 * 2 * (24 + 32) and named["steps"] >= 3 * 32
+    assert named["cached_tokens"] >= 2 * 4 * 128
+    assert re.search(r"episodes, \d+ s: \d+ tokens in \d+ steps, 4 running", output.err)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +98,8 @@ def test_a_server_gives_back_every_recorded_turn(tmp_path, device):
         ({"prompt": [1], "samples": [[{"given": [], "new": ["a"]}]]}, [], "whole numbers"),
         (GROUP, ["--replicas=2"], "--replicas=2 is not supported"),
         (GROUP, ["--max-new-tokens", "0"], "at least 1"),
+        (GROUP, ["--engine", "vllm", "--kv-tokens", "9"], "vLLM takes no flags"),
+        (GROUP, ["grpo@2"], "cannot replay grpo@2: a workload is any of"),
     ],
 )
 def test_what_cannot_be_replayed_is_refused(tmp_path, monkeypatch, capsys, group, flags, cause):
