@@ -6,7 +6,7 @@ from tokenizing to the order of a weight update, is written once against these.
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
@@ -47,6 +47,8 @@ class GroupRequest:
     stop_token_ids: frozenset[int] = frozenset()
     """Every id that ends a rollout; the engine adds no EOS of its own."""
     routes: bool = False
+    routes_from: int = 0
+    """The first of the prompt's rows of routes to return; at most len(prompt) - 1."""
 
     @property
     def samples(self) -> range:
@@ -79,6 +81,7 @@ class TokenDelta:
     token_ids: list[int]
     attempt: int = 0
     """Rises when a fleet loses a replica and draws tokens again. `start` then goes back."""
+    logprobs: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +96,7 @@ class Completion:
     support_sizes: NDArray[np.int32] | None
     """Under top-p or top-k, how many of the likeliest tokens each draw was among."""
     prompt_routes: ExpertIds | None
-    """[prompt - 1, MoE layers, top_k], one array for all samples that shared a prefill.
+    """[prompt - 1 - routes_from, MoE layers, top_k], one array for samples that shared a prefill.
 
     None if routes were not asked for, or an abort or an error came before the first token.
     """

@@ -125,7 +125,7 @@ class Scheduler:
             elif sequence.job.on_deltas:
                 index, sample = sequence.request_index, sequence.sample_index
                 self._deltas[sequence.job].append(
-                    TokenDelta(index, sample, len(output) - 1, [token])
+                    TokenDelta(index, sample, len(output) - 1, [token], logprobs=[logprob])
                 )
         for sequence in step.closing:
             self.finish(sequence, "length")
@@ -249,7 +249,9 @@ class Scheduler:
             return
         first = 0 if sequence.scoring else len(sequence.prompt) - 1
         if prefilled and sequence.prefill.routes is None:
-            sequence.prefill.routes = self.kv_cache.routes(sequence.cache, 0, first)
+            sequence.prefill.routes = self.kv_cache.routes(
+                sequence.cache, sequence.routes_from, first
+            )
         start, end = first + sum(map(len, sequence.routes)), first + len(sequence.output)
         if start < end or not sequence.routes:
             sequence.routes.append(self.kv_cache.routes(sequence.cache, start, end))

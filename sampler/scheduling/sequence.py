@@ -45,12 +45,14 @@ class Sequence:
             self.prompt, self.max_length = request.tokens, len(request.tokens)
             self.sampling, seed = Sampling(temperature=request.temperature), 0
             self.stops: frozenset[int] = frozenset()
-            self.wants_routes, self.forced_routes = True, request.forced_routes
+            self.wants_routes, self.routes_from = True, 0
+            self.forced_routes = request.forced_routes
         else:
             self.prompt = request.prompt
             self.max_length = min(len(self.prompt) + request.max_new_tokens, max_model_len)
             self.sampling, seed, self.stops = request.sampling, request.seed, request.stop_token_ids
-            self.wants_routes, self.forced_routes = request.routes, None
+            self.wants_routes, self.routes_from = request.routes, request.routes_from
+            self.forced_routes = None
         key, sampling = sample_key(seed, sample_index), self.sampling
         settings = key, sampling.temperature, sampling.top_p, sampling.top_k
         self.draw_settings = struct.pack("=Qffi", *settings)

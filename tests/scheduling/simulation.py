@@ -124,11 +124,12 @@ def check_record(request, completion):
     tokens, routes = prompt + new, completion.routes[:, 0, 0].tolist()
     expected = [fingerprint(v, tokens[: len(prompt) + i]) for i, v in enumerate(versions)]
     assert (-completion.logprobs).tolist() == routes == expected
+    skipped = 0 if scoring else request.routes_from
     if new or completion.finish_reason == "length":
-        assert completion.prompt_routes.shape == (len(prompt) - 1, 1, 1)
+        assert completion.prompt_routes.shape == (len(prompt) - 1 - skipped, 1, 1)
     if new:
         before = [fingerprint(versions[0], prompt[:end]) for end in range(1, len(prompt))]
-        assert completion.prompt_routes[:, 0, 0].tolist() == before
+        assert completion.prompt_routes[:, 0, 0].tolist() == before[skipped:]
     if scoring:
         assert len(set(versions)) <= 1
         assert tokens == request.tokens or completion.finish_reason == "abort"
@@ -147,6 +148,7 @@ def random_request(rng):
         return ScoreRequest(tokens=tokens)
     return GroupRequest(
         prompt=tokens, seed=rng.randrange(99), n=rng.randint(1, 10), routes=True,
+        routes_from=rng.choice([0, rng.randrange(len(tokens))]),
         max_new_tokens=rng.choice([0, 1, 2, 9, 24]),
         stop_token_ids=frozenset(rng.sample([5], rng.randrange(2))),
     )  # fmt: skip
