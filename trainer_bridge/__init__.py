@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from sampler_protos.errors import SamplerError
-from sampler_protos.types import ReplicaStatus, Rollout, Score, Status
+from sampler_protos.types import ReplicaStatus, Rollout, Score, Status, TokenDelta
 from trainer_bridge.async_client import AsyncSamplerClient
 from trainer_bridge.client import SamplerClient
 
@@ -30,6 +30,7 @@ __all__ = [
     "Score",
     "Status",
     "SyncReport",
+    "TokenDelta",
     "collate",
     "exact_logprobs",
     "load_rollout_dataset",

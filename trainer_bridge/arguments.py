@@ -1,5 +1,6 @@
 """Python values to request fields, with errors that name the argument."""
 
+import inspect
 import json
 import math
 import numbers
@@ -19,6 +20,8 @@ Integers = Any
 """A list, a numpy array, or a torch tensor on any device."""
 Prompt = str | Iterable[Mapping[str, Any]] | Integers
 """Text, chat messages or token ids."""
+ChatOptions = Mapping[str, Any] | Iterable[Mapping[str, Any] | None] | None
+"""Arguments of `apply_chat_template`: for all chats, or for each."""
 
 
 def unsigned(name: str, value: Any, bits: int = 32) -> int:
@@ -96,23 +99,60 @@ def integers(name: str, value: Integers, dtype: str, ndim: int) -> NDArray[Any]:
     return array.astype(dtype, copy=False)
 
 
+def sampling(temperature: float, top_p: float, top_k: int) -> pb.Sampling:
+    return pb.Sampling(
+        temperature=real("temperature", temperature),
+        top_p=real("top_p", top_p),
+        top_k=0
+        if isinstance(top_k, numbers.Integral) and top_k == -1
+        else unsigned("top_k", top_k),
+    )
+
+
+def chat_options(value: ChatOptions, count: int, of: str) -> list[str]:
+    """The options of each of `count` chats, as JSON."""
+    if value is None or isinstance(value, Mapping):
+        return [_options_json(value)] * count
+    return [_options_json(each) for each in one_each("chat_options", value, count, of)]
+
+
+def _options_json(options: Any) -> str:
+    if options is not None and not isinstance(options, Mapping):
+        raise invalid(f"chat_options must be a dict, or a list of dicts, not {options!r:.60}")
+    try:
+        return json.dumps(dict(options), default=_tool_schema) if options else ""
+    except Exception as error:  # transformers has exceptions of its own for a bad docstring.
+        raise invalid(f"chat_options cannot be written as JSON: {error}") from None
+
+
+def _tool_schema(value: Any) -> Any:
+    """As `apply_chat_template` does, takes a function for its schema."""
+    if not (inspect.isfunction(value) or inspect.ismethod(value)):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    return get_json_schema(value)
+
+
 def token_ids(name: str, value: Integers) -> bytes:
     return codec.pack(integers(name, value, "<i4", ndim=1), "<i4")
 
 
-def prompt(name: str, value: Prompt) -> pb.Prompt:
+def content(name: str, value: Prompt, options_json: str) -> dict[str, Any]:
+    """The one field that holds `value` in a `Prompt` or a `NextTurn`."""
     if isinstance(value, str):
-        return pb.Prompt(text=text(name, value))
+        return {"text": text(name, value)}
     if isinstance(value, Mapping) or not is_list(value):
         raise invalid(
             f"{name} must be token ids, text or a list of chat messages, not "
-            f"{type(value).__name__}; a single prompt goes in a list of its own"
+            f"{type(value).__name__}; a single prompt or message goes in a list of its own"
         )
     if not hasattr(value, "__len__"):
         value = list(value)
     if isinstance(next(iter(value), None), Mapping):
-        return pb.Prompt(chat=pb.Chat(messages=[_message(name, message) for message in value]))
-    return pb.Prompt(token_ids=token_ids(name, value))
+        messages = [_message(name, message) for message in value]
+        return {"chat": pb.Chat(messages=messages, options_json=options_json)}
+    return {"token_ids": token_ids(name, value)}
 
 
 def _message(name: str, message: Any) -> pb.ChatMessage:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
@@ -12,14 +13,16 @@ from google.protobuf.message import Message
 
 from sampler_protos import channels, codec
 from sampler_protos.errors import SamplerError, sampler_errors
-from sampler_protos.types import Rollout, Score, Status
+from sampler_protos.types import Rollout, Score, Status, TokenDelta
 from sampler_protos.v1 import sampler_pb2 as pb
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
 from trainer_bridge import arguments, calls
 from trainer_bridge.client import read_scores
 from trainer_bridge.connection import CONTROL_SECONDS, Connection, connection
+from trainer_bridge.generation import Event, Generation, View, as_it_is, needing_own_abort
 from trainer_bridge.route_memory import RouteMemory
 from trainer_bridge.signatures import takes
+from trainer_bridge.streams import AsyncStream
 
 if TYPE_CHECKING:
     from trainer_bridge.sync import Source, SyncOptions, SyncReport, WeightSender
@@ -61,19 +64,35 @@ class AsyncSamplerClient:
             await self._channel.close()
 
     @takes(calls.generation)
-    async def generate(self, call: calls.Generation) -> list[list[Rollout]]:
+    async def generate(self, call: Generation) -> list[list[Rollout]]:
         """Returns one list of `n` rollouts per prompt, in order."""
-        return await self._groups(call)
+        return call.groups(await self._events(call))
 
     @takes(calls.generation)
-    def stream(self, call: calls.Generation) -> AsyncGenerator[Rollout, None]:
+    def stream(self, call: Generation) -> AsyncStream[Rollout]:
         """Yields each rollout as it ends. Closing it cancels the rest."""
-        return self._rollouts(call)
+        return self._stream(call, call.rollouts)
+
+    @takes(calls.generation)
+    def stream_groups(self, call: Generation) -> AsyncStream[list[Rollout]]:
+        """As `stream`, but yields each prompt's group once all of its rollouts have ended."""
+        return self._stream(call, call.whole_groups)
+
+    @takes(calls.generation)
+    def stream_tokens(self, call: Generation) -> AsyncStream[Rollout | TokenDelta]:
+        """As `stream`, but also yields the new tokens of rollouts that have not ended."""
+        call.request.stream_tokens = True
+        return self._stream(call, call.tokens)
 
     @takes(calls.resumption)
-    async def resume(self, call: calls.Resumption) -> list[Rollout]:
+    async def resume(self, call: Generation) -> list[Rollout]:
         """Returns `rollouts`, with the aborted ones continued from where they stopped."""
-        return call.joined(await self._groups(call.generation))
+        return call.flat(await self._events(call))
+
+    @takes(calls.extension)
+    async def extend(self, call: Generation) -> list[Rollout]:
+        """Appends `given[i]` to rollout i and generates its next turn. Returns the episodes."""
+        return call.flat(await self._events(call))
 
     @takes(calls.scoring)
     async def score(self, call: calls.Scoring) -> list[Score]:
@@ -136,18 +155,29 @@ class AsyncSamplerClient:
             channel.close()
             raise
 
-    async def _groups(self, call: calls.Generation) -> list[list[Rollout]]:
-        return call.groups([rollout async for rollout in self._rollouts(call)])
+    def _stream(self, call: Generation, view: View[T]) -> AsyncStream[T]:
+        request = call.abortable()
 
-    async def _rollouts(self, call: calls.Generation) -> AsyncGenerator[Rollout, None]:
+        async def abort(timeout: float | None) -> None:
+            with needing_own_abort(), self._call("AbortCall", request, timeout) as response:
+                await response
+
+        return AsyncStream(self._items(call, view), abort)
+
+    async def _events(self, call: Generation) -> list[Event]:
+        return [event async for event in self._items(call, as_it_is)]
+
+    async def _items(self, call: Generation, view: View[T]) -> AsyncGenerator[T, None]:
         request = call.message(self._connection.owner.required)
         with (
-            self._call("Generate", request, call.timeout) as responses,
-            self._route_memory.reader(call.request) as reader,
+            call.reader(self._route_memory) as read,
+            self._call(call.method, request, call.timeout) as responses,
         ):
+            for item in chain.from_iterable(map(view, call.unchanged)):
+                yield item
             async for response in responses:
-                for rollout in reader.read(response):
-                    yield rollout
+                for item in chain.from_iterable(map(view, read(response))):
+                    yield item
 
     @contextmanager
     def _call(self, method: str, request: Message, timeout: float | None) -> Iterator[Any]:

@@ -24,7 +24,7 @@ class Batch:
     rollout_index: Tensor
     """Which rollout a token belongs to; -1 on padding."""
     completion_mask: Tensor
-    """True where the sampler drew the token."""
+    """True where the sampler drew the token: in every turn, and not on what it was given."""
     logprobs: Tensor
     """The sampler's log-probabilities; 0 outside completions."""
     versions: Tensor
@@ -91,7 +91,8 @@ def collate(
 
     ids = [[*r.prompt_ids, *r.token_ids] for r in rollouts]
     index = lay_out([[i] * n for i, n in enumerate(lengths)], -1, np.int64, after_prompt=False)
-    temperatures = [[r.temperature or 1.0] * len(r.token_ids) for r in rollouts]
+    drawn = [r.generated for r in rollouts]
+    temperatures = [np.where(r.generated, r.temperature or 1.0, 1.0) for r in rollouts]
     sizes = [r.support_sizes for r in rollouts]
     routes = [r.routes for r in rollouts]
     return Batch(
@@ -99,7 +100,7 @@ def collate(
         attention_mask=None if layout == "packed" else (index >= 0).long(),
         position_ids=lay_out([range(n) for n in lengths], 0, np.int64, after_prompt=False),
         rollout_index=index,
-        completion_mask=lay_out([[True] * len(r.token_ids) for r in rollouts], False, np.bool_),
+        completion_mask=lay_out(drawn, False, np.bool_),
         logprobs=lay_out([r.logprobs for r in rollouts], 0, np.float32),
         versions=lay_out([r.versions for r in rollouts], -1, np.int64),
         temperatures=lay_out(temperatures, 1, np.float32),

@@ -1,41 +1,26 @@
-"""What each call sends and what it makes of the replies, for both clients. No I/O."""
+"""The arguments of each call, for both clients, and the requests that they become. No I/O."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from sampler_protos import codec
 from sampler_protos.channels import MAX_MESSAGE_BYTES
 from sampler_protos.errors import invalid
-from sampler_protos.partial import join_partial
 from sampler_protos.types import Rollout
 from sampler_protos.v1 import sampler_pb2 as pb
 from trainer_bridge import arguments
-from trainer_bridge.arguments import Integers, Prompt
+from trainer_bridge.arguments import ChatOptions, Integers, Prompt
+from trainer_bridge.continuation import Continuation
+from trainer_bridge.generation import Generation
 
-
-@dataclass(frozen=True)
-class Generation:
-    request: pb.GenerateRequest
-    timeout: float | None
-
-    def __post_init__(self) -> None:
-        _check_size("the prompts", self.request)
-
-    def message(self, owner: str) -> pb.GenerateRequest:
-        self.request.owner = owner
-        return self.request
-
-    def groups(self, rollouts: Iterable[Rollout]) -> list[list[Rollout]]:
-        groups: list[list[Rollout]] = [[] for _ in self.request.prompts]
-        for rollout in sorted(rollouts, key=lambda rollout: rollout.sample_index):
-            groups[rollout.prompt_index].append(rollout)
-        return groups
+Carried = Rollout | tuple[Rollout, Prompt | None]
+"""A rollout to resume, or a rollout and what it is given before its next turn."""
 
 
 def generation(
-    prompts: Iterable[Prompt],
+    prompts: Iterable[Prompt | Carried | Sequence[Carried]],
     n: int = 1,
     max_new_tokens: int | Integers = 256,
     temperature: float = 1.0,
@@ -47,44 +32,51 @@ def generation(
     ignore_eos: bool = False,
     routes: bool = False,
     timeout: float | None = None,
+    *,
+    chat_options: ChatOptions = None,
+    routes_from: int | Integers = 0,
+    progress: bool = False,
 ) -> Generation:
-    """A prompt is token ids, text or chat messages. `max_new_tokens` and `seed` may be lists, one
-    per prompt. One integer seed is hashed with each prompt's index; a list is used as given.
+    """A prompt is token ids, text or chat messages. `max_new_tokens`, `seed`, `chat_options` and
+    `routes_from` may be lists, one per prompt. One integer seed is hashed with each prompt's index;
+    a list is used as given.
+
+    In a prompt's place may stand a rollout to `resume`, a pair (rollout, given) to `extend`, or a
+    group of those. They keep their own seed and sampling settings, and a resumed one its limit.
     """
-    stops = (
-        [stop] if isinstance(stop, str) else arguments.listed("stop", () if stop is None else stop)
-    )
-    stop_ids = arguments.listed("stop_token_ids", () if stop_token_ids is None else stop_token_ids)
-    request = pb.GenerateRequest(
-        prompts=[
-            arguments.prompt(f"prompt {index}", prompt)
-            for index, prompt in enumerate(arguments.listed("prompts", prompts))
-        ],
-        n=arguments.unsigned("n", n),
-        sampling=_sampling(temperature, top_p, top_k),
-        stop=[arguments.text("a stop string", string) for string in stops],
-        stop_token_ids=[arguments.unsigned("a stop token id", token) for token in stop_ids],
-        ignore_eos=arguments.flag("ignore_eos", ignore_eos),
-        routes=arguments.flag("routes", routes),
-        reuse_prompts=True,
-    )
-    _set_for_prompts(request, "max_new_tokens", max_new_tokens, bits=32)
-    if seed is not None:
-        _set_for_prompts(request, "seed", seed, bits=64)
-    return Generation(request, arguments.timeout(timeout))
-
-
-@dataclass(frozen=True)
-class Resumption:
-    generation: Generation
-    rollouts: list[Rollout]
-
-    def joined(self, groups: list[list[Rollout]]) -> list[Rollout]:
-        rests = (group[0] for group in groups)
-        return [
-            _join(rollout, next(rests)) if rollout.finish_reason == "abort" else rollout
-            for rollout in self.rollouts
-        ]
+    entries = arguments.listed("prompts", prompts)
+    call = _empty_call(stop, stop_token_ids, ignore_eos, timeout, progress)
+    request, count = call.request, len(entries)
+    request.n = arguments.unsigned("n", n)
+    request.sampling.CopyFrom(arguments.sampling(temperature, top_p, top_k))
+    request.routes = routes = arguments.flag("routes", routes)
+    limits = _each("max_new_tokens", max_new_tokens, count)
+    first_rows = _each("routes_from", routes_from, count)
+    options = arguments.chat_options(chat_options, count, "prompts")
+    seeds = _seeds(seed, count)
+    for index, entry in enumerate(entries):
+        name = f"prompt {index}"
+        if (carried := _carried(name, entry)) is None:
+            prompt = pb.Prompt(
+                **arguments.content(name, entry, options[index]),
+                max_new_tokens=limits[index],
+                seed=seeds[index],
+                routes_from=first_rows[index],
+            )
+            call.add_prompt(name, prompt)
+            continue
+        members = []
+        for each in carried:
+            rollout = each if isinstance(each, Rollout) else each[0]
+            if routes and rollout.routes is None:
+                raise invalid(f"{name} has a rollout that was generated without routes=True")
+            if isinstance(each, Rollout):
+                members.append(_resumed(name, each, each.requested_tokens))
+            else:
+                members.append(_extended(name, *each, limits[index], options[index]))
+        call.add_rollouts(name, members)
+    _check_size("the prompts", request)
+    return call
 
 
 def resumption(
@@ -95,43 +87,118 @@ def resumption(
     stop_token_ids: Iterable[int] = (),
     ignore_eos: bool = False,
     timeout: float | None = None,
-) -> Resumption:
+    progress: bool = False,
+) -> Generation:
     """Give the stops of the first call. Seed, sampling settings and limit come from each rollout.
-    `max_new_tokens` replaces the limit, and counts the tokens already there: one number, one per
-    rollout, or the first call's list of one per prompt.
+    `max_new_tokens` replaces the limit, and counts the tokens already in the turn: one number, one
+    per rollout, or the first call's list of one per prompt.
     """
-    given = arguments.listed("rollouts", rollouts)
-    if not all(isinstance(rollout, Rollout) for rollout in given):
-        raise invalid("rollouts must be a flat list of Rollout, not a list of groups")
-    limits = _limits(given, max_new_tokens)
-    call = generation(
-        [], stop=stop, stop_token_ids=stop_token_ids, ignore_eos=ignore_eos, timeout=timeout
-    )
-    for index, (rollout, limit) in enumerate(zip(given, limits, strict=True)):
-        if rollout.finish_reason != "abort":
-            continue
-        if limit is None:
-            raise invalid(f"rollout {index} does not record its limit, so pass max_new_tokens")
-        done = len(rollout.token_ids)
-        if done > (limit := arguments.unsigned("max_new_tokens", limit)):
-            raise invalid(f"rollout {index} already has {done} tokens, over max_new_tokens {limit}")
-        call.request.routes |= rollout.routes is not None
-        call.request.prompts.add(
-            token_ids=arguments.token_ids(
-                f"rollout {index}", [*rollout.prompt_ids, *rollout.token_ids]
-            ),
-            seed=rollout.seed,
-            max_new_tokens=limit - done,
-            sampling=_sampling(rollout.temperature, rollout.top_p, rollout.top_k),
-            first_sample=rollout.sample_index,
-            resumed_tokens=done,
-        )
+    partial = _flat(rollouts)
+    limits = _limits(partial, max_new_tokens, [r.finish_reason == "abort" for r in partial])
+    call = _empty_call(stop, stop_token_ids, ignore_eos, timeout, progress)
+    for index, (rollout, limit) in enumerate(zip(partial, limits, strict=True)):
+        name = f"rollout {index}"
+        call.add_rollouts(name, [_resumed(name, rollout, limit)])
     _check_size("the rollouts", call.request)
-    return Resumption(call, given)
+    return call
 
 
-def _limits(rollouts: list[Rollout], given: Any) -> list[Any]:
-    """One for each rollout. Those of rollouts that were not aborted are never used."""
+def extension(
+    rollouts: Iterable[Rollout],
+    given: Iterable[Prompt | None],
+    *,
+    max_new_tokens: int | Integers | None = None,
+    stop: str | Iterable[str] = (),
+    stop_token_ids: Iterable[int] = (),
+    ignore_eos: bool = False,
+    timeout: float | None = None,
+    chat_options: ChatOptions = None,
+    progress: bool = False,
+) -> Generation:
+    """`given[i]` is token ids, text or new chat messages, and may be empty. A rollout that is given
+    None, or has ended in an error, comes back as it is. The options are those of `resume`, but
+    `max_new_tokens` counts the new turn alone, and defaults to the limit of the turn before.
+    """
+    episodes = _flat(rollouts)
+    replies = arguments.one_each("given", given, len(episodes), "rollouts")
+    limits = _limits(episodes, max_new_tokens, [reply is not None for reply in replies])
+    options = arguments.chat_options(chat_options, len(episodes), "rollouts")
+    call = _empty_call(stop, stop_token_ids, ignore_eos, timeout, progress)
+    for index, each in enumerate(zip(episodes, replies, limits, options, strict=True)):
+        name = f"rollout {index}"
+        call.add_rollouts(name, [_extended(name, *each)])
+    _check_size("the rollouts", call.request)
+    return call
+
+
+def _empty_call(
+    stop: Any, stop_token_ids: Any, ignore_eos: Any, timeout: Any, progress: Any
+) -> Generation:
+    stops = (
+        [stop] if isinstance(stop, str) else arguments.listed("stop", () if stop is None else stop)
+    )
+    stop_ids = arguments.listed("stop_token_ids", () if stop_token_ids is None else stop_token_ids)
+    request = pb.GenerateRequest(
+        stop=[arguments.text("a stop string", string) for string in stops],
+        stop_token_ids=[arguments.unsigned("a stop token id", token) for token in stop_ids],
+        ignore_eos=arguments.flag("ignore_eos", ignore_eos),
+        reuse_prompts=True,
+    )
+    return Generation(request, arguments.timeout(timeout), arguments.flag("progress", progress))
+
+
+def _carried(name: str, entry: Any) -> list[Carried] | None:
+    """The rollouts that an entry of `prompts` holds, or None if it is a prompt."""
+
+    def is_one(value: Any) -> bool:
+        match value:
+            case Rollout():
+                return True
+            case tuple((Rollout(), given)):
+                return not is_one(given)
+        return False
+
+    if is_one(entry):
+        return [entry]
+    if not (isinstance(entry, list | tuple) and entry and is_one(entry[0])):
+        return None
+    if not all(map(is_one, entry)):
+        raise invalid(f"{name}: a group holds only rollouts and tuples (rollout, given)")
+    return list(entry)
+
+
+def _resumed(name: str, rollout: Rollout, limit: Any) -> Rollout | Continuation:
+    if rollout.finish_reason != "abort":
+        return rollout
+    return Continuation(rollout, _limit(name, limit))
+
+
+def _extended(
+    name: str, rollout: Rollout, given: Prompt | None, limit: Any, options_json: str
+) -> Rollout | Continuation:
+    if given is None or rollout.finish_reason == "error":
+        return rollout
+    content = arguments.content(f"what {name} is given", given, options_json)
+    # Empty text needs no tokenizer.
+    turn = pb.NextTurn() if content.get("text") == "" else pb.NextTurn(**content)
+    return Continuation(rollout, _limit(name, limit), turn)
+
+
+def _flat(rollouts: Any) -> list[Rollout]:
+    flat = arguments.listed("rollouts", rollouts)
+    if not all(isinstance(rollout, Rollout) for rollout in flat):
+        raise invalid("rollouts must be a flat list of Rollout, not a list of groups")
+    return flat
+
+
+def _limit(name: str, limit: Any) -> int:
+    if limit is None:
+        raise invalid(f"{name} does not record its limit, so pass max_new_tokens")
+    return arguments.unsigned("max_new_tokens", limit)
+
+
+def _limits(rollouts: list[Rollout], given: Any, continues: list[bool]) -> list[Any]:
+    """One for each rollout. Only those of the rollouts that continue are used."""
     if given is None:
         return [rollout.requested_tokens for rollout in rollouts]
     if not arguments.is_list(given):
@@ -139,7 +206,7 @@ def _limits(rollouts: list[Rollout], given: Any) -> list[Any]:
     values = [
         arguments.unsigned("max_new_tokens", v) for v in arguments.listed("max_new_tokens", given)
     ]
-    aborted = [index for index, r in enumerate(rollouts) if r.finish_reason == "abort"]
+    used = [index for index, continued in enumerate(continues) if continued]
     prompts = max((rollout.prompt_index + 1 for rollout in rollouts), default=0)
 
     # A list may have an entry per rollout or per prompt. The first call's limits tell which.
@@ -147,14 +214,14 @@ def _limits(rollouts: list[Rollout], given: Any) -> list[Any]:
     if len(values) >= prompts:
         readings.append([values[rollout.prompt_index] for rollout in rollouts])
     for reading in readings:
-        if all(reading[index] == rollouts[index].requested_tokens for index in aborted):
+        if all(reading[index] == rollouts[index].requested_tokens for index in used):
             return reading
     if len(values) not in (len(rollouts), prompts):
         raise invalid(
             f"max_new_tokens has {len(values)} entries for {len(rollouts)} rollouts "
             f"of {prompts} prompts"
         )
-    if any(readings[0][index] != readings[-1][index] for index in aborted):
+    if any(readings[0][index] != readings[-1][index] for index in used):
         warnings.warn(
             "max_new_tokens is read as one entry per rollout, in the order given, though it could "
             "also be one per prompt. To be explicit, leave it out and pass each rollout as "
@@ -211,23 +278,19 @@ def _check_size(what: str, message: pb.GenerateRequest | pb.ScoreRequest) -> Non
         raise invalid(f"{what} take {size} bytes in one message; the limit is {MAX_MESSAGE_BYTES}")
 
 
-def _sampling(temperature: float, top_p: float, top_k: int) -> pb.Sampling:
-    return pb.Sampling(
-        temperature=arguments.real("temperature", temperature),
-        top_p=arguments.real("top_p", top_p),
-        top_k=arguments.unsigned("top_k", top_k),
-    )
-
-
-def _set_for_prompts(request: pb.GenerateRequest, name: str, value: Any, bits: int) -> None:
+def _each(name: str, value: Any, count: int, bits: int = 32) -> list[int]:
+    """One number for each prompt, from a list of them or from one for all."""
     if not arguments.is_list(value):
-        setattr(request, name, arguments.unsigned(name, value, bits))
-        return
-    values = arguments.one_each(name, value, len(request.prompts), "prompts")
-    for prompt, own in zip(request.prompts, values, strict=True):
-        setattr(prompt, name, arguments.unsigned(name, own, bits))
+        return [arguments.unsigned(name, value, bits)] * count
+    values = arguments.one_each(name, value, count, "prompts")
+    return [arguments.unsigned(name, own, bits) for own in values]
 
 
-def _join(start: Rollout, rest: Rollout) -> Rollout:
-    limit = len(start.token_ids) + (rest.requested_tokens or 0)
-    return replace(join_partial(start, rest), text=rest.text, requested_tokens=limit)
+def _seeds(seed: Any, count: int) -> Sequence[int | None]:
+    """Hashed here, since a prompt's index in the request differs once rollouts stand before it."""
+    if seed is None:
+        return [None] * count
+    if arguments.is_list(seed):
+        return _each("seed", seed, count, bits=64)
+    seed = arguments.unsigned("seed", seed, bits=64)
+    return [codec.prompt_seed(seed, index) for index in range(count)]

@@ -2,21 +2,26 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
 
 from sampler_protos import codec
 from sampler_protos.errors import sampler_errors
-from sampler_protos.types import Rollout, Score, Status
+from sampler_protos.types import Rollout, Score, Status, TokenDelta
 from sampler_protos.v1 import sampler_pb2 as pb
 from trainer_bridge import arguments, calls
 from trainer_bridge.connection import CONTROL_SECONDS, Connection, connection
+from trainer_bridge.generation import Generation, View, as_it_is, needing_own_abort
 from trainer_bridge.route_memory import RouteMemory
 from trainer_bridge.signatures import takes
+from trainer_bridge.streams import Stream
 
 if TYPE_CHECKING:
     from trainer_bridge.sync import Source, SyncOptions, SyncReport
+
+T = TypeVar("T")
 
 
 class SamplerClient:
@@ -44,19 +49,35 @@ class SamplerClient:
         self._connection.close()
 
     @takes(calls.generation)
-    def generate(self, call: calls.Generation) -> list[list[Rollout]]:
+    def generate(self, call: Generation) -> list[list[Rollout]]:
         """Returns one list of `n` rollouts per prompt, in order."""
-        return call.groups(self._start(call))
+        return call.groups(self._start(call, as_it_is))
 
     @takes(calls.generation)
-    def stream(self, call: calls.Generation) -> Generator[Rollout, None, None]:
+    def stream(self, call: Generation) -> Stream[Rollout]:
         """Starts at once, and yields each rollout as it ends. Closing it cancels the rest."""
-        return self._start(call)
+        return self._stream(call, call.rollouts)
+
+    @takes(calls.generation)
+    def stream_groups(self, call: Generation) -> Stream[list[Rollout]]:
+        """As `stream`, but yields each prompt's group once all of its rollouts have ended."""
+        return self._stream(call, call.whole_groups)
+
+    @takes(calls.generation)
+    def stream_tokens(self, call: Generation) -> Stream[Rollout | TokenDelta]:
+        """As `stream`, but also yields the new tokens of rollouts that have not ended."""
+        call.request.stream_tokens = True
+        return self._stream(call, call.tokens)
 
     @takes(calls.resumption)
-    def resume(self, call: calls.Resumption) -> list[Rollout]:
+    def resume(self, call: Generation) -> list[Rollout]:
         """Returns `rollouts`, with the aborted ones continued from where they stopped."""
-        return call.joined(call.generation.groups(self._start(call.generation)))
+        return call.flat(self._start(call, as_it_is))
+
+    @takes(calls.extension)
+    def extend(self, call: Generation) -> list[Rollout]:
+        """Appends `given[i]` to rollout i and generates its next turn. Returns the episodes."""
+        return call.flat(self._start(call, as_it_is))
 
     @takes(calls.scoring)
     def score(self, call: calls.Scoring) -> list[Score]:
@@ -97,17 +118,26 @@ class SamplerClient:
         """Has the server take its GPU memory back."""
         self._connection.sender().wake(**options)
 
-    def _start(self, call: calls.Generation) -> Generator[Rollout, None, None]:
+    def _stream(self, call: Generation, view: View[T]) -> Stream[T]:
+        request = call.abortable()
+
+        def abort(timeout: float | None) -> None:
+            with needing_own_abort(), sampler_errors():
+                self._connection.stub().AbortCall(request, timeout=arguments.timeout(timeout))
+
+        return Stream(self._start(call, view), abort)
+
+    def _start(self, call: Generation, view: View[T]) -> Generator[T, None, None]:
         request = call.message(self._connection.owner.required)
         with sampler_errors():
-            responses = self._connection.stub().Generate(request, timeout=call.timeout)
+            responses = getattr(self._connection.stub(), call.method)(request, timeout=call.timeout)
 
-        def rollouts() -> Generator[Rollout, None, None]:
-            with _reading(responses), self._route_memory.reader(call.request) as reader:
-                for response in responses:
-                    yield from reader.read(response)
+        def items() -> Generator[T, None, None]:
+            with call.reader(self._route_memory) as read, _reading(responses):
+                for event in chain(call.unchanged, chain.from_iterable(map(read, responses))):
+                    yield from view(event)
 
-        return rollouts()
+        return items()
 
 
 def read_scores(responses: Any) -> list[Score]:

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 # A column, not file metadata, so that it survives a filter and a save by other tools.
-_VERSION_COLUMN, _VERSION = "format_version", 1
+_VERSION_COLUMN, _VERSION = "format_version", 2
+# Version 2 adds this column. Only episodes are saved in it, since a reader of version 1 would take
+# their given tokens for the model's. In a row of version 1, a column of this name is the user's.
+_TURN_START = "turn_start"
 _FIELDS = {
     "prompt_ids": pa.list_(pa.int32()),
     "token_ids": pa.list_(pa.int32()),
@@ -52,7 +55,10 @@ def save_rollouts(
     path, rollouts, columns = Path(path), list(rollouts), columns or {}
     if any(isinstance(rollout, list) for rollout in rollouts):
         raise TypeError("save_rollouts takes rollouts, not groups: [r for g in groups for r in g]")
-    data = {_VERSION_COLUMN: pa.array([_VERSION] * len(rollouts), pa.int32())}
+    version = 2 if any(rollout.turn_start for rollout in rollouts) else 1
+    data = {_VERSION_COLUMN: pa.array([version] * len(rollouts), pa.int32())}
+    if version == 2:
+        data[_TURN_START] = pa.array([rollout.turn_start for rollout in rollouts], pa.int64())
     for name, kind in _FIELDS.items():
         data[name] = pa.array([getattr(rollout, name) for rollout in rollouts], kind)
     data["routes"] = _routes_column(rollouts)
@@ -142,20 +148,26 @@ def _read_file(file: Path) -> Any:
 
 
 def _checked(table: Any, origin: str) -> Any:
+    needed = {_VERSION_COLUMN, "routes", *_FIELDS} - _OPTIONAL_FIELDS
     if _VERSION_COLUMN in table.column_names:
-        version = max(table[_VERSION_COLUMN].drop_null().unique().to_pylist(), default=_VERSION)
+        version = max(table[_VERSION_COLUMN].drop_null().unique().to_pylist(), default=1)
         if version > _VERSION:
             raise ValueError(
                 f"{origin} has rollout format {version}; this release reads up to {_VERSION}"
             )
-    if missing := {_VERSION_COLUMN, "routes", *_FIELDS} - {*table.column_names, *_OPTIONAL_FIELDS}:
+        needed |= {_TURN_START} if version == 2 else set()
+    if missing := needed - set(table.column_names):
         raise ValueError(f"{origin} holds no rollouts: it lacks {', '.join(sorted(missing))}")
     return table
 
 
 def _rollouts(table: Any) -> Iterable[Rollout]:
-    names = [name for name in _FIELDS if name in table.column_names]
+    names = [
+        name for name in (_VERSION_COLUMN, _TURN_START, *_FIELDS) if name in table.column_names
+    ]
     for row, routes in zip(table.select(names).to_pylist(), table["routes"], strict=True):
+        turn_start = row.pop(_TURN_START, None)
+        row[_TURN_START] = int(turn_start) if row.pop(_VERSION_COLUMN) == 2 else 0
         for name, dtype in _ARRAYS.items():
             if row[name] is not None:
                 row[name] = np.array(row[name], dtype)

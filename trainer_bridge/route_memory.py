@@ -31,7 +31,8 @@ class RouteMemory:
     @contextmanager
     def reader(self, request: pb.GenerateRequest) -> Iterator[codec.RolloutReader]:
         expected_ids = _expected_rows(request) * self._row_ids if request.routes else 0
-        blocks = _Blocks(expected_ids, len(request.prompts) * codec.samples(request))
+        rollouts = sum(codec.samples(request, prompt) for prompt in request.prompts)
+        blocks = _Blocks(expected_ids, rollouts)
 
         def allocate(rows: int, layers: int, top_k: int) -> NDArray[np.int16]:
             self._row_ids = layers * top_k
@@ -47,9 +48,10 @@ def _expected_rows(request: pb.GenerateRequest) -> int:
     """A low estimate: the prompts, and at most as much again. A token takes about 4 bytes."""
     rows = 0
     for prompt in request.prompts:
-        tokens = prompt.ByteSize() // 4
-        rows += tokens + min(tokens, codec.max_new_tokens(request, prompt))
-    return rows * codec.samples(request)
+        tokens = max(prompt.ByteSize() // 4 - prompt.routes_from, 0)
+        new = min(tokens, codec.max_new_tokens(request, prompt))
+        rows += (tokens + new) * codec.samples(request, prompt)
+    return rows
 
 
 class _Blocks:

@@ -1,5 +1,7 @@
 """Arrays to packed bytes and back, and results of any size to small messages and back."""
 
+import hashlib
+import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Generic, TypeVar
@@ -8,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sampler_protos.errors import invalid
-from sampler_protos.types import FinishReason, ReplicaStatus, Rollout, Score, Status
+from sampler_protos.types import FinishReason, ReplicaStatus, Rollout, Score, Status, TokenDelta
 from sampler_protos.v1 import sampler_pb2 as pb
 
 # Text is measured in characters, of up to four bytes; even then a response stays under 4 MiB.
@@ -31,7 +33,15 @@ Record = tuple[Mapping[str, Any], Mapping[str, bytes | str]]
 """The fields of one result: those that stay in its first part, and those that may be cut."""
 
 
-def samples(request: pb.GenerateRequest) -> int:
+def prompt_seed(seed: int, index: int) -> int:
+    """63 bits, so that it fits the signed integers of tensors and tables."""
+    digest = hashlib.blake2b(struct.pack("<QQ", seed, index), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def samples(request: pb.GenerateRequest, prompt: pb.Prompt) -> int:
+    if prompt.HasField("n"):
+        return prompt.n
     return request.n if request.HasField("n") else 1
 
 
@@ -140,7 +150,7 @@ class RolloutReader:
         self._request, self._allocate = request, allocate
         self._pending: list[pb.Rollout] = []
         self._prompts: dict[int, tuple[list[int], list[NDArray[Any]]]] = {}
-        self._unread = [samples(request)] * len(request.prompts)
+        self._unread = [samples(request, prompt) for prompt in request.prompts]
 
     def read(self, response: pb.GenerateResponse) -> list[Rollout]:
         return [self._rollout(joined) for joined in join(self._pending, response.parts)]
@@ -149,13 +159,14 @@ class RolloutReader:
         head = joined.parts[0]
         index = head.prompt_index
         rows = [joined.routes()] if head.HasField("route_shape") else []
+        token_ids = view_ids(joined.data("token_ids")).tolist()
         self._unread[index] -= 1
         if head.reuses_prompt:
             prompt_ids, prompt_rows = self._prompts[index]
             rows = prompt_rows + rows
         else:
             prompt_ids = view_ids(joined.data("prompt_ids")).tolist()
-            shared = [piece[: len(prompt_ids) - 1] for piece in rows if self._unread[index]]
+            shared = [piece[: len(piece) - len(token_ids)] for piece in rows if self._unread[index]]
             self._prompts[index] = prompt_ids, [piece.astype(np.int16) for piece in shared]
         routes = self._widen(rows) if rows else None
         if not self._unread[index]:
@@ -163,7 +174,7 @@ class RolloutReader:
         truncated = joined.has("support_sizes")
         return Rollout(
             prompt_ids=prompt_ids.copy(),
-            token_ids=view_ids(joined.data("token_ids")).tolist(),
+            token_ids=token_ids,
             logprobs=joined.array("logprobs", "<f4"),
             versions=joined.array("versions", "<i8"),
             routes=routes,
@@ -182,6 +193,16 @@ class RolloutReader:
     def _widen(self, rows: list[NDArray[Any]]) -> NDArray[np.int16]:
         routes = self._allocate(sum(map(len, rows)), *rows[0].shape[1:])
         return np.concatenate(rows, out=routes)
+
+
+def read_delta(delta: pb.TokenDelta) -> TokenDelta:
+    return TokenDelta(
+        prompt_index=delta.prompt_index,
+        sample_index=delta.sample_index,
+        start=delta.start,
+        token_ids=view_ids(delta.token_ids).tolist(),
+        logprobs=np.frombuffer(delta.logprobs, "<f4").copy(),
+    )
 
 
 def read_scores(responses: Iterable[pb.ScoreResponse]) -> list[Score]:

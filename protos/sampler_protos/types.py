@@ -11,10 +11,15 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(frozen=True, kw_only=True)
 class Rollout:
-    """One sample of one prompt. `logprobs`, `versions` and `support_sizes` follow `token_ids`."""
+    """One sample of one prompt. `logprobs`, `versions` and `support_sizes` follow `token_ids`.
+
+    `extend` makes it an episode: several turns of the model's, with given tokens between them.
+    Those have log-probability 0, version -1 and support size 0.
+    """
 
     prompt_ids: list[int]
     token_ids: list[int]
+    """All that follows the prompt."""
     logprobs: NDArray[np.float32]
     """Of the distribution that each token was drawn from: after temperature and truncation."""
     versions: NDArray[np.int64]
@@ -22,7 +27,7 @@ class Rollout:
     routes: NDArray[np.int16] | None = None
     """[prompt + new tokens - 1, MoE layers, top_k]; row i belongs to input position i."""
     text: str | None = None
-    """`token_ids` decoded without special tokens; None if the server has no tokenizer."""
+    """The latest turn, decoded without special tokens; None if the server has no tokenizer."""
     finish_reason: FinishReason
     support_sizes: NDArray[np.int32] | None = None
     """Under top-p or top-k, how many of the likeliest tokens each draw was among."""
@@ -34,11 +39,32 @@ class Rollout:
     prompt_index: int = 0
     sample_index: int = 0
     cached_tokens: int = 0
-    """Prompt tokens that came from the prefix cache."""
+    """Tokens before the latest turn that came from the prefix cache."""
     error: str = ""
     """The cause, when `finish_reason` is "error"."""
     requested_tokens: int | None = None
-    """Its prompt's `max_new_tokens`; None if it was loaded from a file that lacks it."""
+    """The latest turn's `max_new_tokens`; None if it was loaded from a file that lacks it."""
+    turn_start: int = 0
+    """Where the model's latest turn starts in `token_ids`."""
+
+    @property
+    def generated(self) -> NDArray[np.bool_]:
+        """For each of `token_ids`, whether the model drew it."""
+        drawn = np.asarray(self.versions) >= 0
+        drawn[self.turn_start :] = True
+        return drawn
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenDelta:
+    """The newest tokens of an unfinished rollout. sampler.proto says what they guarantee."""
+
+    prompt_index: int
+    sample_index: int
+    start: int
+    """How many tokens the call drew for this rollout before these."""
+    token_ids: list[int]
+    logprobs: NDArray[np.float32]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,6 @@ import sys
 from typing import Any
 
 from sampler.cli.connect import add_connection_arguments, connection_options
-from sampler.cli.progress import progress
 from sampler_protos.errors import invalid
 from trainer_bridge import SamplerClient
 
@@ -32,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     prompts = [_prompt(text, args) for text in args.prompts]
     with SamplerClient(**connection_options(args)) as client:
-        stream = client.stream(
+        groups = client.generate(
             prompts,
             n=args.n,
             max_new_tokens=args.max_new_tokens,
@@ -43,13 +42,9 @@ def run(args: argparse.Namespace) -> int:
             stop=args.stop,
             ignore_eos=args.ignore_eos,
             routes=args.routes,
+            progress=True,
         )
-        rollouts = []
-        with progress("Rollouts", len(prompts) * args.n) as show:
-            for rollout in stream:
-                rollouts.append(rollout)
-                show(len(rollouts))
-    rollouts.sort(key=lambda rollout: (rollout.prompt_index, rollout.sample_index))
+    rollouts = [rollout for group in groups for rollout in group]
     for rollout in rollouts:
         if args.json or args.routes:
             print(json.dumps(vars(rollout), default=lambda array: array.tolist()))

@@ -8,11 +8,11 @@ import numpy as np
 
 from sampler.cli import placement_calls as calls
 from sampler.cli.connect import add_connection_arguments, connection_options
-from sampler.cli.progress import progress
 from sampler.placement import files
 from sampler.placement.records import Trace
 from sampler_protos.v1 import placement_pb2 as pb
 from trainer_bridge import SamplerClient
+from trainer_bridge.progress import progress
 
 _POLL_SECONDS = 0.25
 

@@ -73,20 +73,29 @@ class Lifecycle:
             self._started.discard(job)
         self.engine.cancel(job)
 
+    def abort_job(self, job: Job) -> None:
+        with self._lock:
+            if self._held is None or job not in self._held:
+                self.engine.abort_job(job)
+                return
+            del self._held[job]
+        self.abort_unstarted(job)
+
     def abort(self) -> int:
         with self._lock:
             held = list(self._held or ())
             self._held = None if self._held is None else {}
-        count = 0
-        for job in held:
-            completions = [
-                self.engine.info.empty_completion(request, index, sample)
-                for index, request in enumerate(job.requests)
-                for sample in request.samples
-            ]
-            job.on_completions(job, completions)
-            count += len(completions)
-        return count + self.engine.abort()
+        return sum(map(self.abort_unstarted, held)) + self.engine.abort()
+
+    def abort_unstarted(self, job: Job) -> int:
+        """Ends a job that the engine has not seen. Returns how many samples it has."""
+        completions = [
+            self.engine.info.empty_completion(request, index, sample)
+            for index, request in enumerate(job.requests)
+            for sample in request.samples
+        ]
+        job.on_completions(job, completions)
+        return len(completions)
 
     @contextmanager
     def update(self, begin: Begin, check_cancelled: Callable[[], None]) -> Iterator[Update]:

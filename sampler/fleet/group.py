@@ -1,6 +1,9 @@
 """One request of a job, as the fleet keeps it while its samples run on one replica or another."""
 
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from sampler.api import (
     Completion,
@@ -12,7 +15,6 @@ from sampler.api import (
     TokenDelta,
 )
 from sampler.fleet.replica import Replica
-from sampler_protos.partial import join_partial
 
 
 class Group:
@@ -53,9 +55,8 @@ class Group:
         for sample, kept in self.unfinished.items():
             tokens = kept.token_ids.tolist() if kept else []
             prompt, left = request.prompt + tokens, request.max_new_tokens - len(tokens)
-            requests.append(
-                replace(request, prompt=prompt, n=1, first_sample=sample, max_new_tokens=left)
-            )
+            rest = replace(request, prompt=prompt, n=1, first_sample=sample, max_new_tokens=left)
+            requests.append(replace(rest, routes_from=len(prompt) - 1) if kept else rest)
         return requests
 
     def relay(self, delta: TokenDelta) -> TokenDelta:
@@ -68,7 +69,7 @@ class Group:
         """Takes what a replica made of one sample. An aborted one is kept, to be continued."""
         sample, whole = rest.sample_index, replace(rest, request_index=self.index)
         if kept := self.unfinished[sample]:
-            whole = join_partial(kept, rest)
+            whole = _join(kept, rest)
         if rest.finish_reason != "abort":
             self._deliver(whole)
         elif len(whole.token_ids) and isinstance(self.request, GroupRequest):
@@ -83,3 +84,13 @@ class Group:
     def _deliver(self, completion: Completion) -> None:
         del self.unfinished[completion.sample_index]
         self.job.on_completions(self.job, [completion])
+
+
+def _join(start: Completion, rest: Completion) -> Completion:
+    """`rest` was generated with `start`'s tokens appended to the prompt."""
+    arrays: dict[str, Any] = {
+        name: np.concatenate([array, getattr(rest, name)])
+        for name in ("token_ids", "logprobs", "versions", "support_sizes", "routes")
+        if (array := getattr(start, name)) is not None
+    }
+    return replace(start, **arrays, finish_reason=rest.finish_reason, error=rest.error)

@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
-from sampler.api import Completion, EngineClient, GroupRequest, Job, Request, ScoreRequest
+from sampler.api import Completion, EngineClient, Job, Request, ScoreRequest, TokenDelta
 from sampler.engine.lifecycle import Lifecycle
-from sampler.errors import AbortedError, EngineError, InvalidRequestError, NotServingError
+from sampler.errors import AbortedError, EngineError, NotServingError
 from sampler.frontend import limits
-from sampler.frontend.calls import GenerateCall, Prompt
+from sampler.frontend.calls import GenerateCall
+from sampler.frontend.prompts import EncodedPrompt, PromptEncoder
 from sampler.frontend.queue import Call, CallQueue
-from sampler.frontend.stops import StopFinder, StopWatcher
+from sampler.frontend.stops import OnDeltas, StopFinder, StopWatcher
+from sampler.frontend.token_stream import TokenStream
 from sampler.frontend.tokenizer import load_tokenizer
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Rollout(NamedTuple):
-    request: GroupRequest
+    prompt: EncodedPrompt
     completion: Completion
     text: str | None
 
@@ -48,8 +48,7 @@ class Frontend:
         except BaseException:
             engine.close()
             raise
-        eos = self.tokenizer.eos_token_id if self.tokenizer else None
-        self._eos_token_ids = self.info.eos_token_ids.union([] if eos is None else [eos])
+        self._encoder = PromptEncoder(self.tokenizer, self.info)
         self.lifecycle = Lifecycle(engine)
         self.queue = CallQueue(queue_limits)
         self._stops = StopWatcher(engine)
@@ -64,33 +63,41 @@ class Frontend:
         return error
 
     async def generate(
-        self, queued: Call, call: GenerateCall, encode: Callable[[list[Rollout]], T]
+        self,
+        queued: Call,
+        call: GenerateCall,
+        encode: Callable[[list[Rollout]], T],
+        encode_deltas: Callable[[list[TokenDelta]], T],
     ) -> AsyncGenerator[T, None]:
         """Yields rollouts as they end, encoded in a thread. Closing it frees the rest."""
-        lengths = await queued.prepare(limits.check_call, call, self.info)
-        sizes = [
-            min(length + prompt.max_new_tokens, self.info.max_model_len)
-            for length, prompt in zip(lengths, call.prompts, strict=True)
-        ]
-        queued.admit(sizes, call.n, _bytes_held(sum(lengths), len(lengths) * call.n))
-        requests = await queued.prepare(self._tokenize, call)
-        resumed = [
-            request.prompt[len(request.prompt) - prompt.resumed_tokens :]
-            for request, prompt in zip(requests, call.prompts, strict=True)
-        ]
-        tokenizer = self.tokenizer
+        prompts = await self._admit(queued, call)
+        tokenizer, resumed = self.tokenizer, [prompt.resumed for prompt in prompts]
         stops = StopFinder(tokenizer, call.stop, resumed) if tokenizer and call.stop else None
+        stream = TokenStream(queued.notify)
 
         def finish(completion: Completion) -> Rollout:
-            index, text = completion.request_index, None
-            completion = stops.trim(completion) if stops else completion
+            index, sample, text = completion.request_index, completion.sample_index, None
+            if (prompt := prompts[index]).overflows:
+                completion = self.info.empty_completion(prompt.request, index, sample)
+                completion = replace(completion, finish_reason="length")
+            completion = stream.check(stops.trim(completion) if stops else completion)
             if tokenizer:
-                [text] = tokenizer.decode([resumed[index] + completion.token_ids.tolist()])
-            return Rollout(requests[index], completion, text)
+                [text] = tokenizer.decode([prompt.resumed + completion.token_ids.tolist()])
+            return Rollout(prompt, completion, text)
 
-        self._submit(requests, queued, call.owner, stops)
-        while completions := await queued.take():
-            yield await asyncio.to_thread(lambda: encode(list(map(finish, completions))))
+        def on_clean(_: Job, deltas: list[TokenDelta]) -> None:
+            self._call_soon(partial(stream.put, deltas))
+
+        on_deltas: OnDeltas | None = on_clean if call.stream_tokens else None
+        if stops:
+            on_deltas = partial(self._stops.put, stops, on_deltas)
+        self._submit([prompt.for_engine() for prompt in prompts], queued, call.owner, on_deltas)
+        while await queued.wait(stream.has_unsent):
+            if completions := queued.take():
+                stream.end(completions)
+                yield await asyncio.to_thread(lambda: encode(list(map(finish, completions))))
+            if deltas := stream.take():
+                yield encode_deltas(deltas)
 
     async def score(
         self,
@@ -110,13 +117,14 @@ class Frontend:
         async for request, owner in stream:
             length, routes = len(request.tokens), request.forced_routes
             nbytes = _bytes_held(length, 1) + (0 if routes is None else routes.nbytes)
-            queued.admit([length], 1, nbytes)
+            queued.admit([length], [1], nbytes)
             requests.append(request)
             owners.append(owner)
             limits.at_most("sequences in one call", len(requests), limits.MAX_PROMPTS)
         await queued.prepare(check)
         self._submit(requests, queued, owners[0] if owners else "", None)
-        while completions := await queued.take():
+        while await queued.wait():
+            completions = queued.take()
             for each in completions:
                 if each.finish_reason == "abort":
                     raise AbortedError(f"sequence {each.request_index} was aborted")
@@ -129,59 +137,48 @@ class Frontend:
         log.info("Aborted %d rollouts; their calls return what they have", aborted)
         return aborted
 
-    def _tokenize(self, call: GenerateCall) -> list[GroupRequest]:
-        limits.require(
-            self.tokenizer or not call.stop,
-            "stop strings need a tokenizer, and this model has none; use stop_token_ids",
-        )
-        stops = frozenset(call.stop_token_ids).union([] if call.ignore_eos else self._eos_token_ids)
-        requests = []
-        for index, prompt in enumerate(call.prompts):
-            with limits.naming(f"prompt {index}"):
-                top_k = min(prompt.sampling.top_k, self.info.vocab_size)
-                request = GroupRequest(
-                    prompt=self._token_ids(prompt),
-                    seed=prompt.seed,
-                    n=call.n,
-                    first_sample=prompt.first_sample,
-                    max_new_tokens=min(prompt.max_new_tokens, self.info.max_model_len),
-                    sampling=replace(prompt.sampling, top_k=top_k),
-                    stop_token_ids=stops,
-                    routes=call.routes,
-                )
-                limits.check_group(request, self.info)
-                if (resumed := prompt.resumed_tokens) >= (length := len(request.prompt)):
-                    raise InvalidRequestError(f"{resumed} of its {length} tokens cannot be resumed")
-            requests.append(request)
-        return requests
+    def abort_call(self, call_id: str) -> None:
+        limits.require(call_id, "call_id is empty")
+        limits.check_call_id(call_id)
+        self.queue.abort(call_id)
 
-    def _token_ids(self, prompt: Prompt) -> list[int]:
-        if isinstance(content := prompt.content, np.ndarray):
-            ids: list[int] = content.tolist()
-            return ids
-        if self.tokenizer is None:
-            raise InvalidRequestError("this model has no tokenizer, so it takes only token ids")
-        if isinstance(content, str):
-            return self.tokenizer.encode(content)
-        return self.tokenizer.encode_chat(content)
+    async def _admit(self, queued: Call, call: GenerateCall) -> list[EncodedPrompt]:
+        """Finds the call room in the queue, and only then tokenizes it."""
+        lengths = await queued.prepare(limits.check_call, call, self.info)
+        if call.call_id:
+            self.queue.name(queued, call.call_id)
+        sizes = [
+            min(length + prompt.max_new_tokens, self.info.max_model_len)
+            for length, prompt in zip(lengths, call.prompts, strict=True)
+        ]
+        counts = [prompt.n for prompt in call.prompts]
+        queued.admit(sizes, counts, _bytes_held(sum(lengths), sum(counts)))
+        return await queued.prepare(self._encoder.encode, call)
 
     def _submit(
-        self, requests: Sequence[Request], queued: Call, owner: str, stops: StopFinder | None
+        self, requests: Sequence[Request], queued: Call, owner: str, on_deltas: OnDeltas | None
     ) -> None:
         lifecycle = self.lifecycle
 
         def deliver(_: Job, completions: list[Completion]) -> None:
-            step = partial(queued.put, completions)
             if owner and lifecycle.ownership is not ownership:
-                step = partial(queued.fail, NotServingError(_TAKEN_OVER))
-            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                self._loop.call_soon_threadsafe(step)
+                self._call_soon(partial(queued.fail, NotServingError(_TAKEN_OVER)))
+            else:
+                self._call_soon(partial(queued.put, completions))
 
         if owner and (ownership := lifecycle.ownership).owner != owner:
             raise NotServingError(_TAKEN_OVER if ownership.synced else _NEVER_SYNCED)
-        job = Job(requests, deliver, partial(self._stops.put, stops) if stops else None)
+        job = Job(requests, deliver, on_deltas)
+        if queued.aborted:
+            lifecycle.abort_unstarted(job)
+            return
         lifecycle.submit(job)
         queued.release_work = partial(lifecycle.release, job)
+        queued.abort_work = partial(lifecycle.abort_job, job)
+
+    def _call_soon(self, action: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            self._loop.call_soon_threadsafe(action)
 
 
 def _bytes_held(tokens: int, samples: int) -> int:

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sampler.api import EngineInfo, GroupRequest, ScoreRequest
 from sampler.errors import InvalidRequestError
-from sampler.frontend.calls import GenerateCall, Prompt
+from sampler.frontend.calls import Content, GenerateCall, Prompt
 
 MAX_PROMPTS = 65_536
 """Per call; also sequences per Score call."""
@@ -20,6 +21,7 @@ MAX_STOP_TOKEN_IDS = 4_096
 MAX_CHAT_MESSAGES = 4_096
 MAX_CHAT_MESSAGES_PER_CALL = 2**21
 MAX_OPEN_CALLS = 16_384
+MAX_CALL_ID_BYTES = 64
 TEXT_BYTES_PER_TOKEN = 32
 """Text longer than this many bytes per token of the model's context is refused untokenized."""
 _PROMPT_SETTINGS_BYTES = 64
@@ -62,8 +64,7 @@ def naming(what: str, refusal: type[Exception] = InvalidRequestError) -> Iterato
 
 def check_call(call: GenerateCall, info: EngineInfo) -> list[int]:
     """The checks that need no tokenizing. Returns about how many tokens each prompt has."""
-    require(call.n >= 1, "n must be at least 1")
-    at_most("samples per prompt", call.n, MAX_SAMPLES)
+    check_call_id(call.call_id)
     at_most("stop token ids", len(call.stop_token_ids), MAX_STOP_TOKEN_IDS)
     if (largest := max(call.stop_token_ids, default=0)) >= info.vocab_size:
         raise InvalidRequestError(
@@ -79,22 +80,33 @@ def check_call(call: GenerateCall, info: EngineInfo) -> list[int]:
     lengths = []
     for index, prompt in enumerate(call.prompts):
         with naming(f"prompt {index}"):
+            require(prompt.n >= 1, "n must be at least 1")
+            at_most("samples per prompt", prompt.n, MAX_SAMPLES)
             lengths.append(_estimate_length(prompt, info.max_model_len))
     return lengths
 
 
-def check_group(request: GroupRequest, info: EngineInfo) -> None:
-    length, sampling = len(request.prompt), request.sampling
+def check_call_id(call_id: str) -> None:
+    at_most("bytes in a call_id", len(call_id.encode()), MAX_CALL_ID_BYTES)
+
+
+def check_group(request: GroupRequest, ids: NDArray[np.int32], info: EngineInfo) -> None:
+    """`ids` is the request's prompt as an array, which is quicker to search."""
+    length, sampling = len(ids), request.sampling
     _check_room(length, info.max_model_len)
     require(request.first_sample < 2**31 - MAX_SAMPLES, "first_sample is too large")
     require(0 < sampling.top_p <= 1, f"top_p {sampling.top_p} is not in (0, 1]")
     longest = min(length + request.max_new_tokens, info.max_model_len)
-    _check_sequence(request.prompt, longest, sampling.temperature, info)
+    _check_sequence(ids, longest, sampling.temperature, info)
+
+
+def max_prompt_bytes(max_model_len: int) -> int:
+    return max_model_len * TEXT_BYTES_PER_TOKEN + _PROMPT_SETTINGS_BYTES
 
 
 def check_prompt_size(size: int, max_model_len: int) -> None:
     require(
-        size <= max_model_len * TEXT_BYTES_PER_TOKEN + _PROMPT_SETTINGS_BYTES,
+        size <= max_prompt_bytes(max_model_len),
         f"{size} bytes of text or token ids cannot fit --max-model-len {max_model_len}",
     )
 
@@ -105,7 +117,7 @@ def check_score_length(length: int, max_model_len: int) -> None:
 
 def check_score(request: ScoreRequest, info: EngineInfo) -> None:
     length, routes = len(request.tokens), request.forced_routes
-    _check_sequence(request.tokens, length, request.temperature, info)
+    _check_sequence(np.array(request.tokens, np.int32), length, request.temperature, info)
     if routes is None:
         return
     shape = length - 1, info.moe_layers, info.top_k
@@ -120,11 +132,22 @@ def check_score(request: ScoreRequest, info: EngineInfo) -> None:
 
 
 def _estimate_length(prompt: Prompt, max_model_len: int) -> int:
-    if isinstance(content := prompt.content, np.ndarray):
-        _check_room(len(content), max_model_len)
+    length = _estimate_tokens(prompt.content)
+    if prompt.next_turn:
+        require(isinstance(prompt.content, np.ndarray), "next_turn must follow token ids")
+        return length + _estimate_tokens(prompt.next_turn.given)
+    if isinstance(prompt.content, np.ndarray):
+        _check_room(length, max_model_len)
+    return length
+
+
+def _estimate_tokens(content: Content | None) -> int:
+    if content is None:
+        return 0
+    if isinstance(content, np.ndarray):
         return len(content)
-    texts = [content] if isinstance(content, str) else [part for turn in content for part in turn]
-    return math.ceil(sum(len(text.encode()) for text in texts if text) / 4)
+    texts = [content] if isinstance(content, str) else content.texts
+    return math.ceil(sum(len(text.encode()) for text in texts) / 4)
 
 
 def _check_room(length: int, max_model_len: int) -> None:
@@ -134,9 +157,11 @@ def _check_room(length: int, max_model_len: int) -> None:
     )
 
 
-def _check_sequence(tokens: list[int], longest: int, temperature: float, info: EngineInfo) -> None:
-    require(tokens, "it is empty")
-    for token in (min(tokens), max(tokens)):
+def _check_sequence(
+    tokens: NDArray[np.int32], longest: int, temperature: float, info: EngineInfo
+) -> None:
+    require(len(tokens), "it is empty")
+    for token in (int(tokens.min()), int(tokens.max())):
         require(
             0 <= token < info.vocab_size,
             f"token id {token} is outside the vocabulary of {info.vocab_size}",

@@ -5,15 +5,16 @@ Everything here runs on the event loop.
 
 import asyncio
 import math
+import operator
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
 from sampler.api import Completion
 from sampler.errors import AbortedError, OverloadedError
-from sampler.frontend.limits import MAX_OPEN_CALLS, QueueLimits, at_most
+from sampler.frontend.limits import MAX_OPEN_CALLS, QueueLimits, at_most, require
 from sampler.host_memory import free_host_bytes
 from sampler_protos.clock import Stopwatch
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 _BURST_GAP_SECONDS = 0.01
 # A call that is blocked on its client holds one batch, which cannot be taken from it.
 _BATCH_BYTES = 8 * 2**20
+_EARLY_ABORTS = 2**16
 
 
 class CallQueue:
@@ -38,6 +40,9 @@ class CallQueue:
         self.clock = Stopwatch()
         self.preparing = asyncio.Semaphore(4)
         self.newest: Call | None = None
+        self._named: dict[str, Call] = {}
+        self._early_aborts: OrderedDict[str, None] = OrderedDict()
+        """Call ids that were aborted while no open call had them. Their calls may yet arrive."""
 
     @property
     def submitted_rollouts(self) -> int:
@@ -53,7 +58,24 @@ class CallQueue:
             yield call
         finally:
             self._calls.remove(call)
+            self._named.pop(call.id, None)
             call.fail(AbortedError("the call has ended"))
+
+    def name(self, call: "Call", call_id: str) -> None:
+        """From now on, `abort` finds the call."""
+        require(call_id not in self._named, f"another open call has the call_id {call_id!r}")
+        call.id, self._named[call_id] = call_id, call
+        if call_id in self._early_aborts:
+            del self._early_aborts[call_id]
+            call.abort()
+
+    def abort(self, call_id: str) -> None:
+        if call := self._named.get(call_id):
+            call.abort()
+            return
+        self._early_aborts[call_id] = None
+        if len(self._early_aborts) > _EARLY_ABORTS:
+            self._early_aborts.popitem(last=False)
 
     def fail_all(self, error: Exception) -> None:
         for call in self._calls:
@@ -81,6 +103,9 @@ class Call:
     def __init__(self, queue: CallQueue) -> None:
         self.release_work: Callable[[], None] | None = None
         """Called once, when every result is in or the call has failed."""
+        self.abort_work: Callable[[], None] | None = None
+        """Set for as long as `release_work` is."""
+        self.id, self.aborted = "", False
         self.held: Counter[str] = Counter()
         self._queue, self._opened_at = queue, time.monotonic()
         self._sizes: list[int] = []
@@ -105,11 +130,12 @@ class Call:
                 await asyncio.sleep(_BURST_GAP_SECONDS)
             return await asyncio.to_thread(work, *args)
 
-    def admit(self, sizes: Sequence[int], n: int, nbytes: int) -> None:
-        """Adds requests for `n` results of up to `sizes[i]` tokens each. They take `nbytes`."""
+    def admit(self, sizes: Sequence[int], counts: Sequence[int], nbytes: int) -> None:
+        """Adds requests for `counts[i]` results of up to `sizes[i]` tokens. They take `nbytes`."""
         if self._error:
             raise self._error
-        wanted = {"rollouts": len(sizes) * n, "tokens": sum(sizes) * n, "bytes": nbytes}
+        tokens = sum(map(operator.mul, sizes, counts))
+        wanted = {"rollouts": sum(counts), "tokens": tokens, "bytes": nbytes}
         for what, limit in self._queue.most.items():
             at_most(f"{what} in one call", self.held[what] + wanted[what], limit)
         for what, limit in self._queue.most.items():
@@ -124,13 +150,20 @@ class Call:
             self._count(rollouts=-1, tokens=-tokens, unread_bytes=nbytes)
         self._changed.set()
 
-    async def take(self) -> list[Completion]:
-        """Waits for some results. Returns none once all have been taken."""
-        while self.held["rollouts"] and not self._unread:
+    def notify(self) -> None:
+        """Has `wait` look at its `ready` again."""
+        self._changed.set()
+
+    async def wait(self, ready: Callable[[], bool] = lambda: False) -> bool:
+        """Waits for some results, or until `ready()`. Returns False once all have been taken."""
+        while self.held["rollouts"] and not self._unread and not ready():
             self._changed.clear()
             await self._changed.wait()
         if self._error:
             raise self._error
+        return bool(self.held["rollouts"] or self._unread)
+
+    def take(self) -> list[Completion]:
         batch: list[Completion] = []
         taken = 0
         # A few at a time, so that the client unpacks some while the next are packed.
@@ -140,6 +173,11 @@ class Call:
             taken += nbytes
         self._count(unread_bytes=-taken)
         return batch
+
+    def abort(self) -> None:
+        self.aborted = True
+        if self.abort_work:
+            self.abort_work()
 
     def fail(self, error: Exception) -> None:
         """Frees all that the call holds, at once; its reader learns of `error` when it returns."""
@@ -154,7 +192,7 @@ class Call:
             self._queue.held[what] += change
         if self.release_work and not self.held["rollouts"]:
             self.release_work()
-            self.release_work = None  # The work refers back to this call.
+            self.release_work = self.abort_work = None  # The work refers back to this call.
 
 
 def _check_room(what: str, held: int, wanted: int, limit: int) -> None:

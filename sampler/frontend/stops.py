@@ -7,8 +7,9 @@ depends only on the few tokens up to it, so the result is the same however late 
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
 
 from sampler.api import Completion, Job, JobRunner, TokenDelta
@@ -16,6 +17,8 @@ from sampler.frontend.tokenizer import Tokenizer
 
 # Windows are converted with the GIL held, so a batch of them is kept to about a millisecond.
 _BATCH_TOKENS = 32_768
+
+OnDeltas = Callable[[Job, list[TokenDelta]], object]
 
 
 class StopFinder:
@@ -93,17 +96,24 @@ class StopWatcher:
 
     def __init__(self, engine: JobRunner) -> None:
         self._engine = engine
-        self._inbox: SimpleQueue[tuple[Job, StopFinder, list[TokenDelta]]] = SimpleQueue()
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         threading.Thread(target=self._run, name="stop strings", daemon=True).start()
 
-    def put(self, finder: StopFinder, job: Job, deltas: list[TokenDelta]) -> None:
-        self._inbox.put((job, finder, deltas))
+    def put(
+        self, finder: StopFinder, on_clean: OnDeltas | None, job: Job, deltas: list[TokenDelta]
+    ) -> None:
+        """`on_clean` gets the deltas that come before any stop string is complete."""
+        self._inbox.put(partial(self._search, finder, on_clean, job, deltas))
 
     def _run(self) -> None:
         while True:
-            self._search_next()
+            self._inbox.get()()
 
-    def _search_next(self) -> None:
-        job, finder, deltas = self._inbox.get()
+    def _search(
+        self, finder: StopFinder, on_clean: OnDeltas | None, job: Job, deltas: list[TokenDelta]
+    ) -> None:
         if stopping := finder.feed(deltas):
             self._engine.stop(job, stopping)
+        if on_clean:
+            stopped = set(map(id, stopping))
+            on_clean(job, [delta for delta in deltas if id(delta) not in stopped])

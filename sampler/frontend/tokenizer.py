@@ -1,24 +1,17 @@
 """The checkpoint's tokenizer. Only its batch calls are used, because they release the GIL."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from sampler.errors import InvalidRequestError, StartupError
+from sampler.errors import StartupError
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-class ChatMessage(NamedTuple):
-    role: str
-    content: str | None
-    extra_json: str
-
-
 class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
-        self._pretrained = pretrained
+        self.pretrained = pretrained
         self._backend = pretrained.backend_tokenizer
         # A tokenizer saved after training may remember these, and would cut prompts silently.
         self._backend.no_truncation()
@@ -33,20 +26,13 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
-    def encode_chat(self, chat: Sequence[ChatMessage]) -> list[int]:
-        if not self._pretrained.chat_template:
-            raise InvalidRequestError("this model has no chat template; send text or token ids")
-        if not chat:
-            raise InvalidRequestError("the chat has no messages")
-        messages = [_message(message) for message in chat]
-        try:
-            text = self._pretrained.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-            # The template has written the special tokens itself.
-            return self.encode(text, add_special_tokens=False)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise InvalidRequestError(f"the chat template refused the messages: {error}") from None
+    def encode_continuation(self, text: str) -> list[int]:
+        """Text that follows other tokens: without the space that SentencePiece would put first."""
+        newline = self.encode("\n", add_special_tokens=False)
+        ids = self.encode("\n" + text, add_special_tokens=False)
+        if ids[: len(newline)] == newline:
+            return ids[len(newline) :]
+        return self.encode(text, add_special_tokens=False)
 
     def decode(self, sequences: Sequence[list[int]], *, special_tokens: bool = False) -> list[str]:
         texts: list[str] = self._backend.decode_batch(sequences, not special_tokens)
@@ -62,17 +48,3 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
         return Tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from None
-
-
-def _message(message: ChatMessage) -> dict[str, Any]:
-    try:
-        extra = json.loads(message.extra_json or "{}")
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"a message's extra_json is not JSON: {error}") from None
-    if not isinstance(extra, dict):
-        raise InvalidRequestError("a message's extra_json must be a JSON object")
-    content = {} if message.content is None else {"content": message.content}
-    # Most templates would render a missing or misspelt "content" as an empty turn.
-    if not (content or "content" in extra or "tool_calls" in extra):
-        raise InvalidRequestError(f"a message from {message.role!r:.40} has no 'content'")
-    return {**extra, "role": message.role, **content}

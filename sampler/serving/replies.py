@@ -1,11 +1,12 @@
-"""Results to messages. Runs in a worker thread, one batch of a call at a time."""
+"""Results to messages, one batch of a call at a time."""
 
+import struct
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from sampler.api import Completion, ExpertIds
+from sampler.api import Completion, ExpertIds, TokenDelta
 from sampler.frontend.frontend import Rollout
 from sampler_protos import codec
 from sampler_protos.v1 import sampler_pb2 as pb
@@ -22,7 +23,8 @@ class RolloutWriter:
         return list(codec.responses(pb.GenerateResponse, map(self._record, rollouts)))
 
     def _record(self, rollout: Rollout) -> codec.Record:
-        request, completion, text = rollout
+        prompt, completion, text = rollout
+        request = prompt.request
         reuses, routes = self._reuse_prompts and self._has_prompt(rollout), completion.routes
         scalars = {
             "prompt_index": completion.request_index,
@@ -34,7 +36,7 @@ class RolloutWriter:
             "reuses_prompt": reuses,
         }
         arrays: dict[str, bytes | str] = {
-            "prompt_ids": b"" if reuses else np.array(request.prompt, "<i4").tobytes(),
+            "prompt_ids": b"" if reuses else codec.pack(prompt.reported_ids, "<i4"),
             "token_ids": codec.pack(completion.token_ids, "<i4"),
             "logprobs": codec.pack(completion.logprobs, "<f4"),
             "versions": codec.pack(completion.versions, "<i8"),
@@ -46,7 +48,8 @@ class RolloutWriter:
         if routes is not None:
             if not reuses:
                 if (before := completion.prompt_routes) is None:
-                    before = np.full((len(request.prompt) - 1, *routes.shape[1:]), -1, np.int16)
+                    rows = len(request.prompt) - 1 - request.routes_from
+                    before = np.full((rows, *routes.shape[1:]), -1, np.int16)
                 routes = np.concatenate([before, routes])
             scalars["route_shape"], arrays["routes"] = codec.pack_routes(routes)
         return scalars, arrays
@@ -56,11 +59,24 @@ class RolloutWriter:
         index, routes = rollout.completion.request_index, rollout.completion.prompt_routes
         sent = self._sent_prompts.pop(index, None)
         self._written[index] += 1
-        if self._written[index] < rollout.request.n:
+        if self._written[index] < rollout.prompt.request.n:
             self._sent_prompts[index] = routes
         if sent is None or routes is None or sent is routes:
             return sent is routes and self._written[index] > 1
         return np.array_equal(sent, routes)
+
+
+def write_deltas(deltas: Sequence[TokenDelta]) -> list[pb.GenerateResponse]:
+    response = pb.GenerateResponse()
+    for delta in deltas:
+        response.deltas.add(
+            prompt_index=delta.request_index,
+            sample_index=delta.sample_index,
+            start=delta.start,
+            token_ids=struct.pack(f"<{len(delta.token_ids)}i", *delta.token_ids),
+            logprobs=struct.pack(f"<{len(delta.logprobs)}f", *delta.logprobs),
+        )
+    return [response]
 
 
 def write_scores(completions: Sequence[Completion]) -> list[pb.ScoreResponse]:

@@ -1,62 +1,64 @@
 """Requests to plain data. Sizes are checked first, so that a huge message is never unpacked."""
 
-import hashlib
 import itertools
 import secrets
-import struct
 from collections.abc import AsyncIterator
 
+import grpc
 import numpy as np
-from numpy.typing import NDArray
+from google.protobuf.message import Message
 
 from sampler.api import Sampling, ScoreRequest
 from sampler.frontend import limits
-from sampler.frontend.calls import GenerateCall, Prompt
-from sampler.frontend.tokenizer import ChatMessage
+from sampler.frontend.calls import Content, GenerateCall, NextTurn, Prompt
+from sampler.frontend.chat import Chat, ChatMessage
 from sampler.serving.handlers import parse
-from sampler.serving.wire import split_field
+from sampler.serving.wire import split_field, without_field
 from sampler_protos import codec
 from sampler_protos.errors import SamplerError
 from sampler_protos.v1 import sampler_pb2 as pb
 
 
-def prompt_seed(seed: int, index: int) -> int:
-    """63 bits, so that it fits the signed integers of tensors and tables."""
-    digest = hashlib.blake2b(struct.pack("<QQ", seed, index), digest_size=8).digest()
-    return int.from_bytes(digest, "little") >> 1
-
-
-def generate_call(data: bytes | None, max_model_len: int) -> tuple[GenerateCall, bool]:
+def generate_call(
+    data: bytes | None, max_model_len: int, strict: bool
+) -> tuple[GenerateCall, bool]:
     """Also returns `reuse_prompts`. Prompts are parsed one by one, each once its size is known."""
     settings, parts = split_field(data, 1, "prompts in one call", limits.MAX_PROMPTS)
     request = parse(pb.GenerateRequest, settings)
+    if strict:
+        _refuse_unknown_fields(request)
     seed = request.seed if request.HasField("seed") else secrets.randbits(64)
     prompts, messages = [], 0
     for index, part in enumerate(parts):
         with limits.naming(f"prompt {index}", SamplerError):
-            limits.check_prompt_size(len(part), max_model_len)
-            prompt = parse(pb.Prompt, part)
+            prompt, next_turn = _parse_prompt(part, max_model_len)
             content = _content(prompt)
-        messages += len(prompt.chat.messages)
+        if strict:
+            _refuse_unknown_fields(prompt)
+        messages += len(prompt.chat.messages) + len(prompt.next_turn.chat.messages)
         limits.at_most("chat messages in one call", messages, limits.MAX_CHAT_MESSAGES_PER_CALL)
         prompts.append(
             Prompt(
                 content=content,
-                seed=prompt.seed if prompt.HasField("seed") else prompt_seed(seed, index),
+                next_turn=next_turn,
+                n=codec.samples(request, prompt),
+                seed=prompt.seed if prompt.HasField("seed") else codec.prompt_seed(seed, index),
                 max_new_tokens=codec.max_new_tokens(request, prompt),
                 sampling=Sampling(**codec.sampling(request, prompt)),
                 first_sample=prompt.first_sample,
                 resumed_tokens=prompt.resumed_tokens,
+                routes_from=prompt.routes_from,
             )
         )
     call = GenerateCall(
         prompts=prompts,
-        n=codec.samples(request),
         stop=request.stop,
         stop_token_ids=request.stop_token_ids,
         ignore_eos=request.ignore_eos,
         routes=request.routes,
         owner=request.owner,
+        call_id=request.call_id,
+        stream_tokens=request.stream_tokens,
     )
     return call, request.reuse_prompts
 
@@ -80,15 +82,36 @@ async def score_requests(
         yield request, message.owner
 
 
-def _content(prompt: pb.Prompt) -> NDArray[np.int32] | str | list[ChatMessage]:
-    match prompt.WhichOneof("content"):
-        case "text":
-            return prompt.text
-        case "chat":
-            messages = prompt.chat.messages
-            limits.at_most("messages in a chat", len(messages), limits.MAX_CHAT_MESSAGES)
-            return [
-                ChatMessage(m.role, m.content if m.HasField("content") else None, m.extra_json)
-                for m in messages
-            ]
-    return codec.view_ids(prompt.token_ids)
+def _parse_prompt(data: memoryview, max_model_len: int) -> tuple[pb.Prompt, NextTurn | None]:
+    if len(data) > limits.max_prompt_bytes(max_model_len):
+        # A tool's output may be of any size, and must end no episode but its own.
+        episode = without_field(data, pb.Prompt.NEXT_TURN_FIELD_NUMBER)
+        limits.check_prompt_size(len(data if episode is None else episode), max_model_len)
+        return parse(pb.Prompt, episode), NextTurn(given=None)
+    prompt = parse(pb.Prompt, data)
+    if not prompt.HasField("next_turn"):
+        return prompt, None
+    return prompt, NextTurn(given=_content(prompt.next_turn))
+
+
+def _content(message: pb.Prompt | pb.NextTurn) -> Content:
+    if message.HasField("text"):
+        return message.text
+    if not message.HasField("chat"):
+        return codec.view_ids(message.token_ids)
+    limits.at_most("messages in a chat", len(message.chat.messages), limits.MAX_CHAT_MESSAGES)
+    messages = [
+        ChatMessage(m.role, m.content if m.HasField("content") else None, m.extra_json)
+        for m in message.chat.messages
+    ]
+    return Chat(messages, message.chat.options_json)
+
+
+def _refuse_unknown_fields(message: Message) -> None:
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    if message.ByteSize() != size:
+        raise SamplerError(
+            grpc.StatusCode.UNIMPLEMENTED,
+            f"the {type(message).__name__} has a field that this server does not know",
+        )

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from sampler.errors import UnavailableError
 from sampler.frontend.frontend import Frontend
 from sampler.serving.handlers import Context, add_service, explain, fail, parse, refusal
-from sampler.serving.replies import RolloutWriter, write_scores
+from sampler.serving.replies import RolloutWriter, write_deltas, write_scores
 from sampler.serving.requests import generate_call, score_requests
 from sampler_protos.v1 import sampler_pb2 as pb
 
@@ -36,9 +36,11 @@ class SamplerService(grpc.aio.ServerInterceptor):
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers: dict[str, Any] = {
             "Generate": grpc.unary_stream_rpc_method_handler(self._generate),
+            "GenerateStrict": grpc.unary_stream_rpc_method_handler(self._generate_strict),
             "Score": grpc.stream_stream_rpc_method_handler(self._score),
             "Status": grpc.unary_unary_rpc_method_handler(self._status),
             "Abort": grpc.unary_unary_rpc_method_handler(self._abort),
+            "AbortCall": grpc.unary_unary_rpc_method_handler(self._abort_call),
         }
         add_service(server, NAME, handlers)
 
@@ -75,12 +77,17 @@ class SamplerService(grpc.aio.ServerInterceptor):
         status.waiting = max(frontend.queue.submitted_rollouts - status.running, 0)
         return status
 
-    async def _generate(self, data: bytes, context: Context) -> None:
+    async def _generate(self, data: bytes, context: Context, strict: bool = False) -> None:
         async with self._answering("Generate", context):
             frontend = self._open()
             with frontend.queue.open() as queued:
-                call, reuse = await queued.prepare(generate_call, data, frontend.info.max_model_len)
-                await _send(frontend.generate(queued, call, RolloutWriter(reuse).write), context)
+                longest = frontend.info.max_model_len
+                call, reuse = await queued.prepare(generate_call, data, longest, strict)
+                write = RolloutWriter(reuse).write
+                await _send(frontend.generate(queued, call, write, write_deltas), context)
+
+    async def _generate_strict(self, data: bytes, context: Context) -> None:
+        await self._generate(data, context, strict=True)
 
     async def _score(self, stream: AsyncIterator[bytes], context: Context) -> None:
         async with self._answering("Score", context):
@@ -97,6 +104,13 @@ class SamplerService(grpc.aio.ServerInterceptor):
             parse(pb.AbortRequest, data)
             aborted = await self.frontend.abort() if self.frontend else 0
         return pb.AbortResponse(aborted=aborted).SerializeToString()
+
+    async def _abort_call(self, data: bytes, context: Context) -> bytes:
+        async with self._answering("AbortCall", context):
+            if self.frontend is None:
+                raise UnavailableError(_LOADING)
+            self.frontend.abort_call(parse(pb.AbortCallRequest, data).call_id)
+        return pb.AbortCallResponse().SerializeToString()
 
     def _open(self) -> Frontend:
         if self.frontend is None:

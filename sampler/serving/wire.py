@@ -2,6 +2,9 @@
 that is made of empty elements.
 """
 
+from collections.abc import Iterator
+from itertools import islice
+
 from sampler.errors import InvalidRequestError
 from sampler.frontend.limits import at_most
 
@@ -16,26 +19,39 @@ def split_field(
     """A message without its repeated field `number`, and that field's elements, still encoded."""
     if data is None:
         return None, []
-    view, rest, elements, at = memoryview(data), bytearray(), [], 0
-    while at < len(data):
-        start = at
-        tag, at = _varint(data, at)
-        size = _FIXED_SIZES.get(kind := tag & 7, 0)
-        if kind in (_VARINT, _LENGTH_DELIMITED):
-            value, at = _varint(data, at)
-            size = value if kind == _LENGTH_DELIMITED else 0
-        at += size
-        if tag == number << 3 | _LENGTH_DELIMITED and at <= len(data):
-            elements.append(view[at - size : at])
+    view, rest, elements = memoryview(data), bytearray(), []
+    for tag, start, body, end in _fields(view):
+        if tag == number << 3 | _LENGTH_DELIMITED and end <= len(data):
+            elements.append(view[body:end])
             at_most(what, len(elements), limit)
         else:  # Protobuf itself will refuse whatever is malformed here.
-            piece = view[start:at]
+            piece = view[start:end]
             at_most("bytes of settings", len(rest) + len(piece), _MAX_SETTINGS_BYTES)
             rest += piece
     return bytes(rest), elements
 
 
-def _varint(data: bytes, start: int) -> tuple[int, int]:
+def without_field(data: memoryview, number: int) -> bytes | None:
+    """A message that has few fields, without the one of `number`. None if it lacks that."""
+    for tag, start, _, end in islice(_fields(data), 64):
+        if tag == number << 3 | _LENGTH_DELIMITED and end <= len(data):
+            return b"".join([data[:start], data[end:]])
+    return None
+
+
+def _fields(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
+    """Each field's tag, and the offsets of its start, its content and its end."""
+    end = 0
+    while end < len(data):
+        tag, body = _varint(data, start := end)
+        size = _FIXED_SIZES.get(kind := tag & 7, 0)
+        if kind in (_VARINT, _LENGTH_DELIMITED):
+            value, body = _varint(data, body)
+            size = value if kind == _LENGTH_DELIMITED else 0
+        yield tag, start, body, (end := body + size)
+
+
+def _varint(data: memoryview, start: int) -> tuple[int, int]:
     value = 0
     for index, byte in enumerate(data[start : start + 10]):
         value |= (byte & 0x7F) << 7 * index

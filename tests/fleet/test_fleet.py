@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.fleet import PACED
 from sampler.api import GroupRequest, Sampling
-from sampler.serving.requests import prompt_seed
 from sampler_protos.channels import Endpoint, open_channel
+from sampler_protos.codec import prompt_seed
 from sampler_protos.errors import sampler_errors
 from sampler_protos.v1 import sampler_pb2 as pb
 from sampler_protos.v1 import weights_pb2

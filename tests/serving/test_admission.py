@@ -237,7 +237,7 @@ def test_by_default_waiting_prompts_cannot_fill_the_hosts_memory():
     queue, tokens = CallQueue(limits.QueueLimits()), 0
     with ExitStack() as calls, pytest.raises(OverloadedError, match="queued bytes"):
         while True:
-            calls.enter_context(queue.open()).admit([2**20], 1, 2**20 * limits.BYTES_PER_TOKEN)
+            calls.enter_context(queue.open()).admit([2**20], [1], 2**20 * limits.BYTES_PER_TOKEN)
             tokens += 2**20
     prompt = np.arange(1000, 2000).tolist()
     per_token = (sys.getsizeof(prompt) + sum(map(sys.getsizeof, prompt))) / len(prompt)

@@ -44,7 +44,7 @@ def test_ids_may_be_lists_arrays_or_tensors(chatty):
         ({"prompts": [[{"content": "x"}]]}, "'role'"),
         ({"prompts": ["\ud800"]}, "Unicode"),
         ({"n": 2.5}, "n must be an integer"),
-        ({"top_k": -1}, "top_k"),
+        ({"top_k": -2}, "top_k"),
         ({"seed": -1}, "seed"),
         ({"seed": [1, 2]}, "seed has 2 entries for 1 prompts"),
         ({"max_new_tokens": None}, "max_new_tokens"),

@@ -75,7 +75,7 @@ def test_reflection_describes_every_service(chatty):
     services = set(database.get_services())
     assert {"moe_sampler.v1.Sampler", "moe_sampler.v1.Weights", "grpc.health.v1.Health"} < services
     [service] = database.FindFileContainingSymbol("moe_sampler.v1.Sampler").service
-    assert [method.name for method in service.method] == ["Generate", "Score", "Status", "Abort"]
+    assert {method.name for method in service.method} >= {"Generate", "Score", "Status", "Abort"}
 
 
 def test_a_call_survives_ten_keepalive_periods_of_silence(chatty):

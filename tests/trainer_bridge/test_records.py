@@ -56,8 +56,8 @@ def test_version_1_files_stay_readable():
 
 def test_newer_foreign_and_cut_files_are_refused_by_name(tmp_path):
     path = tmp_path / "a.parquet"
-    pq.write_table(pa.table({"format_version": [2]}), path)
-    with pytest.raises(ValueError, match=r"a\.parquet has rollout format 2"):
+    pq.write_table(pa.table({"format_version": [3]}), path)
+    with pytest.raises(ValueError, match=r"a\.parquet has rollout format 3"):
         load_rollouts(path)
     pq.write_table(pq.read_table(FIXTURE).drop_columns("logprobs"), path)
     with pytest.raises(ValueError, match="lacks logprobs"):

@@ -66,6 +66,8 @@ class GenerateRequest(google.protobuf.message.Message):
     ROUTES_FIELD_NUMBER: builtins.int
     REUSE_PROMPTS_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    CALL_ID_FIELD_NUMBER: builtins.int
+    STREAM_TOKENS_FIELD_NUMBER: builtins.int
     n: builtins.int
     """Samples per prompt. Default 1."""
     max_new_tokens: builtins.int
@@ -82,6 +84,10 @@ class GenerateRequest(google.protobuf.message.Message):
     """If set, the call fails with FAILED_PRECONDITION unless every token comes from weights that
     were committed with this `Begin.owner`.
     """
+    call_id: builtins.str
+    """Names the call for AbortCall. At most 64 bytes, and never used twice: take a UUID."""
+    stream_tokens: builtins.bool
+    """Also send the tokens of unfinished rollouts, in `GenerateResponse.deltas`."""
     @property
     def prompts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Prompt]: ...
     @property
@@ -106,9 +112,11 @@ class GenerateRequest(google.protobuf.message.Message):
         routes: builtins.bool = ...,
         reuse_prompts: builtins.bool = ...,
         owner: builtins.str = ...,
+        call_id: builtins.str = ...,
+        stream_tokens: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_seed", b"_seed", "max_new_tokens", b"max_new_tokens", "n", b"n", "sampling", b"sampling", "seed", b"seed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_seed", b"_seed", "ignore_eos", b"ignore_eos", "max_new_tokens", b"max_new_tokens", "n", b"n", "owner", b"owner", "prompts", b"prompts", "reuse_prompts", b"reuse_prompts", "routes", b"routes", "sampling", b"sampling", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_seed", b"_seed", "call_id", b"call_id", "ignore_eos", b"ignore_eos", "max_new_tokens", b"max_new_tokens", "n", b"n", "owner", b"owner", "prompts", b"prompts", "reuse_prompts", b"reuse_prompts", "routes", b"routes", "sampling", b"sampling", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "stream_tokens", b"stream_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_new_tokens", b"_max_new_tokens"]) -> typing.Literal["max_new_tokens"] | None: ...
     @typing.overload
@@ -159,6 +167,9 @@ class Prompt(google.protobuf.message.Message):
     SAMPLING_FIELD_NUMBER: builtins.int
     FIRST_SAMPLE_FIELD_NUMBER: builtins.int
     RESUMED_TOKENS_FIELD_NUMBER: builtins.int
+    N_FIELD_NUMBER: builtins.int
+    ROUTES_FROM_FIELD_NUMBER: builtins.int
+    NEXT_TURN_FIELD_NUMBER: builtins.int
     token_ids: builtins.bytes
     """int32. Used unchanged."""
     text: builtins.str
@@ -172,12 +183,25 @@ class Prompt(google.protobuf.message.Message):
     """To continue a rollout, append its tokens to its prompt and give their number here. They
     then count as text, for stop strings and in `Rollout.text`; in all else they are prompt.
     """
+    n: builtins.int
+    """Replaces the request's for this prompt."""
+    routes_from: builtins.int
+    """Leave out the rows of routes before this one, which the client has from an earlier call.
+    Less than the number of tokens in `content`.
+    """
     @property
     def chat(self) -> global___Chat:
         """Rendered by the chat template, up to the start of the assistant's turn."""
 
     @property
     def sampling(self) -> global___Sampling: ...
+    @property
+    def next_turn(self) -> global___NextTurn:
+        """If present, `token_ids` is an episode so far, and this is appended to it to make the prompt.
+        `Rollout.prompt_ids` then holds only what was appended. A prompt that leaves no room to
+        generate is not refused: nothing is appended, and it ends with FINISH_REASON_LENGTH.
+        """
+
     def __init__(
         self,
         *,
@@ -189,11 +213,16 @@ class Prompt(google.protobuf.message.Message):
         sampling: global___Sampling | None = ...,
         first_sample: builtins.int = ...,
         resumed_tokens: builtins.int = ...,
+        n: builtins.int | None = ...,
+        routes_from: builtins.int = ...,
+        next_turn: global___NextTurn | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_seed", b"_seed", "chat", b"chat", "content", b"content", "max_new_tokens", b"max_new_tokens", "sampling", b"sampling", "seed", b"seed", "text", b"text", "token_ids", b"token_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_seed", b"_seed", "chat", b"chat", "content", b"content", "first_sample", b"first_sample", "max_new_tokens", b"max_new_tokens", "resumed_tokens", b"resumed_tokens", "sampling", b"sampling", "seed", b"seed", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_seed", b"_seed", "chat", b"chat", "content", b"content", "max_new_tokens", b"max_new_tokens", "n", b"n", "next_turn", b"next_turn", "sampling", b"sampling", "seed", b"seed", "text", b"text", "token_ids", b"token_ids"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_seed", b"_seed", "chat", b"chat", "content", b"content", "first_sample", b"first_sample", "max_new_tokens", b"max_new_tokens", "n", b"n", "next_turn", b"next_turn", "resumed_tokens", b"resumed_tokens", "routes_from", b"routes_from", "sampling", b"sampling", "seed", b"seed", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_new_tokens", b"_max_new_tokens"]) -> typing.Literal["max_new_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_n", b"_n"]) -> typing.Literal["n"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
     @typing.overload
@@ -202,18 +231,56 @@ class Prompt(google.protobuf.message.Message):
 global___Prompt = Prompt
 
 @typing.final
+class NextTurn(google.protobuf.message.Message):
+    """What the model is given between two of its turns. It may be empty."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    CHAT_FIELD_NUMBER: builtins.int
+    token_ids: builtins.bytes
+    """int32. Used unchanged."""
+    text: builtins.str
+    """Encoded without adding special tokens."""
+    @property
+    def chat(self) -> global___Chat:
+        """Only the new messages. They become what the chat template writes after an assistant's turn,
+        with the token that ends that turn unless the episode already ends in one.
+        """
+
+    def __init__(
+        self,
+        *,
+        token_ids: builtins.bytes = ...,
+        text: builtins.str = ...,
+        chat: global___Chat | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["chat", b"chat", "given", b"given", "text", b"text", "token_ids", b"token_ids"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chat", b"chat", "given", b"given", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["given", b"given"]) -> typing.Literal["token_ids", "text", "chat"] | None: ...
+
+global___NextTurn = NextTurn
+
+@typing.final
 class Chat(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGES_FIELD_NUMBER: builtins.int
+    OPTIONS_JSON_FIELD_NUMBER: builtins.int
+    options_json: builtins.str
+    """A JSON object of arguments for transformers' `apply_chat_template`, such as "tools" and
+    "enable_thinking". "continue_final_message" turns "add_generation_prompt" off.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]: ...
     def __init__(
         self,
         *,
         messages: collections.abc.Iterable[global___ChatMessage] | None = ...,
+        options_json: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "options_json", b"options_json"]) -> None: ...
 
 global___Chat = Chat
 
@@ -274,16 +341,63 @@ class GenerateResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PARTS_FIELD_NUMBER: builtins.int
+    DELTAS_FIELD_NUMBER: builtins.int
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Rollout]: ...
+    @property
+    def deltas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenDelta]:
+        """Only under `stream_tokens`, and never in a response that has `parts`."""
+
     def __init__(
         self,
         *,
         parts: collections.abc.Iterable[global___Rollout] | None = ...,
+        deltas: collections.abc.Iterable[global___TokenDelta] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["parts", b"parts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deltas", b"deltas", "parts", b"parts"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
+
+@typing.final
+class TokenDelta(google.protobuf.message.Message):
+    """The newest tokens of an unfinished rollout.
+
+    A rollout's deltas follow each other without gap or overlap, and come before the Rollout itself.
+    That is still sent whole, and its last tokens may be in no delta. No delta reaches the token that
+    completes a stop string, though it may hold the string's beginning.
+
+    The Rollout begins with the tokens of its deltas, with one exception. A fleet that loses a
+    replica draws its tokens again, and does not send them twice. If they come out otherwise, as they
+    may under new weights, the rollout ends with FINISH_REASON_ERROR; and if it is aborted meanwhile,
+    it may have fewer.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROMPT_INDEX_FIELD_NUMBER: builtins.int
+    SAMPLE_INDEX_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    LOGPROBS_FIELD_NUMBER: builtins.int
+    prompt_index: builtins.int
+    sample_index: builtins.int
+    start: builtins.int
+    """How many of the rollout's new tokens come before these."""
+    token_ids: builtins.bytes
+    """int32 and float32, as in Rollout."""
+    logprobs: builtins.bytes
+    def __init__(
+        self,
+        *,
+        prompt_index: builtins.int = ...,
+        sample_index: builtins.int = ...,
+        start: builtins.int = ...,
+        token_ids: builtins.bytes = ...,
+        logprobs: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["logprobs", b"logprobs", "prompt_index", b"prompt_index", "sample_index", b"sample_index", "start", b"start", "token_ids", b"token_ids"]) -> None: ...
+
+global___TokenDelta = TokenDelta
 
 @typing.final
 class Rollout(google.protobuf.message.Message):
@@ -329,12 +443,14 @@ class Rollout(google.protobuf.message.Message):
     """The new tokens, decoded without special tokens. Absent if the server has no tokenizer."""
     routes: builtins.bytes
     reuses_prompt: builtins.bool
-    """`prompt_ids` and the first len(prompt_ids) - 1 rows of `routes` are left out, and not counted
-    in `route_shape`. They equal those of this prompt's latest rollout that had this unset.
+    """`prompt_ids` is left out, and so are all but the last len(token_ids) rows of `routes`, also
+    from `route_shape`. They equal those of this prompt's latest rollout that had this unset.
     """
     @property
     def route_shape(self) -> global___RouteShape:
-        """Present if routes were asked for. There is a row for every token but the last."""
+        """Present if routes were asked for. There is a row for every token but the last, starting at
+        `Prompt.routes_from`.
+        """
 
     def __init__(
         self,
@@ -639,3 +755,28 @@ class AbortResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["aborted", b"aborted"]) -> None: ...
 
 global___AbortResponse = AbortResponse
+
+@typing.final
+class AbortCallRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id"]) -> None: ...
+
+global___AbortCallRequest = AbortCallRequest
+
+@typing.final
+class AbortCallResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___AbortCallResponse = AbortCallResponse

@@ -19,6 +19,11 @@ class SamplerStub(object):
                 request_serializer=sampler__protos_dot_v1_dot_sampler__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=sampler__protos_dot_v1_dot_sampler__pb2.GenerateResponse.FromString,
                 )
+        self.GenerateStrict = channel.unary_stream(
+                '/moe_sampler.v1.Sampler/GenerateStrict',
+                request_serializer=sampler__protos_dot_v1_dot_sampler__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=sampler__protos_dot_v1_dot_sampler__pb2.GenerateResponse.FromString,
+                )
         self.Score = channel.stream_stream(
                 '/moe_sampler.v1.Sampler/Score',
                 request_serializer=sampler__protos_dot_v1_dot_sampler__pb2.ScoreRequest.SerializeToString,
@@ -34,6 +39,11 @@ class SamplerStub(object):
                 request_serializer=sampler__protos_dot_v1_dot_sampler__pb2.AbortRequest.SerializeToString,
                 response_deserializer=sampler__protos_dot_v1_dot_sampler__pb2.AbortResponse.FromString,
                 )
+        self.AbortCall = channel.unary_unary(
+                '/moe_sampler.v1.Sampler/AbortCall',
+                request_serializer=sampler__protos_dot_v1_dot_sampler__pb2.AbortCallRequest.SerializeToString,
+                response_deserializer=sampler__protos_dot_v1_dot_sampler__pb2.AbortCallResponse.FromString,
+                )
 
 
 class SamplerServicer(object):
@@ -42,6 +52,14 @@ class SamplerServicer(object):
     def Generate(self, request, context):
         """Returns each rollout as it ends. A call with a prompt that can never run is refused whole,
         with INVALID_ARGUMENT. Cancelling the call, or passing its deadline, frees the work.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GenerateStrict(self, request, context):
+        """As Generate, but a field that the server does not know is refused, with UNIMPLEMENTED,
+        instead of ignored. Use it whenever a request has a field that is newer than release 0.1.0.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -68,11 +86,24 @@ class SamplerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AbortCall(self, request, context):
+        """As Abort, for the one call with this `GenerateRequest.call_id`. It may overtake that call:
+        the server remembers the latest 65,536 ids that named no open call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SamplerServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
+                    request_deserializer=sampler__protos_dot_v1_dot_sampler__pb2.GenerateRequest.FromString,
+                    response_serializer=sampler__protos_dot_v1_dot_sampler__pb2.GenerateResponse.SerializeToString,
+            ),
+            'GenerateStrict': grpc.unary_stream_rpc_method_handler(
+                    servicer.GenerateStrict,
                     request_deserializer=sampler__protos_dot_v1_dot_sampler__pb2.GenerateRequest.FromString,
                     response_serializer=sampler__protos_dot_v1_dot_sampler__pb2.GenerateResponse.SerializeToString,
             ),
@@ -90,6 +121,11 @@ def add_SamplerServicer_to_server(servicer, server):
                     servicer.Abort,
                     request_deserializer=sampler__protos_dot_v1_dot_sampler__pb2.AbortRequest.FromString,
                     response_serializer=sampler__protos_dot_v1_dot_sampler__pb2.AbortResponse.SerializeToString,
+            ),
+            'AbortCall': grpc.unary_unary_rpc_method_handler(
+                    servicer.AbortCall,
+                    request_deserializer=sampler__protos_dot_v1_dot_sampler__pb2.AbortCallRequest.FromString,
+                    response_serializer=sampler__protos_dot_v1_dot_sampler__pb2.AbortCallResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -113,6 +149,23 @@ class Sampler(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/moe_sampler.v1.Sampler/Generate',
+            sampler__protos_dot_v1_dot_sampler__pb2.GenerateRequest.SerializeToString,
+            sampler__protos_dot_v1_dot_sampler__pb2.GenerateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GenerateStrict(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/moe_sampler.v1.Sampler/GenerateStrict',
             sampler__protos_dot_v1_dot_sampler__pb2.GenerateRequest.SerializeToString,
             sampler__protos_dot_v1_dot_sampler__pb2.GenerateResponse.FromString,
             options, channel_credentials,
@@ -166,5 +219,22 @@ class Sampler(object):
         return grpc.experimental.unary_unary(request, target, '/moe_sampler.v1.Sampler/Abort',
             sampler__protos_dot_v1_dot_sampler__pb2.AbortRequest.SerializeToString,
             sampler__protos_dot_v1_dot_sampler__pb2.AbortResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def AbortCall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/moe_sampler.v1.Sampler/AbortCall',
+            sampler__protos_dot_v1_dot_sampler__pb2.AbortCallRequest.SerializeToString,
+            sampler__protos_dot_v1_dot_sampler__pb2.AbortCallResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -34,6 +34,14 @@ class SamplerStub:
     with INVALID_ARGUMENT. Cancelling the call, or passing its deadline, frees the work.
     """
 
+    GenerateStrict: grpc.UnaryStreamMultiCallable[
+        sampler_protos.v1.sampler_pb2.GenerateRequest,
+        sampler_protos.v1.sampler_pb2.GenerateResponse,
+    ]
+    """As Generate, but a field that the server does not know is refused, with UNIMPLEMENTED,
+    instead of ignored. Use it whenever a request has a field that is newer than release 0.1.0.
+    """
+
     Score: grpc.StreamStreamMultiCallable[
         sampler_protos.v1.sampler_pb2.ScoreRequest,
         sampler_protos.v1.sampler_pb2.ScoreResponse,
@@ -52,6 +60,14 @@ class SamplerStub:
     ]
     """Ends the rollouts of all clients. Their calls return what they have, as FINISH_REASON_ABORT."""
 
+    AbortCall: grpc.UnaryUnaryMultiCallable[
+        sampler_protos.v1.sampler_pb2.AbortCallRequest,
+        sampler_protos.v1.sampler_pb2.AbortCallResponse,
+    ]
+    """As Abort, for the one call with this `GenerateRequest.call_id`. It may overtake that call:
+    the server remembers the latest 65,536 ids that named no open call.
+    """
+
 class SamplerAsyncStub:
     Generate: grpc.aio.UnaryStreamMultiCallable[
         sampler_protos.v1.sampler_pb2.GenerateRequest,
@@ -59,6 +75,14 @@ class SamplerAsyncStub:
     ]
     """Returns each rollout as it ends. A call with a prompt that can never run is refused whole,
     with INVALID_ARGUMENT. Cancelling the call, or passing its deadline, frees the work.
+    """
+
+    GenerateStrict: grpc.aio.UnaryStreamMultiCallable[
+        sampler_protos.v1.sampler_pb2.GenerateRequest,
+        sampler_protos.v1.sampler_pb2.GenerateResponse,
+    ]
+    """As Generate, but a field that the server does not know is refused, with UNIMPLEMENTED,
+    instead of ignored. Use it whenever a request has a field that is newer than release 0.1.0.
     """
 
     Score: grpc.aio.StreamStreamMultiCallable[
@@ -79,6 +103,14 @@ class SamplerAsyncStub:
     ]
     """Ends the rollouts of all clients. Their calls return what they have, as FINISH_REASON_ABORT."""
 
+    AbortCall: grpc.aio.UnaryUnaryMultiCallable[
+        sampler_protos.v1.sampler_pb2.AbortCallRequest,
+        sampler_protos.v1.sampler_pb2.AbortCallResponse,
+    ]
+    """As Abort, for the one call with this `GenerateRequest.call_id`. It may overtake that call:
+    the server remembers the latest 65,536 ids that named no open call.
+    """
+
 class SamplerServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Generate(
@@ -88,6 +120,16 @@ class SamplerServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[sampler_protos.v1.sampler_pb2.GenerateResponse], collections.abc.AsyncIterator[sampler_protos.v1.sampler_pb2.GenerateResponse]]:
         """Returns each rollout as it ends. A call with a prompt that can never run is refused whole,
         with INVALID_ARGUMENT. Cancelling the call, or passing its deadline, frees the work.
+        """
+
+    @abc.abstractmethod
+    def GenerateStrict(
+        self,
+        request: sampler_protos.v1.sampler_pb2.GenerateRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[sampler_protos.v1.sampler_pb2.GenerateResponse], collections.abc.AsyncIterator[sampler_protos.v1.sampler_pb2.GenerateResponse]]:
+        """As Generate, but a field that the server does not know is refused, with UNIMPLEMENTED,
+        instead of ignored. Use it whenever a request has a field that is newer than release 0.1.0.
         """
 
     @abc.abstractmethod
@@ -113,5 +155,15 @@ class SamplerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[sampler_protos.v1.sampler_pb2.AbortResponse, collections.abc.Awaitable[sampler_protos.v1.sampler_pb2.AbortResponse]]:
         """Ends the rollouts of all clients. Their calls return what they have, as FINISH_REASON_ABORT."""
+
+    @abc.abstractmethod
+    def AbortCall(
+        self,
+        request: sampler_protos.v1.sampler_pb2.AbortCallRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sampler_protos.v1.sampler_pb2.AbortCallResponse, collections.abc.Awaitable[sampler_protos.v1.sampler_pb2.AbortCallResponse]]:
+        """As Abort, for the one call with this `GenerateRequest.call_id`. It may overtake that call:
+        the server remembers the latest 65,536 ids that named no open call.
+        """
 
 def add_SamplerServicer_to_server(servicer: SamplerServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

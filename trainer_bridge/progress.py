@@ -1,4 +1,4 @@
-"""A progress bar on stderr, for the commands that wait for a server."""
+"""A progress bar on stderr, for calls and commands that wait for a server."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the count so far. Shows nothing unless stderr is a terminal."""
-    if not sys.stderr.isatty():
+    """Yields a function that takes the count so far. Shows only on a terminal or in a notebook."""
+    if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
         yield lambda done: None
         return
     from rich.console import Console
