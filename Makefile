@@ -32,7 +32,8 @@ test-floors: setup
 		pytest pytest-timeout pytest-xdist
 	HF_HUB_OFFLINE=1 PYTHONDONTWRITEBYTECODE= $(FLOORS)/venv/bin/pytest -m "not slow and not gpu" \
 		tests/trainer_bridge/trl tests/trainer_bridge/sync/test_adapters.py \
-		tests/trainer_bridge/test_records.py tests/examples/test_grpo.py
+		tests/trainer_bridge/test_records.py tests/examples/test_grpo.py \
+		tests/examples/test_problems.py tests/examples/test_grading.py
 	rm -rf $(FLOORS)
 
 # Sized for one 80 GB card and 16 cores. Tests that share a server or an engine share an xdist group.

@@ -1,57 +1,58 @@
-"""Word problems with a number for an answer, from the hub or a file, and their reward.
+"""Maths problems from the hub or a file, and their reward.
 
-`python -m examples.problems FILE` prints what a file is read as.
+`python -m examples.problems DATA` prints each answer and prompt as they are read.
 """
 
-import csv
-import json
+import argparse
+import math
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from decimal import Decimal
-from pathlib import Path
+from itertools import product
 from typing import Any
 
-import pyarrow.parquet as pq
+from examples.grading import NUMBER, is_correct, last_box
+from examples.tables import Row, read_rows
 
-# Where a row is, for error messages, and its (column, value) pairs.
-Row = tuple[str, Iterable[tuple[str, Any]]]
-
-NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?")
+QUESTIONS = "question", "prompt", "problem"
+ANSWERS = "answer", "reward_model.ground_truth", "ground_truth", "solution"
+DATA_HELP = "a hub data set's NAME[:CONFIG], or a JSON, JSONL, CSV or Parquet file"
 
 
 @dataclass(frozen=True)
 class Problem:
     question: str
-    answer: Decimal
+    answer: Decimal | str
+    """A number, or else LaTeX."""
+    messages: list[dict[str, Any]] | None = field(default=None, hash=False)
+    """The whole prompt, if the data gives it as a chat. `question` is its last message."""
 
     def reward(self, completion: str) -> float:
-        """1 if the completion's last number is the answer."""
-        numbers = NUMBER.findall(completion.replace("\N{MINUS SIGN}", "-"))
-        return float(bool(numbers) and Decimal(numbers[-1].replace(",", "")) == self.answer)
+        """1 if the completion's final answer is right."""
+        return float(is_correct(completion, self.answer))
 
 
 def read_problems(
-    source: str, columns: Iterable[str] = ("question", "answer"), split: str = "train"
+    source: str, columns: Iterable[str] | None = None, split: str = "train"
 ) -> list[Problem]:
-    """`source` is a JSONL, CSV or Parquet file, or a data set's NAME or NAME:CONFIG."""
-    path, names = Path(source), [_plain(name) for name in columns]
-    suffix = path.suffix.lower()
-    if suffix in (".jsonl", ".ndjson"):
-        rows = _json_rows(path)
-    elif suffix in (".csv", ".tsv"):
-        rows = _csv_rows(path, names)
-    elif suffix == ".parquet":
-        rows = _numbered(pq.read_table(path).to_pylist())
-    elif path.is_file():
-        raise ValueError(f"{source}: the file name must end in .jsonl, .csv, .tsv or .parquet")
-    else:
-        from datasets import load_dataset
-
-        rows = _numbered(load_dataset(*source.split(":", 1), split=split))
+    """`source` is a file, or a data set's NAME or NAME:CONFIG. `columns` names the question and
+    the answer; by default they are the first of QUESTIONS and of ANSWERS that the data has.
+    """
+    choices = list(product(QUESTIONS, ANSWERS))
+    if columns is not None:
+        question, answer, *_ = columns
+        choices = [(question, answer)]
     try:
-        problems = [_problem(row, names) for row in rows]
+        rows = list(read_rows(source, choices, split))
+        answers = [_text(row.answer, row.where, "answer") for row in rows]
+        # `1,250` or `2,5` has one meaning in LaTeX, and others elsewhere.
+        is_latex = any(re.search(r"\\[A-Za-z$%]|\^|^\$.*\$$", _final(text)) for text in answers)
+        problems = [
+            _problem(row, _answer(text, row.where, is_latex))
+            for row, text in zip(rows, answers, strict=True)
+        ]
     except UnicodeDecodeError as error:
         raise ValueError(f"{source} is not UTF-8 text: save it as UTF-8") from error
     except ValueError as error:
@@ -61,90 +62,92 @@ def read_problems(
     return problems
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
+def _text(value: Any, where: str, name: str) -> str:
+    is_missing = isinstance(value, float) and not math.isfinite(value)
+    if is_missing or not isinstance(value, str | int | float | Decimal) or not str(value).strip():
+        raise ValueError(f"{where} has no text or number as its {name}: {value!r:.60}")
+    return str(value).strip().replace("\r\n", "\n")
 
 
-def _numbered(records: Iterable[dict[str, Any]]) -> Iterator[Row]:
-    return ((f"row {number}", record.items()) for number, record in enumerate(records, 1))
+def _problem(row: Row, answer: Decimal | str) -> Problem:
+    if isinstance(row.question, list):
+        messages = [_message(message, row.where) for message in row.question]
+        if not messages or messages[-1]["role"] != "user":
+            roles = [message["role"] for message in messages]
+            raise ValueError(f"{row.where}: a chat must end with the role 'user', but has {roles}")
+        question = _text(messages[-1].get("content"), row.where, "last message")
+        return Problem(question, answer, messages)
+    question = _text(row.question, row.where, "question")
+    if question.casefold().rstrip(":") in ("total", "grand total", "sum"):
+        raise ValueError(f"{row.where} is a row of totals, not a problem: remove it")
+    return Problem(question, answer)
 
 
-def _json_rows(path: Path) -> Iterator[Row]:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                try:
-                    pairs = json.loads(line).items()
-                except (json.JSONDecodeError, AttributeError) as error:
-                    raise ValueError(f"line {number} is not one JSON object") from error
-                yield f"line {number}", pairs
+def _message(message: Any, where: str) -> dict[str, Any]:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise ValueError(f"{where}: a chat message needs a role and content: {message!r:.60}")
+    # Parquet gives every message the fields of all the others, as None.
+    fields = {name: value for name, value in message.items() if value is not None}
+    content = fields.get("content", "" if "tool_calls" in fields else None)
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        fields["content"] = "".join(part["text"] for part in content)
+    elif not isinstance(content, str):
+        raise ValueError(f"{where}: a message's content must be text, not {content!r:.60}")
+    return fields
 
 
-def _csv_rows(path: Path, names: list[str]) -> Iterator[Row]:
-    """The header is the first line that names both columns, and it settles the delimiter."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        lines = file.readlines()
-    skipped = 0
-    for line in lines:
-        skipped += 1
-        headers = {
-            mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True))
-            for mark in ",;\t|"
-        }
-        if marks := [m for m, cells in headers.items() if set(names) <= set(map(_plain, cells))]:
-            break
-    else:
-        raise ValueError(f"no header line names the columns {' and '.join(names)}; see --columns")
-    header = headers[marks[0]]
-    reader = csv.reader(lines[skipped:], delimiter=marks[0], skipinitialspace=True, strict=True)
-    try:
-        for cells in reader:
-            where = f"line {skipped + reader.line_num}"
-            if "".join(cells[len(header) :]).strip():
-                raise ValueError(f"{where} has more cells than the header: a missing quote?")
-            if "".join(cells).strip() and cells != header:
-                pairs = list(zip(header, cells + [""] * len(header), strict=False))
-                # Files with semicolons come from locales where a point separates thousands.
-                if marks[0] == ";" and any(
-                    _plain(name) == names[1]
-                    and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell.strip())
-                    for name, cell in pairs
-                ):
-                    raise ValueError(
-                        f"{where}: the answer's point may separate thousands; drop it, or add a 0"
-                    )
-                yield where, pairs
-    except csv.Error as error:
-        raise ValueError(f"line {skipped + reader.line_num}: {error}: a missing quote?") from error
+def _final(solution: str) -> str:
+    """GSM8K ends a worked solution with `#### 1,080`. A Markdown heading is no such end."""
+    end = solution.rpartition("####")[2].strip().replace("\N{MINUS SIGN}", "-")
+    return end if _is_number(end.replace(",", "")) or not last_box(solution) else solution
 
 
-def _problem(row: Row, names: list[str]) -> Problem:
-    where, pairs = row[0], list(row[1])
-    values = []
-    for name in names:
-        found = [value for column, value in pairs if _plain(column) == name]
-        if len(found) != 1:
-            present = [column for column, _ in pairs]
-            raise ValueError(f"{where} needs one column {name!r}, but has {present}; see --columns")
-        if not isinstance(found[0], str | int | float | Decimal) or not str(found[0]).strip():
-            raise ValueError(f"{where} has no text or number as its {name}: {found[0]!r}")
-        values.append(str(found[0]).strip().replace("\r\n", "\n"))
-    if _plain(values[0]).rstrip(":") in ("total", "grand total", "sum"):
-        raise ValueError(f"{where} is a row of totals, not a problem: remove it")
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text))
 
-    # GSM8K ends a worked solution with "#### 1,080". Elsewhere a comma may be a decimal point.
-    _, marker, answer = values[1].rpartition("####")
-    answer = answer.strip().replace("\N{MINUS SIGN}", "-")
-    if marker and NUMBER.fullmatch(answer):
+
+def _answer(solution: str, where: str, is_latex: bool) -> Decimal | str:
+    answer = _final(solution)
+    answer = last_box(answer) or re.sub(r"^\$+([^$]+)\$+$|^\\\((.+)\\\)$", r"\1\2", answer).strip()
+    if (is_latex or "####" in solution) and re.fullmatch(f"-?{NUMBER}", answer):
         answer = answer.replace(",", "")
-    if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", answer):
-        raise ValueError(f"{where}: write the answer {answer[-40:]!r} as a number like -1234.5")
-    return Problem(values[0], Decimal(answer))
+    if _is_number(answer):
+        return Decimal(answer)
+    is_prose = re.search(r"(\b[A-Za-z]{2,} ){3}", re.sub(r"\\\w+(\{[^{}]*\})?", "", answer))
+    is_missing = answer.casefold() in ("", "-", "nan", "null", "n/a") or answer.startswith("#")
+    if re.fullmatch(r"-?\d+/[1-9]\d*", answer) or (is_latex and not is_prose and not is_missing):
+        return answer
+    raise ValueError(
+        f"{where}: write the answer {answer[-40:]!r} as a number like -1234.5, "
+        "or as LaTeX between $ signs"
+    )
+
+
+def add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--split", default="train", help="of a hub data set")
+    parser.add_argument(
+        "--columns",
+        nargs=2,
+        metavar=("QUESTION", "ANSWER"),
+        help=f"if not the first of {', '.join(QUESTIONS)}, and of {', '.join(ANSWERS)}",
+    )
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m examples.problems", description=__doc__)
+    parser.add_argument("data", help=DATA_HELP)
+    add_data_arguments(parser)
+    args = parser.parse_args(argv)
+    try:
+        for problem in read_problems(args.data, args.columns, args.split):
+            answer = problem.answer
+            shown = f"{answer.normalize():f}" if isinstance(answer, Decimal) else answer
+            print(f"{shown}\t{problem.messages or problem.question!a}")
+    except (ValueError, OSError) as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":
-    try:
-        for problem in read_problems(sys.argv[1]):
-            print(f"{problem.answer.normalize():f}\t{problem.question!a}")
-    except (ValueError, OSError) as error:
-        sys.exit(str(error))
+    main()

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from examples.learner import Learner
 from examples.local_sampler import local_sampler
 from examples.metrics import Metrics
-from examples.problems import Problem, read_problems
+from examples.problems import DATA_HELP, Problem, add_data_arguments, read_problems
 from trainer_bridge import Rollout, SamplerClient
 
 INSTRUCTION = "\nReason briefly, and end with the answer as a number."
@@ -30,9 +31,8 @@ def options(description: str | None) -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="hub name or folder")
-    add("--data", default="openai/gsm8k:main", help="hub NAME[:CONFIG], or a file")
-    add("--split", default="train", help="of a hub data set")
-    add("--columns", nargs=2, default=["question", "answer"], help="the data's two columns")
+    add("--data", default="openai/gsm8k:main", help=DATA_HELP)
+    add_data_arguments(parser)
     add("--sampler", metavar="HOST:PORT", help="a running sampler; without it, start one here")
     add("--sampler-flags", default="--kv-tokens 65536", help="for that one")
     add("--out", type=Path, default=Path("runs/grpo"), help="for metrics, plot and checkpoint")
@@ -56,8 +56,17 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def chat(problem: Problem) -> list[dict[str, str]]:
-    return [{"role": "user", "content": problem.question + INSTRUCTION}]
+def chat(problem: Problem) -> list[dict[str, Any]]:
+    """A prompt that came as a chat has its own instructions."""
+    return problem.messages or [{"role": "user", "content": problem.question + INSTRUCTION}]
+
+
+def check_grader(problems: list[Problem]) -> None:
+    if not find_spec("math_verify"):
+        advice = "math-verify is not installed: pip install -e '.[examples]'"
+        if any(isinstance(problem.answer, str) for problem in problems):
+            sys.exit(advice)
+        print(f"{advice}. Without it, a reply such as 1/2 will end the run.", file=sys.stderr)
 
 
 def check_lengths(problems: list[Problem], model: str, max_model_len: int) -> None:
@@ -141,6 +150,7 @@ def start(args: argparse.Namespace) -> Iterator[Run]:
         problems = read_problems(args.data, args.columns, args.split)
     except (ValueError, OSError) as error:
         sys.exit(str(error))
+    check_grader(problems)
     accelerator = Accelerator(mixed_precision="bf16" if torch.cuda.is_available() else "no")
     if accelerator.distributed_type not in ("NO", "MULTI_CPU", "MULTI_GPU"):
         sys.exit(f"the examples run alone or under DDP, not {accelerator.distributed_type.value}")

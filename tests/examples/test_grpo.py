@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,27 @@ def test_a_resumed_lora_run_equals_an_unbroken_one(folder, address, tmp_path):
             grpo.main(flags(folder, tmp_path / out, *more))
     whole, resumed = (torch.load(tmp_path / out / "checkpoint.pt") for out in ("whole", "resumed"))
     torch.testing.assert_close(resumed["weights"], whole["weights"], rtol=0, atol=0)
+
+
+def test_chats_with_latex_answers_train_like_the_same_problems_in_a_csv(
+    folder, address, straight, tmp_path, monkeypatch
+):
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": f"{a} {b}{run.INSTRUCTION}"}],
+            "reward_model": {"ground_truth": rf"\frac{{{2 * b}}}{{2}}"},
+        }
+        for a in range(2)
+        for b in range(5)
+    ]
+    (data := tmp_path / "verl.json").write_text(json.dumps(rows))
+    arguments = flags(folder, tmp_path, "--sampler", address, "--data", data, "--steps", 1)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="math-verify is not"):
+        patch.setitem(sys.modules, "math_verify", None)
+        async_grpo.main(arguments)
+    async_grpo.main(arguments)
+    for name in ("reward", "gradient_norm"):
+        assert column(tmp_path, name) == pytest.approx(column(straight, name)[:1], rel=1e-3)
 
 
 def test_a_mismatch_is_warned_of_once(folder, address, tmp_path, monkeypatch):
