@@ -120,8 +120,3 @@ def _calls(group: Group, stop_token: int, limit: int, seeds: Iterator[int]) -> l
         turns = [(shuffled(given), reply(new)) for given, new in later]
         starts[tuple(shuffled(prompt))].append([([], reply(first)), *turns])
     return [Call(list(prompt), next(seeds), episodes) for prompt, episodes in starts.items()]
-
-
-def later_seed(seed: int, sample: int) -> int:
-    """Of an episode's later turns."""
-    return (sample + 1) << 32 | seed

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.recordings import Call, later_seed
+from benchmarks.recordings import Call
 from sampler.scheduling.plan import draw_keys
 from sampler.scheduling.sequence import sample_key
 
@@ -30,7 +30,6 @@ def write_table(model_folder: str, calls: Iterable[Call]) -> None:
                 keys.append(draw_keys(np.array([key], np.uint64), positions))
                 tokens += reply
                 length += len(given) + len(reply)
-                key = sample_key(later_seed(call.seed, sample), 0)
     order = np.argsort(flat := np.concatenate(keys))
     np.savez(Path(model_folder, _TABLE), keys=flat[order], tokens=np.array(tokens, np.int32)[order])
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import replaying, workloads
-from benchmarks.recordings import Call, Recording, later_seed
+from benchmarks.recordings import Call, Recording
 from benchmarks.servers import gpu_name
 from examples.local_sampler import local_sampler
 from trainer_bridge import AsyncSamplerClient, Rollout, SamplerClient, Status
@@ -75,23 +75,20 @@ class SamplerTimer:
     def _generate(
         self, groups: list[workloads.Group], top_p: float = 1.0
     ) -> tuple[int, list[Rollout]]:
-        """The new tokens of all turns, and the rollouts of the last."""
-        options: dict[str, Any] = {"top_p": top_p, "ignore_eos": True, "routes": True}
+        """The new tokens of all turns, and the episodes."""
         results = self._client.generate(
             [group.prompt for group in groups],
             n=groups[0].samples,
             max_new_tokens=[group.new_tokens for group in groups],
+            top_p=top_p,
             seed=0,
-            **options,
+            ignore_eos=True,
+            routes=True,
         )
         rollouts = [rollout for group in results for rollout in group]
-        tokens = sum(len(rollout.token_ids) for rollout in rollouts)
-        for given, lengths in workloads.later_turns(groups):
-            prompts = [r.prompt_ids + r.token_ids + g for r, g in zip(rollouts, given, strict=True)]
-            results = self._client.generate(prompts, max_new_tokens=lengths, seed=1, **options)
-            rollouts = [rollout for [rollout] in results]
-            tokens += sum(len(rollout.token_ids) for rollout in rollouts)
-        return tokens, rollouts
+        for given, _ in workloads.later_turns(groups):
+            rollouts = self._client.extend(rollouts, given, ignore_eos=True)
+        return sum(int(rollout.generated.sum()) for rollout in rollouts), rollouts
 
     @contextmanager
     def _watched(self, name: str, repeats: int = 1) -> Iterator[dict[str, object]]:
@@ -141,11 +138,9 @@ async def _replay(address: str, recording: Recording) -> float:
 
     async def finish(call: Call, rollout: Rollout) -> None:
         (_, first), *later = call.episodes[rollout.sample_index]
-        seed = [later_seed(call.seed, rollout.sample_index)]
         _check(rollout, first)
         for given, reply in later:
-            prompt = rollout.prompt_ids + rollout.token_ids + given
-            [[rollout]] = await client.generate([prompt], seed=seed, routes=True, **options)
+            [rollout] = await client.extend([rollout], [given], **options)
             _check(rollout, reply)
 
     async with AsyncSamplerClient(address) as client:
@@ -157,9 +152,9 @@ async def _replay(address: str, recording: Recording) -> float:
 
 
 def _check(rollout: Rollout, recorded: list[int]) -> None:
-    if rollout.token_ids != recorded:
+    if (turn := rollout.token_ids[rollout.turn_start :]) != recorded:
         raise RuntimeError(
-            f"a rollout differs from its recording: {len(rollout.token_ids)} tokens for "
+            f"a rollout differs from its recording: {len(turn)} tokens for "
             f"{len(recorded)}, ended by {rollout.finish_reason} {rollout.error}"
         )
 
