@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from sampler_kernels import attention_ref, experts_ref
-from sampler_kernels.operands import Drawn, Draws, Ints, Mix, Routing, Spans
+from sampler_kernels.operands import Drawn, Draws, Ints, Mix, Routing, Spans, TopTokens
 
 
 class UnsupportedError(Exception):
@@ -68,6 +68,7 @@ class Kernels:
     route: Callable[..., Routing]
     combine: Callable[..., Tensor]
     sample: Callable[[Tensor, Draws, bool], Drawn]
+    top_logprobs: Callable[[Tensor, Draws, bool, int], TopTokens]
 
     @property
     def exact(self) -> bool:
@@ -227,4 +228,5 @@ _OPERATIONS = {
     "router": "route",
     "combine": "combine",
     "sampling": "sample",
+    "top_logprobs": "top_logprobs",
 }

@@ -15,6 +15,7 @@ PAGE = 64
 """Tokens in a KV page. A cache is [pages, KV heads, PAGE, D]; slot = page * PAGE + offset."""
 DRAW_CHUNK = 1024
 """A draw first picks one chunk of this many tokens, then a token in it."""
+MAX_TOP_LOGPROBS = 128
 
 Ints = NDArray[np.int32]
 
@@ -124,3 +125,12 @@ class Drawn(NamedTuple):
     """[R] float32; NaN where the logits were not a distribution."""
     support_sizes: Tensor
     """[R] int32: the tokens that truncation kept."""
+
+
+class TopTokens(NamedTuple):
+    """Likeliest first. Places that no possible token fills hold -1 and -inf."""
+
+    tokens: Tensor
+    """[R, k] int32."""
+    logprobs: Tensor
+    """[R, k] float32."""

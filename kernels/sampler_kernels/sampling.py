@@ -55,7 +55,7 @@ def _kept_logits(
 
 
 @jit
-def _inverse_temperature(temperature: tl.tensor) -> tl.tensor:
+def inverse_temperature(temperature: tl.tensor) -> tl.tensor:
     return 1 / tl.where(temperature == 0, 1.0, temperature)
 
 
@@ -79,7 +79,7 @@ def _summarize(
     x, kept = _kept_logits(logits, cutoffs, row, cols, VOCABULARY, WIDTH)
     peak = tl.maximum(tl.max(x), -3e38)
     tl.store(peaks + row * CHUNKS + chunk, peak)
-    mass = tl.sum(tl.exp((x - peak) * _inverse_temperature(tl.load(temperatures + row))))
+    mass = tl.sum(tl.exp((x - peak) * inverse_temperature(tl.load(temperatures + row))))
     tl.store(masses + row * CHUNKS + chunk, mass)
     tl.store(sizes + row * CHUNKS + chunk, tl.sum(kept.to(tl.int32)))
 
@@ -122,7 +122,7 @@ def _draw(
     row, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNKS)
     await_inputs(OVERLAP)
     temperature, key = tl.load(temperatures + row), tl.load(keys + row)
-    greedy, inv_temp = temperature == 0, _inverse_temperature(temperature)
+    greedy, inv_temp = temperature == 0, inverse_temperature(temperature)
     at, used = row * CHUNKS + chunks, chunks * CHUNK < VOCABULARY
     chunk_peaks = tl.load(peaks + at, used, -float("inf"))
     peak = tl.max(chunk_peaks)

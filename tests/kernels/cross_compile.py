@@ -20,8 +20,8 @@ from sampler_kernels import (
     norm,
     rope,
     router,
-    sampling,
     scan,
+    top_logprobs,
 )
 from sampler_kernels.formats.fp8 import FP8
 from sampler_kernels.operands import (
@@ -67,9 +67,8 @@ def launch_everything(tokens):
     extras = ExpertExtras(x, x, weight, weight, ClampedSwiglu(1.702, 7.0), scale_input=True)
     experts.grouped_gemm(x, routing, new(60, 256, 256, dtype=FP8.values_dtype), extras, gated=True)
     scan.fold_and_flag(new(64, dtype=torch.int64), 1047808, torch.bfloat16)
-    sampling.sample(
-        new(tokens, 2048, dtype=torch.float32), Draws(ids.long(), floats, floats, ids, ids), True
-    )
+    draws = Draws(ids.long(), floats, floats, ids, ids)
+    top_logprobs.top_logprobs(new(tokens, 8192, dtype=torch.float32), draws, True, 5)  # It samples.
 
 
 def pretend(backend, arch):
