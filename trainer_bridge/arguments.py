@@ -5,6 +5,7 @@ import json
 import math
 import numbers
 import operator
+import struct
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -100,12 +101,11 @@ def integers(name: str, value: Integers, dtype: str, ndim: int) -> NDArray[Any]:
 
 
 def sampling(temperature: float, top_p: float, top_k: int) -> pb.Sampling:
+    off = isinstance(top_k, numbers.Integral) and top_k == -1
     return pb.Sampling(
         temperature=real("temperature", temperature),
         top_p=real("top_p", top_p),
-        top_k=0
-        if isinstance(top_k, numbers.Integral) and top_k == -1
-        else unsigned("top_k", top_k),
+        top_k=0 if off else unsigned("top_k", top_k),
     )
 
 
@@ -135,6 +135,9 @@ def _tool_schema(value: Any) -> Any:
 
 
 def token_ids(name: str, value: Integers) -> bytes:
+    if isinstance(value, list) and value and type(value[0]) is int:
+        with suppress(struct.error):  # Several times as fast as numpy, but names no cause.
+            return struct.pack(f"<{len(value)}i", *value)
     return codec.pack(integers(name, value, "<i4", ndim=1), "<i4")
 
 

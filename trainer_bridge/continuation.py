@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sampler_protos.errors import invalid
 from sampler_protos.types import Rollout
 from sampler_protos.v1 import sampler_pb2 as pb
 from trainer_bridge import arguments
+from trainer_bridge.route_memory import append_rows
 
 _GIVEN_VALUES = {"logprobs": 0, "versions": -1, "support_sizes": 0}
 """The arrays that follow `token_ids`, and what each holds for a token that was given."""
@@ -55,8 +55,8 @@ class Continuation:
         if start.routes is not None and rest.routes is not None:
             unrouted = _unrouted_rows(start)
             new_rows = unrouted + len(given) + len(rest.token_ids)
-            parts = start.routes[: len(start.routes) - unrouted], _last(rest.routes, new_rows)
-            fields["routes"] = np.concatenate(parts)
+            kept = start.routes[:-unrouted] if unrouted else start.routes
+            fields["routes"] = append_rows(kept, rest.routes[len(rest.routes) - new_rows :])
         if self.given is not None:
             fields["turn_start"] = len(start.token_ids) + len(given)
             fields["cached_tokens"] = rest.cached_tokens
@@ -82,11 +82,7 @@ def _positions(rollout: Rollout) -> int:
 
 def _unrouted_rows(rollout: Rollout) -> int:
     """Its routes end in rows of -1 if a turn was aborted before its first token."""
-    if rollout.routes is None:
+    if rollout.routes is None or not (rollout.routes[-1:] < 0).any():
         return 0
     unrouted = rollout.routes[::-1, :1, :1].ravel() < 0
     return len(unrouted) if unrouted.all() else int(unrouted.argmin())
-
-
-def _last(rows: NDArray[np.int16], count: int) -> NDArray[np.int16]:
-    return rows[len(rows) - count :]

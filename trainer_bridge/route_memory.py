@@ -1,7 +1,8 @@
 """Memory for a call's routes, made ready while the server still generates.
 
 The page faults of fresh memory can cost ten times the copy, most of all in a virtual machine. So a
-thread touches the pages ahead of time, and rollouts that end together do not wait for them.
+thread touches the pages ahead of time, and rollouts that end together do not wait for them. For
+the same reason, an episode's routes grow in place from turn to turn.
 """
 
 import mmap
@@ -10,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +44,37 @@ class RouteMemory:
             yield codec.RolloutReader(request, allocate)
         finally:
             blocks.close()
+
+
+class _Growing(np.ndarray[Any, np.dtype[np.int16]]):
+    """Memory for one episode's routes, with room for further turns."""
+
+    ends: set[int]
+    """Holds the number of rows in use. Whoever removes that may write the rows after them."""
+
+
+def append_rows(routes: NDArray[np.int16], rows: NDArray[np.int16]) -> NDArray[np.int16]:
+    """Concatenates. An earlier result is not copied, the first time that it is appended to."""
+    start, end = len(routes), len(routes) + len(rows)
+    if (memory := _claim(routes, end)) is None:
+        memory = _Growing((2 * end, *rows.shape[1:]), np.int16)
+        memory[:start] = routes
+    memory[start:end] = rows
+    memory.ends = {end}
+    return np.ndarray((end, *rows.shape[1:]), np.int16, memory)
+
+
+def _claim(routes: NDArray[np.int16], end: int) -> _Growing | None:
+    memory = routes.base
+    if not (isinstance(memory, _Growing) and end <= len(memory)):
+        return None
+    if routes.__array_interface__ != memory[: len(routes)].__array_interface__:
+        return None
+    try:
+        memory.ends.remove(len(routes))
+    except KeyError:  # Another continuation of the same rollout came first.
+        return None
+    return memory
 
 
 def _expected_rows(request: pb.GenerateRequest) -> int:

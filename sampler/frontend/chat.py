@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ Message = dict[str, Any]
 
 # Plain letters, which no template escapes or trims.
 _MARK, _NO_NAME = "qzTurnOfTheModelqz", "qzNamelessToolqz"
+_QUESTION = {"role": "user", "content": "Hello"}
 _SERVER_OPTIONS = {
     "conversation",
     "messages",
@@ -52,6 +54,7 @@ class ChatTemplate:
         self._eos_token_ids = eos_token_ids & self._markup.keys()
         endings = [re.escape(self._markup[token]) for token in self._eos_token_ids]
         self._eos = re.compile("|".join(endings) or "(?!)")
+        self._cached_closing = lru_cache(64)(self._closing)
 
     def encode(self, chat: Chat) -> list[int]:
         messages, options = self._parse(chat)
@@ -84,10 +87,8 @@ class ChatTemplate:
         self, turn: Message, messages: list[Message], options: dict[str, Any]
     ) -> tuple[str, str]:
         """What follows the body of `turn`: when `messages` come next, and when nothing does."""
-        before = [{"role": "user", "content": "Hello"}, turn]
-        as_last = options | {"add_generation_prompt": False, "continue_final_message": False}
-        suffix = _after_mark(self._render(before + messages, options))
-        closing = _after_mark(self._render(before, as_last))
+        suffix = _after_mark(self._render([_QUESTION, turn, *messages], options))
+        closing = self._cached_closing(json.dumps([turn, options]))
         if "tool_calls" not in turn:
             return suffix, closing
         eos = self._eos.search(closing)
@@ -95,6 +96,11 @@ class ChatTemplate:
         if not suffix.startswith(rest_of_calls):
             raise ValueError("it rewrites the end of a tool call; give text or token ids")
         return suffix[len(rest_of_calls) :], closing[len(rest_of_calls) :]
+
+    def _closing(self, turn_and_options: str) -> str:
+        turn, options = json.loads(turn_and_options)
+        options |= {"add_generation_prompt": False, "continue_final_message": False}
+        return _after_mark(self._render([_QUESTION, turn], options))
 
     def _without_drawn_end(self, suffix: str, closing: str, last_token: int) -> list[int]:
         """Encodes `suffix`, less the token that ends a turn if the model has drawn one itself."""

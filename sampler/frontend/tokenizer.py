@@ -1,6 +1,7 @@
 """The checkpoint's tokenizer. Only its batch calls are used, because they release the GIL."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,10 @@ class Tokenizer:
         self.tail_byte_ids = frozenset(token for token in tail_bytes if token is not None)
         """Byte-fallback tokens that continue a character."""
 
+    @cached_property
+    def _newline(self) -> list[int]:
+        return self.encode("\n", add_special_tokens=False)
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
@@ -28,10 +33,9 @@ class Tokenizer:
 
     def encode_continuation(self, text: str) -> list[int]:
         """Text that follows other tokens: without the space that SentencePiece would put first."""
-        newline = self.encode("\n", add_special_tokens=False)
         ids = self.encode("\n" + text, add_special_tokens=False)
-        if ids[: len(newline)] == newline:
-            return ids[len(newline) :]
+        if ids[: len(self._newline)] == self._newline:
+            return ids[len(self._newline) :]
         return self.encode(text, add_special_tokens=False)
 
     def decode(self, sequences: Sequence[list[int]], *, special_tokens: bool = False) -> list[str]:

@@ -22,8 +22,10 @@ from trainer_bridge import (
     AsyncSamplerClient,
     MismatchWatchdog,
     collate,
+    load_rollouts,
     measure_mismatch,
     replay_routes,
+    save_rollouts,
     token_logprobs,
 )
 
@@ -162,6 +164,24 @@ def test_thirty_turns_move_each_row_of_routes_once(agent, client, monkeypatch):
     assert all_bytes[1:].max() < all_bytes[1] + 40  # Only the text's length varies.
     assert episode.cached_tokens > len(all_ids(episode)) - 100
     assert_follows(episode, agent.models[0])
+
+
+def test_an_episode_can_branch_and_its_routes_are_not_copied_each_turn(agent, client):
+    [trunk] = client.extend(first_turns(client, 1), [[4] * 9], ignore_eos=True)
+    branches = client.extend([trunk] * 3, [[7], [8], [9]], ignore_eos=True)
+    branches += client.resume([cut(trunk, 2)], max_new_tokens=3, ignore_eos=True)
+    assert sum(np.shares_memory(branch.routes, trunk.routes) for branch in branches) == 1
+    for episode in [trunk, *branches, *client.extend(branches, [[5]] * 4, ignore_eos=True)]:
+        assert_follows(episode, agent.models[0])
+
+
+def test_a_saved_episode_goes_on_as_the_original(client, tmp_path):
+    episodes = client.extend(first_turns(client, 2), [REPLY, "sheep"], ignore_eos=True)
+    save_rollouts(tmp_path / "a.parquet", [cut(episode, 2) for episode in episodes])
+    resumed = client.resume(load_rollouts(tmp_path), ignore_eos=True)
+    for episode, original in zip(resumed, episodes, strict=True):
+        assert episode.token_ids == original.token_ids
+        assert episode.generated.tolist() == original.generated.tolist()
 
 
 def test_routes_can_start_at_a_later_row(client):

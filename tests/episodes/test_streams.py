@@ -1,6 +1,7 @@
 """A stream's own abort, whole groups, carried rollouts, and tokens as they are drawn."""
 
 import asyncio
+import io
 import threading
 from collections import defaultdict
 
@@ -109,6 +110,16 @@ def test_rollouts_that_do_not_fit_a_stream_are_named(client):
         client.stream([PROMPT, bare], routes=True)
     with refused("INVALID_ARGUMENT", "prompt 0: a group holds only rollouts and tuples"):
         client.stream([[bare, "text"]])
+
+
+def test_a_progress_bar_counts_rollouts_on_a_terminal(client, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr", terminal := io.StringIO())
+    terminal.isatty = lambda: True
+    [group] = client.generate([PROMPT], n=3, **SHORT)
+    assert not terminal.getvalue()
+    client.extend(group, ["goats", None, "sheep"], progress=True)
+    assert "3/3" in terminal.getvalue()
 
 
 def follow(items):

@@ -21,6 +21,8 @@ from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
 from sampler_protos.v1.weights_pb2_grpc import WeightsStub
 from tests.checks import refused
 from tests.engines import run, start_engine
+from tests.episodes import cases as episodes
+from tests.episodes.test_streams import follow
 from tests.fleet import cases
 from tests.fleet.cases import assert_same_draws, assert_versions_hold, flat, in_order, prompts
 from tests.servers import Shared, is_gone, serve, wait_until, write_certificates
@@ -148,6 +150,23 @@ def test_a_straggler_moves_to_the_faster_replica_and_continues_unchanged(fleet, 
         assert_same_routes(
             rollout.routes, reference(fleet.a, rollout.prompt_ids + rollout.token_ids)
         )
+
+
+def test_episodes_stream_move_between_replicas_and_outlast_their_own_abort(fleet, client):
+    first = flat(client.generate(prompts(4), **LONG | {"max_new_tokens": 3}))
+    turns = [(rollout, "seven goats") for rollout in first]
+    stream = client.stream_tokens(turns, max_new_tokens=60, ignore_eos=True)
+    items = [next(stream)]
+    stream.abort()
+    partial = [rollout for rollout, _ in follow([*items, *stream])]
+    assert {rollout.finish_reason for rollout in partial} == {"abort"}
+    moved = total(client, "moved_rollouts")
+    whole = client.resume(partial, max_new_tokens=80, ignore_eos=True)
+    assert (total(client, "moved_rollouts") - moved).any()
+    for before, episode in zip(first, whole, strict=True):
+        assert episode.generated.sum() == 83
+        episodes.assert_begins_with(episode, before)
+        episodes.assert_follows(episode, fleet.a)
 
 
 def test_scores_match_transformers(fleet, client):

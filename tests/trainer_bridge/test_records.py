@@ -17,6 +17,7 @@ ROLLOUTS = [
     make_rollout(2, 2, routes=None, top_p=0.9, support_sizes=np.int32([5, 1])),
     make_rollout(2, 1, routes=np.int16([[[-1, -1]] * 2, [[511, 0]] * 2]), error="NaN logits"),
 ]
+EPISODE = make_rollout(2, 4, versions=np.int64([0, -1, -1, 3]), turn_start=3)
 
 
 def assert_same(actual, expected):
@@ -26,7 +27,9 @@ def assert_same(actual, expected):
             np.testing.assert_array_equal(getattr(a, name), value, err_msg=name, strict=True)
 
 
-@pytest.mark.parametrize("rollouts", [ROLLOUTS * 40, ROLLOUTS[1:2], ROLLOUTS[2:3], []], ids=len)
+@pytest.mark.parametrize(
+    "rollouts", [ROLLOUTS * 40, ROLLOUTS[1:2], ROLLOUTS[2:3], [], [*ROLLOUTS, EPISODE]], ids=len
+)
 def test_every_field_comes_back(tmp_path, rollouts):
     save_rollouts(tmp_path / "new" / "a.parquet", rollouts)
     assert_same(load_rollouts(tmp_path / "new" / "a.parquet"), rollouts)
@@ -52,6 +55,24 @@ def test_version_1_files_stay_readable():
     assert (rollout.prompt_ids, rollout.token_ids, rollout.seed) == ([5], [7, 2], 2**64 - 1)
     assert (rollout.logprobs.tolist(), rollout.versions.tolist()) == ([-0.5, -2], [3, 4])
     assert rollout.routes.tolist() == [[[0, 511]], [[4, 1]]]
+
+
+def test_version_2_files_stay_readable():
+    episode, single = load_rollouts(FIXTURE.with_name("rollouts-v2.parquet"))
+    assert (episode.token_ids, episode.turn_start, single.turn_start) == ([7, 8, 9, 2], 3, 0)
+    assert episode.generated.tolist() == [True, False, False, True] and single.generated.all()
+    assert episode.logprobs.tolist() == [-0.5, 0, 0, -2]
+    assert episode.routes.ravel().tolist() == list(range(8))
+
+
+def test_only_episodes_are_saved_as_version_2_and_a_folder_may_mix_versions(tmp_path):
+    pytest.importorskip("datasets")
+    save_rollouts(tmp_path / "0.parquet", ROLLOUTS[:2], columns={"turn_start": [7, 7]})
+    save_rollouts(tmp_path / "1.parquet", [EPISODE])
+    dataset = load_rollout_dataset(tmp_path)
+    assert list(dataset["format_version"]) == [1, 1, 2]
+    for source in tmp_path, dataset:
+        assert_same(load_rollouts(source), [*ROLLOUTS[:2], EPISODE])
 
 
 def test_newer_foreign_and_cut_files_are_refused_by_name(tmp_path):
