@@ -8,12 +8,13 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from sampler_kernels.formats import format_reported_as
 from sampler_protos.types import Status
 from trainer_bridge.batching import Batch
 
 # Mean gaps that rounding does not explain. On the real Granite, the measured mean gap is 0.02 in
-# bfloat16 and 0.04 with FP8 experts, and the largest gap is up to 50 times the mean.
-_FLOAT32_LIMIT, _16_BIT_LIMIT, _FP8_LIMIT = 0.01, 0.1, 0.2
+# bfloat16, and the largest gap is up to 50 times the mean.
+_FLOAT32_LIMIT, _16_BIT_LIMIT = 0.01, 0.1
 # A batch is allowed the gaps of this many more tokens, so that one outlier is no alarm.
 _SPARE_TOKENS = 20
 
@@ -79,12 +80,11 @@ class MismatchWatchdog:
     def __init__(self, model: nn.Module, sampler: Status, *, autocast: bool = False) -> None:
         """`autocast` says that the model computes in 16 bits, whatever its weights' dtype."""
         narrow_weights = any(weight.itemsize < 4 for weight in model.parameters())
-        if sampler.expert_dtype == "fp8":
-            self._limit = _FP8_LIMIT
-        elif autocast or narrow_weights or sampler.dtype != "float32":
-            self._limit = _16_BIT_LIMIT
-        else:
-            self._limit = _FLOAT32_LIMIT
+        narrow = autocast or narrow_weights or sampler.dtype != "float32"
+        self._limit = max(
+            _16_BIT_LIMIT if narrow else _FLOAT32_LIMIT,
+            format_reported_as(sampler.expert_dtype).mismatch_limit,
+        )
         self._warned = False
 
     def check(self, logprobs: Tensor, batch: Batch, version: int) -> None:

@@ -25,6 +25,9 @@ def run(args: argparse.Namespace) -> int:
     if args.breadth < 1:
         raise StartupError(f"--breadth must be at least 1, not {args.breadth}")
     spec, dtype = Checkpoint(args.model).spec, getattr(torch, args.dtype)
+    expert_format = format_named(args.expert_dtype)
+    if obstacle := expert_format.obstacle(spec.hidden_size, spec.expert_size):
+        raise StartupError(f"--expert-dtype {obstacle}")
     if not torch.cuda.is_available():
         raise StartupError("tuning times kernels on a GPU, and torch finds none")
     from sampler_kernels.tuning import Problem, tune
@@ -34,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         table = tiles.read_table(path)
     except tiles.TableError as error:
         raise StartupError(str(error)) from error
-    gemms = layer_gemms(spec, format_named(args.expert_dtype))
+    gemms = layer_gemms(spec, expert_format)
     problems = [Problem(gemm, rows, dtype) for gemm in gemms for rows in tiles.ROW_BUCKETS]
     head_rows = [rows for rows in tiles.ROW_BUCKETS if rows <= 512]
     problems += [Problem(head_gemm(spec), rows, dtype, torch.float32) for rows in head_rows]

@@ -155,6 +155,8 @@ def _new_decoder(
     expert_format = format_named(options.expert_dtype)
     if expert_format.quantized and not spec.moe_layers:
         raise StartupError(f"--expert-dtype {options.expert_dtype} needs a model with experts")
+    if obstacle := expert_format.obstacle(spec.hidden_size, spec.expert_size):
+        raise StartupError(f"--expert-dtype {obstacle}")
     kernels = select_kernels(
         device, dtype, options.moe_backend, options.attention_backend,
         expert_extras=expert_format.quantized or spec.expert_extras,

@@ -23,6 +23,7 @@ from sampler_kernels import (
     scan,
     top_logprobs,
 )
+from sampler_kernels.formats.bf12 import BF12
 from sampler_kernels.formats.fp8 import FP8
 from sampler_kernels.operands import (
     PAGE,
@@ -66,6 +67,7 @@ def launch_everything(tokens):
     router.route(x, weight, routes, ids, Gating(True, True, 2.5, 5, 2), weight[0])
     extras = ExpertExtras(x, x, weight, weight, ClampedSwiglu(1.702, 7.0), scale_input=True)
     experts.grouped_gemm(x, routing, new(60, 256, 256, dtype=FP8.values_dtype), extras, gated=True)
+    experts.grouped_gemm(x, routing, new(60, 256, 96, dtype=BF12.values_dtype), extras, gated=True)
     scan.fold_and_flag(new(64, dtype=torch.int64), 1047808, torch.bfloat16)
     draws = Draws(ids.long(), floats, floats, ids, ids)
     top_logprobs.top_logprobs(new(tokens, 8192, dtype=torch.float32), draws, True, 5)  # It samples.

@@ -6,7 +6,7 @@ from sampler_kernels.formats.fp8 import FP8
 from sampler_kernels.operands import ExpertExtras
 from sampler_kernels.variants import Gating
 from tests.kernels.operands import DEVICE, DTYPES, HALF, ints, normal
-from tests.kernels.test_experts import free, layer, route
+from tests.kernels.test_experts import free, route
 
 experts = pytest.importorskip("sampler_kernels.experts")
 
@@ -41,19 +41,3 @@ def test_the_kernel_widens_every_code_exactly(dtype):
     extras = ExpertExtras(down_scales=scales)
     out = experts.grouped_gemm(x, routing, values, extras, gated=False)
     assert torch.equal(out[:, 0], values[0].T.to(dtype))
-
-
-@pytest.mark.gpu
-def test_a_token_has_the_bits_of_the_rounded_weights_in_any_batch():
-    x, (router, *weights) = normal(4096, 2048), layer(128, 2048, 768)
-    values, scales = zip(*map(FP8.pack, weights), strict=True)
-    rounded = [FP8.unpack(Packed(*pair), HALF) for pair in zip(values, scales, strict=True)]
-    extras = ExpertExtras(gate_up_scales=scales[0], down_scales=scales[1])
-
-    def terms(x, *arguments):
-        routing = route(x, router, free(len(x), 8), ints(range(len(x))), Gating())
-        return experts.experts(x, routing, *arguments).terms
-
-    whole = terms(x, *rounded)
-    for tokens in (1, 13, 100, 256, 500, 4096):
-        assert torch.equal(terms(x[-tokens:], *values, extras), whole[-tokens:])

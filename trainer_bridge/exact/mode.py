@@ -52,6 +52,8 @@ def make_exact(
         names = " or ".join(map(repr, reversed(formats)))
         raise ValueError(f"expert_dtype must be {names}, not {expert_dtype!r}")
     expert_format = formats[expert_dtype] if expert_dtype else format_named("auto")
+    if obstacle := expert_format.obstacle(spec.hidden_size, spec.expert_size):
+        raise ValueError(f"expert_dtype {obstacle}")
     if backend not in ("triton", "torch"):
         raise ValueError(f"backend must be 'triton' or 'torch', not {backend!r}")
     try:

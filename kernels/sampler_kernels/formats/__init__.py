@@ -9,13 +9,18 @@ if TYPE_CHECKING:
 
     from sampler_kernels.formats.base import ExpertFormat
 
-EXPERT_FORMATS = {"auto": "base:UNQUANTIZED", "fp8": "fp8:FP8"}
+EXPERT_FORMATS = {"auto": "base:UNQUANTIZED", "bf12": "bf12:BF12", "fp8": "fp8:FP8"}
 """Each value of `--expert-dtype`, and where in this package its format is."""
 
 
 def format_named(name: str) -> "ExpertFormat":
     found: ExpertFormat = resolve_name(f"{__name__}.{EXPERT_FORMATS[name]}")
     return found
+
+
+def format_reported_as(expert_dtype: str) -> "ExpertFormat":
+    """From `status().expert_dtype`, which is the model's dtype unless experts are quantized."""
+    return format_named(expert_dtype if expert_dtype in EXPERT_FORMATS else "auto")
 
 
 @cache

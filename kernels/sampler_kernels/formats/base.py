@@ -30,6 +30,12 @@ class ExpertFormat:
     """In a 16-bit model, scales aside."""
     values_dtype: torch.dtype | None = None
     """Of the packed values, and different for every format. None is the model's dtype."""
+    inputs_multiple = 1
+    """A row can be packed only if its length is a multiple of this."""
+    inputs_per_column = 1
+    """The GEMM's loads advance by one column of `kernel_view` for this many inputs."""
+    mismatch_limit = 0.0
+    """The mean logprob gap that the format can explain, for a trainer that does not round."""
 
     @property
     def quantized(self) -> bool:
@@ -39,6 +45,15 @@ class ExpertFormat:
     def dtype_name(self, dtype: torch.dtype) -> str:
         """`status().expert_dtype` for a model in `dtype`."""
         return self.name or str(dtype).removeprefix("torch.")
+
+    def obstacle(self, *inputs: int) -> str | None:
+        """Why experts whose rows have these lengths cannot be packed, if they cannot."""
+        if all(length % self.inputs_multiple == 0 for length in inputs):
+            return None
+        return (
+            f"{self.name} needs the hidden size and the experts' intermediate size to be "
+            f"multiples of {self.inputs_multiple}, not {' and '.join(map(str, inputs))}"
+        )
 
     def row_layout(self, inputs: int, dtype: torch.dtype) -> list[tuple[list[int], torch.dtype]]:
         """The shape and dtype that one output row has in each tensor of `Packed`."""

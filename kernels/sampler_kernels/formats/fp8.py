@@ -15,6 +15,7 @@ class Fp8(ExpertFormat):
     lossless = False
     bytes_per_weight = 1
     values_dtype: torch.dtype = torch.float8_e4m3fn
+    mismatch_limit = 0.2  # The real Granite's mean gap is 0.04.
 
     def row_layout(self, inputs: int, dtype: torch.dtype) -> list[tuple[list[int], torch.dtype]]:
         return [([inputs], self.values_dtype), ([], torch.float32)]

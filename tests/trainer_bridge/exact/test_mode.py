@@ -102,7 +102,7 @@ def test_models_that_it_cannot_make_exact_are_refused(model):
         make_exact(model.model, **ON_TORCH)
     with pytest.raises(ValueError, match="pass the sampler's dtype"):
         make_exact(model, backend="torch")
-    with pytest.raises(ValueError, match="'fp8' or 'float32', not 'int4'"):
+    with pytest.raises(ValueError, match="'fp8' or 'bf12' or 'float32', not 'int4'"):
         make_exact(model, expert_dtype="int4", **ON_TORCH)
     with pytest.raises(ValueError, match=r"adapter on .*, which is a router"):
         make_exact(with_lora(tiny_model("llama4_text"), target_modules=["router"]), **ON_TORCH)

@@ -1,0 +1,162 @@
+"""Loads a tile of a GEMM's weights, and unpacks it from the format that it is stored in.
+
+The dtype of `ExpertFormat.kernel_view` tells the format. Row scales are left to the caller.
+"""
+
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from sampler_kernels.launch import jit
+
+
+@jit
+def locate_weights(
+    weight: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr
+) -> tl.tensor:
+    """COUNT rows from `first` on, as `load_weights` takes them."""
+    if TMA:
+        return first
+    else:
+        WIDTH: tl.constexpr = 3 * DEPTH // 8 if weight.dtype.element_ty == tl.int32 else DEPTH
+        return weight + (first + tl.arange(0, COUNT)).to(tl.int64) * WIDTH
+
+
+@jit
+def load_weights(
+    weight: tl.tensor,
+    rows: tl.tensor,
+    inside: tl.tensor,
+    start: tl.tensor,
+    SKIP: tl.constexpr,
+    dtype: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> tl.tensor:
+    """TILE_DEPTH inputs from `start` on, of the rows that are SKIP after `rows`.
+
+    Beyond DEPTH the result is finite, but not always zero.
+    """
+    stored: tl.constexpr = weight.dtype if TMA else weight.dtype.element_ty
+    if stored == tl.int32:
+        if SKIP == 0:
+            _await_products(HOPPER)
+        PLANE: tl.constexpr = DEPTH // 8
+        WORDS: tl.constexpr = TILE_DEPTH // 8
+        word = tl.multiple_of(start // 8, WORDS)
+        low = _load(weight, rows, inside, word, SKIP, 3 * PLANE, WORDS, TMA)
+        more_low = _load(weight, rows, inside, word + PLANE, SKIP, 3 * PLANE, WORDS, TMA)
+        high = _load(weight, rows, inside, word + 2 * PLANE, SKIP, 3 * PLANE, WORDS, TMA)
+        tile = _unpack_bf12(low, more_low, high, dtype, HOPPER)
+    else:
+        tile = _load(weight, rows, inside, start, SKIP, DEPTH, TILE_DEPTH, TMA)
+        if stored == tl.int8:
+            tile = _unpack_fp8(tile, dtype, HOPPER)
+    return tile
+
+
+@jit
+def load_rows(
+    rows: tl.tensor, live: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    inner = start + tl.arange(0, TILE)[None, :]
+    mask = live[:, None]
+    if WIDTH % TILE != 0:
+        mask = mask & (inner < WIDTH)
+    return tl.load(rows[:, None] + inner, mask, 0)
+
+
+@jit
+def _load(
+    weight: tl.tensor,
+    rows: tl.tensor,
+    inside: tl.tensor,
+    start: tl.tensor,
+    SKIP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    if TMA:
+        return weight.load([rows + SKIP, start])
+    else:
+        return load_rows(rows + SKIP * WIDTH, inside, start, WIDTH, TILE)
+
+
+@jit
+def _await_products(HOPPER: tl.constexpr) -> None:
+    """Hopper's products read their left operand from registers while later instructions run.
+
+    ptxas before 13.3 may give those registers to the next tile too early. This wait prevents it.
+    """
+    if HOPPER and not cuda_capability_geq(10):
+        tl.inline_asm_elementwise(
+            "wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1
+        )
+
+
+@jit
+def _unpack_fp8(codes: tl.tensor, dtype: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
+    """Converts E4M3 exactly: shifts the bits into place, then multiplies to fix the exponent."""
+    if HOPPER and dtype == tl.bfloat16:
+        return tl.inline_asm_elementwise(
+            """{
+            .reg .b32 pair, two_to_120;
+            cvt.u32.u16 pair, $1;
+            mov.b32 two_to_120, 0x7B807B80;
+            prmt.b32 pair, pair, 0, 0x9180;
+            shl.b32 pair, pair, 4;
+            and.b32 pair, pair, 0x87F087F0;
+            mul.rn.bf16x2 $0, pair, two_to_120;
+            }""",
+            "=r,h", [codes], tl.bfloat16, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        bits = (codes.to(tl.int16) << 7) & ~0x4000
+        return (bits.to(tl.int16).to(tl.float16, bitcast=True) * 256).to(dtype)
+
+
+@jit
+def _unpack_bf12(
+    low: tl.tensor, more_low: tl.tensor, high: tl.tensor, dtype: tl.constexpr, HOPPER: tl.constexpr
+) -> tl.tensor:
+    """From words [rows, n] of each plane to [rows, 8 n]. formats/bf12.py has the layout."""
+    high = high.to(tl.uint32, bitcast=True)
+    first = _four_bf12(low, high & 0x87878787, dtype, HOPPER)
+    last = _four_bf12(more_low, (high << 4 | high >> 28) & 0x87878787, dtype, HOPPER)
+    # [row, run, thread, weight, pair, plane]. Reordering these only renames registers.
+    tile = tl.join(first, last).reshape(low.shape[0], low.shape[1] // 4, 4, 2, 2, 2)
+    return tile.permute(0, 1, 5, 4, 2, 3).reshape(low.shape[0], 8 * low.shape[1])
+
+
+@jit
+def _four_bf12(
+    low: tl.tensor, high: tl.tensor, dtype: tl.constexpr, HOPPER: tl.constexpr
+) -> tl.tensor:
+    """Joins four low bytes to their high bytes, and fixes the exponents: [..., weight, pair]."""
+    if HOPPER and dtype == tl.bfloat16:
+        a, b, c, d = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 pair, two_to_112;
+            mov.b32 two_to_112, 0x77807780;
+            prmt.b32 pair, $4, $5, 0x5140;
+            mul.rn.bf16x2 pair, pair, two_to_112;
+            mov.b32 {$0, $1}, pair;
+            prmt.b32 pair, $4, $5, 0x7362;
+            mul.rn.bf16x2 pair, pair, two_to_112;
+            mov.b32 {$2, $3}, pair;
+            }""",
+            "=h,=h,=h,=h,r,r", [low, high], (tl.bfloat16,) * 4, is_pure=True, pack=1,
+        )  # fmt: skip
+    else:
+        a, b = _one_bf12(low, high, dtype), _one_bf12(low >> 8, high >> 8, dtype)
+        c, d = _one_bf12(low >> 16, high >> 16, dtype), _one_bf12(low >> 24, high >> 24, dtype)
+    return tl.join(tl.join(a, b), tl.join(c, d))
+
+
+@jit
+def _one_bf12(low: tl.tensor, high: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Moved to float16's places, a code's fields have the right exponent bias."""
+    bits = (high & 0x80) << 8 | (high & 0x7) << 11 | (low & 0xFF) << 3
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(dtype)
