@@ -96,6 +96,7 @@ def _grouped_gemm(
     weight_bytes: tl.tensor,
     prefetchers: tl.int32,
     weight: tl.tensor,
+    second_plane: tl.tensor,
     ROW_BYTES: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
@@ -138,7 +139,7 @@ def _grouped_gemm(
     pair = tl.load(pairs + expert.to(tl.int64) * tokens + places, places < tokens, 0)
     live = places < tl.load(counts + expert * COUNT_STRIDE)
     total, up = gemm_tile(
-        x, pair // PAIRS_PER_ROW, live, weight, expert, first_col,
+        x, pair // PAIRS_PER_ROW, live, weight, second_plane, expert, first_col,
         COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA, HOPPER,
     )  # fmt: skip
     weight_rows, inside = expert * (COLS * (1 + GATED)) + cols, cols < COLS

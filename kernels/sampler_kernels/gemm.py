@@ -1,5 +1,6 @@
 """One output tile of a GEMM: the inner loop that dense layers and experts share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import triton.language as tl
@@ -8,17 +9,18 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sampler_kernels.launch import is_hopper_or_later, jit
 from sampler_kernels.tiles import Gemm, Tile
-from sampler_kernels.weight_tiles import load_rows, load_weights, locate_weights
+from sampler_kernels.weight_tiles import load_one_plane, load_rows, load_two_planes
 
 
 def tile_arguments(weight: Tensor, gemm: Gemm, tile: Tile) -> dict[str, Any]:
     """What a kernel needs to call `gemm_tile`."""
     tma = tile.tma and is_hopper_or_later()
-    weight = gemm.format.kernel_view(weight)
-    matrix = weight.view(-1, weight.shape[-1])
-    block = [tile.cols, tile.depth // gemm.format.inputs_per_column]
+    planes: Sequence[Tensor | TensorDescriptor] = gemm.format.planes(weight)
+    if tma:
+        planes = _descriptors(planes, gemm, tile)
     return {
-        "weight": TensorDescriptor.from_tensor(matrix, block) if tma else weight,
+        "weight": planes[0],
+        "second_plane": planes[1] if len(planes) > 1 else None,
         "COLS": gemm.cols,
         "DEPTH": gemm.depth,
         "GATED": gemm.gated,
@@ -31,6 +33,19 @@ def tile_arguments(weight: Tensor, gemm: Gemm, tile: Tile) -> dict[str, Any]:
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
+
+
+def _descriptors(planes: Sequence[Tensor], gemm: Gemm, tile: Tile) -> list[TensorDescriptor]:
+    if len(planes) == 1:
+        matrix = planes[0].view(-1, gemm.depth)
+        return [TensorDescriptor.from_tensor(matrix, [tile.cols, tile.depth])]
+    return [
+        TensorDescriptor.from_tensor(
+            plane.view(-1, gemm.cols, plane.shape[-1]),
+            [1 + gemm.gated, tile.cols, tile.depth * plane.shape[-1] // gemm.depth],
+        )
+        for plane in planes
+    ]
 
 
 @jit
@@ -48,6 +63,7 @@ def gemm_tile(
     x_rows: tl.tensor,
     live: tl.tensor,
     weight: tl.tensor,
+    second_plane: tl.tensor,
     expert: tl.tensor,
     first_col: tl.tensor,
     COLS: tl.constexpr,
@@ -66,24 +82,39 @@ def gemm_tile(
     A gated weight has COLS gate rows and then COLS up rows; otherwise the second result is zero.
     """
     first = expert * (COLS * (1 + GATED)) + first_col
-    rows = locate_weights(weight, first, TILE_COLS, DEPTH, TMA)
-    inside = first_col + tl.arange(0, TILE_COLS) < COLS
-    total = tl.zeros((TILE_COLS, TILE_ROWS) if SWAP else (TILE_ROWS, TILE_COLS), tl.float32)
+    cols = tl.arange(0, TILE_COLS)
+    rows = first if TMA else weight + (first + cols).to(tl.int64) * DEPTH
+    inside = first_col + cols < COLS
+    # With two planes, gate and up rows make one operand. That halves the loads, and ptxas then
+    # lets unpacking overlap with the products.
+    PARTS: tl.constexpr = 2 if GATED and second_plane is not None else 1
+    WIDTH: tl.constexpr = PARTS * TILE_COLS
+    total = tl.zeros((WIDTH, TILE_ROWS) if SWAP else (TILE_ROWS, WIDTH), tl.float32)
     up = tl.zeros_like(total)
     for start in range(0, DEPTH, TILE_DEPTH):
         if live is None:
             xs = x.load([x_rows, start])
         else:
             xs = load_rows(x + x_rows.to(tl.int64) * DEPTH, live, start, DEPTH, TILE_DEPTH)
-        w = load_weights(weight, rows, inside, start, 0, xs.dtype, DEPTH, TILE_DEPTH, TMA, HOPPER)
+        if second_plane is None:
+            w = load_one_plane(
+                weight, rows, inside, start, 0, xs.dtype, DEPTH, TILE_DEPTH, TMA, HOPPER
+            )
+        else:
+            w = load_two_planes(
+                weight, second_plane, expert, first_col, start, xs.dtype,
+                PARTS, COLS, DEPTH, TILE_COLS, TILE_DEPTH, TMA, HOPPER,
+            )  # fmt: skip
         total = _accumulate(total, xs, w, SWAP)
-        if GATED:
-            w = load_weights(
+        if GATED and PARTS == 1:
+            w = load_one_plane(
                 weight, rows, inside, start, COLS, xs.dtype, DEPTH, TILE_DEPTH, TMA, HOPPER
             )
             up = _accumulate(up, xs, w, SWAP)
     if SWAP:
         total, up = total.T, up.T
+    if PARTS == 2:
+        total, up = total.reshape(TILE_ROWS, 2, TILE_COLS).permute(0, 2, 1).split()
     return total, up
 
 

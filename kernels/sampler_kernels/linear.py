@@ -47,6 +47,7 @@ def _linear(
     row_count: tl.int32,
     scale: tl.float32,
     weight: tl.tensor,
+    second_plane: tl.tensor,
     WIDTH: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -72,7 +73,7 @@ def _linear(
     cols = first_col + tl.arange(0, TILE_COLS)
     live = (rows >= row_tile * TILE_ROWS) & (rows < row_count)
     total, up = gemm_tile(
-        x, first_row if TMA else rows, None if TMA else live, weight, 0, first_col,
+        x, first_row if TMA else rows, None if TMA else live, weight, second_plane, 0, first_col,
         COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA, HOPPER,
     )  # fmt: skip
     if GATED:

@@ -1,6 +1,6 @@
 """Loads a tile of a GEMM's weights, and unpacks it from the format that it is stored in.
 
-The dtype of `ExpertFormat.kernel_view` tells the format. Row scales are left to the caller.
+The dtype of `ExpertFormat.planes` tells the format. Row scales are left to the caller.
 """
 
 import triton.language as tl
@@ -10,19 +10,7 @@ from sampler_kernels.launch import jit
 
 
 @jit
-def locate_weights(
-    weight: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr
-) -> tl.tensor:
-    """COUNT rows from `first` on, as `load_weights` takes them."""
-    if TMA:
-        return first
-    else:
-        WIDTH: tl.constexpr = 3 * DEPTH // 8 if weight.dtype.element_ty == tl.int32 else DEPTH
-        return weight + (first + tl.arange(0, COUNT)).to(tl.int64) * WIDTH
-
-
-@jit
-def load_weights(
+def load_one_plane(
     weight: tl.tensor,
     rows: tl.tensor,
     inside: tl.tensor,
@@ -36,24 +24,43 @@ def load_weights(
 ) -> tl.tensor:
     """TILE_DEPTH inputs from `start` on, of the rows that are SKIP after `rows`.
 
-    Beyond DEPTH the result is finite, but not always zero.
+    `rows` points to each row, or with TMA is the number of the first.
     """
-    stored: tl.constexpr = weight.dtype if TMA else weight.dtype.element_ty
-    if stored == tl.int32:
-        if SKIP == 0:
-            _await_products(HOPPER)
-        PLANE: tl.constexpr = DEPTH // 8
-        WORDS: tl.constexpr = TILE_DEPTH // 8
-        word = tl.multiple_of(start // 8, WORDS)
-        low = _load(weight, rows, inside, word, SKIP, 3 * PLANE, WORDS, TMA)
-        more_low = _load(weight, rows, inside, word + PLANE, SKIP, 3 * PLANE, WORDS, TMA)
-        high = _load(weight, rows, inside, word + 2 * PLANE, SKIP, 3 * PLANE, WORDS, TMA)
-        tile = _unpack_bf12(low, more_low, high, dtype, HOPPER)
+    if TMA:
+        tile = weight.load([rows + SKIP, start])
     else:
-        tile = _load(weight, rows, inside, start, SKIP, DEPTH, TILE_DEPTH, TMA)
-        if stored == tl.int8:
-            tile = _unpack_fp8(tile, dtype, HOPPER)
+        tile = load_rows(rows + SKIP * DEPTH, inside, start, DEPTH, TILE_DEPTH)
+    if tile.dtype == tl.int8:
+        tile = _unpack_fp8(tile, dtype, HOPPER)
     return tile
+
+
+@jit
+def load_two_planes(
+    low: tl.tensor,
+    high: tl.tensor,
+    expert: tl.tensor,
+    first_col: tl.tensor,
+    start: tl.tensor,
+    dtype: tl.constexpr,
+    PARTS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> tl.tensor:
+    """[PARTS * TILE_COLS, TILE_DEPTH]. A gated weight has two parts: gate rows, then up rows."""
+    _await_products(HOPPER)
+    place = (expert * PARTS, first_col, start)
+    STRIDE: tl.constexpr = 3 * DEPTH // 8
+    return _unpack_bf12(
+        _load_plane(low, place, 4, STRIDE, PARTS, COLS, DEPTH, TILE_COLS, TILE_DEPTH, TMA),
+        _load_plane(high, place, 8, STRIDE, PARTS, COLS, DEPTH, TILE_COLS, TILE_DEPTH, TMA),
+        dtype,
+        HOPPER,
+    )
 
 
 @jit
@@ -68,20 +75,28 @@ def load_rows(
 
 
 @jit
-def _load(
-    weight: tl.tensor,
-    rows: tl.tensor,
-    inside: tl.tensor,
-    start: tl.tensor,
-    SKIP: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
+def _load_plane(
+    plane: tl.tensor,
+    place: tl.tuple,
+    INPUTS_PER_WORD: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PARTS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
+    first_part, first_col, start = place
+    WORDS: tl.constexpr = TILE_DEPTH // INPUTS_PER_WORD
+    word = tl.multiple_of(start // INPUTS_PER_WORD, WORDS)
     if TMA:
-        return weight.load([rows + SKIP, start])
+        return plane.load([first_part, first_col, word]).reshape(PARTS * TILE_COLS, WORDS)
     else:
-        return load_rows(rows + SKIP * WIDTH, inside, start, WIDTH, TILE)
+        index = tl.arange(0, PARTS * TILE_COLS)
+        parts, cols = first_part + index // TILE_COLS, first_col + index % TILE_COLS
+        rows = plane + (parts * COLS + cols).to(tl.int64) * STRIDE
+        return load_rows(rows, cols < COLS, word, DEPTH // INPUTS_PER_WORD, WORDS)
 
 
 @jit
@@ -119,15 +134,19 @@ def _unpack_fp8(codes: tl.tensor, dtype: tl.constexpr, HOPPER: tl.constexpr) -> 
 
 @jit
 def _unpack_bf12(
-    low: tl.tensor, more_low: tl.tensor, high: tl.tensor, dtype: tl.constexpr, HOPPER: tl.constexpr
+    low: tl.tensor, high: tl.tensor, dtype: tl.constexpr, HOPPER: tl.constexpr
 ) -> tl.tensor:
-    """From words [rows, n] of each plane to [rows, 8 n]. formats/bf12.py has the layout."""
+    """From words [rows, 2 n] and [rows, n] to [rows, 8 n]. formats/bf12.py has the layout."""
+    ROWS: tl.constexpr = high.shape[0]
+    RUNS: tl.constexpr = high.shape[1] // 4
+    halves = low.reshape(ROWS, RUNS, 2, 4).permute(0, 1, 3, 2).reshape(ROWS, 4 * RUNS, 2)
+    first_low, last_low = halves.split()
     high = high.to(tl.uint32, bitcast=True)
-    first = _four_bf12(low, high & 0x87878787, dtype, HOPPER)
-    last = _four_bf12(more_low, (high << 4 | high >> 28) & 0x87878787, dtype, HOPPER)
-    # [row, run, thread, weight, pair, plane]. Reordering these only renames registers.
-    tile = tl.join(first, last).reshape(low.shape[0], low.shape[1] // 4, 4, 2, 2, 2)
-    return tile.permute(0, 1, 5, 4, 2, 3).reshape(low.shape[0], 8 * low.shape[1])
+    first = _four_bf12(first_low, high & 0x87878787, dtype, HOPPER)
+    last = _four_bf12(last_low, (high << 4 | high >> 28) & 0x87878787, dtype, HOPPER)
+    # [row, run, word, weight, pair, half]. Reordering these only renames registers.
+    tile = tl.join(first, last).reshape(ROWS, RUNS, 4, 2, 2, 2)
+    return tile.permute(0, 1, 5, 4, 2, 3).reshape(ROWS, 32 * RUNS)
 
 
 @jit

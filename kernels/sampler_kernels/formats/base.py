@@ -32,8 +32,6 @@ class ExpertFormat:
     """Of the packed values, and different for every format. None is the model's dtype."""
     inputs_multiple = 1
     """A row can be packed only if its length is a multiple of this."""
-    inputs_per_column = 1
-    """The GEMM's loads advance by one column of `kernel_view` for this many inputs."""
     mismatch_limit = 0.0
     """The mean logprob gap that the format can explain, for a trainer that does not round."""
 
@@ -69,9 +67,12 @@ class ExpertFormat:
         """The weight that the kernels in effect compute with."""
         return self.unpack(self.pack(weight), weight.dtype)
 
-    def kernel_view(self, values: Tensor) -> Tensor:
-        """The values as the Triton GEMM loads them. It unpacks them according to this dtype."""
-        return values
+    def planes(self, values: Tensor) -> tuple[Tensor, ...]:
+        """One or two views of the values, which the Triton GEMM reads side by side.
+
+        Each spreads a row's inputs evenly over its columns. Their dtype tells how to unpack them.
+        """
+        return (values,)
 
 
 UNQUANTIZED = ExpertFormat()

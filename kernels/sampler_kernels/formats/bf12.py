@@ -5,15 +5,14 @@ weight of at least 2**-14 times the scale is kept exactly. Smaller ones are subn
 to the nearest multiple of 2**-21 times the scale.
 
 A code is the bfloat16 `weight / scale * 2**-112`, whose top 4 exponent bits are zero. A row of
-codes is stored as three planes of 32-bit words, and word i of each describes the same 8 weights:
+codes is stored as two planes of 32-bit words. For each run of 32 weights:
 
-    plane 0: the low bytes of the first four
-    plane 1: the low bytes of the last four
-    plane 2: the high bytes of the first four, with those of the last four rotated right by 4 bits,
-             which puts them in the unused bits
+    the low plane has 8 words: the low bytes of the first 16, and then of the last 16
+    the high plane has 4 words: the high bytes of the first 16, with those of the last 16 rotated
+        right by 4 bits, which puts them in the unused bits
 
-Word t of every four holds weights 2t and 2t + 1 of each eight in a run of 32. These are the ones
-that a tensor core takes from one thread, so the GEMM moves no data between threads.
+Of 16 weights, word t holds numbers 2t, 2t + 1, 2t + 8 and 2t + 9. These are the ones that a tensor
+core takes from one thread, so the GEMM moves no data between threads.
 """
 
 import torch
@@ -31,7 +30,6 @@ class Bf12(ExpertFormat):
     bytes_per_weight = 1.5
     values_dtype: torch.dtype = torch.int32
     inputs_multiple = 32
-    inputs_per_column = 8
     mismatch_limit = 0.1
 
     def row_layout(self, inputs: int, dtype: torch.dtype) -> list[tuple[list[int], torch.dtype]]:
@@ -39,22 +37,27 @@ class Bf12(ExpertFormat):
 
     def pack(self, weight: Tensor) -> Packed:
         codes, scales = _encode(weight)
-        # [row, run, plane, pair, thread, weight, byte] to [byte, plane, row, run, thread, ...]
-        split = codes.contiguous().view(torch.uint8).view(-1, weight.shape[-1] // 32, 2, 2, 4, 2, 2)
-        words = split.permute(6, 2, 0, 1, 4, 3, 5).flatten().view(torch.int32)
-        low, more_low, high, more_high = words.view(4, *scales.shape, weight.shape[-1] // 8)
-        high = high | more_high >> 4 & 0x0FFFFFFF | more_high << 28
-        return Packed(torch.cat([low, more_low, high], -1), scales)
+        # [row, run, half, pair, word, weight, byte] to [byte, row, run, half, word, pair, weight]
+        runs = weight.shape[-1] // 32
+        split = codes.contiguous().view(torch.uint8).view(-1, runs, 2, 2, 4, 2, 2)
+        words = split.permute(6, 0, 1, 2, 4, 3, 5).flatten().view(torch.int32)
+        low, high = words.view(2, *scales.shape, runs, 2, 4)
+        first, last = high.unbind(-2)
+        high = first | last >> 4 & 0x0FFFFFFF | last << 28
+        return Packed(torch.cat([low.flatten(-3), high.flatten(-2)], -1), scales)
 
     def unpack(self, packed: Packed, dtype: torch.dtype) -> Tensor:
         assert packed.scales is not None
-        low, more_low, high = packed.values.chunk(3, -1)
-        more_high = high << 4 | high >> 28 & 0xF
-        words = torch.stack([low, more_low, high & _HIGH_BITS, more_high & _HIGH_BITS])
-        inputs = 8 * low.shape[-1]
-        split = words.view(torch.uint8).view(2, 2, -1, inputs // 32, 4, 2, 2)
-        codes = split.permute(2, 3, 1, 5, 4, 6, 0).flatten().view(torch.bfloat16)
-        return _decode(codes.view(*packed.scales.shape, inputs), packed.scales).to(dtype)
+        low, high = self.planes(packed.values)
+        runs = high.shape[-1] // 4
+        high = high.reshape(-1, 4)
+        high = torch.stack([high, high << 4 | high >> 28 & 0xF], 1) & _HIGH_BITS
+        split = torch.stack([low.reshape(-1, 2, 4), high]).view(torch.uint8).view(2, -1, 4, 2, 2)
+        codes = split.permute(1, 3, 2, 4, 0).flatten().view(torch.bfloat16)
+        return _decode(codes.view(*packed.scales.shape, 32 * runs), packed.scales).to(dtype)
+
+    def planes(self, values: Tensor) -> tuple[Tensor, ...]:
+        return values.tensor_split([values.shape[-1] // 3 * 2], -1)
 
     def round(self, weight: Tensor) -> Tensor:
         return _decode(*_encode(weight)).to(weight.dtype)

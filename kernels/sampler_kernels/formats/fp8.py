@@ -32,8 +32,8 @@ class Fp8(ExpertFormat):
         assert packed.scales is not None
         return (packed.values.float() * packed.scales[..., None]).to(dtype)
 
-    def kernel_view(self, values: Tensor) -> Tensor:
-        return values.view(torch.int8)  # Not every GPU has an FP8 type, but all can load bytes.
+    def planes(self, values: Tensor) -> tuple[Tensor, ...]:
+        return (values.view(torch.int8),)  # Not every GPU has an FP8 type, but all can load bytes.
 
 
 FP8 = Fp8()
