@@ -12,6 +12,7 @@ import matplotlib.pyplot as plt
 from benchmarks import workloads
 from benchmarks.roofline import ceiling
 from sampler.model.checkpoint import Checkpoint
+from sampler_kernels.formats import EXPERT_FORMATS
 
 MODEL = "qwen3-30b-a3b"
 
@@ -19,7 +20,7 @@ MODEL = "qwen3-30b-a3b"
 def main(results: Path, picture: Path) -> None:
     runs = [json.loads(line) for line in results.read_text().splitlines()]
     runs = [run for run in runs if run["model"] == MODEL and run.get("top_p", 1) == 1]
-    runs = [run for run in runs if run.get("expert_dtype") != "fp8"]
+    runs = [run for run in runs if run.get("expert_dtype") not in EXPERT_FORMATS]
     spec = Checkpoint(str(Path(__file__).parent / "models" / MODEL)).spec
     plt.rcParams["svg.fonttype"] = "none"
     figure, panels = plt.subplots(1, 3, figsize=(9, 2.8), layout="constrained")

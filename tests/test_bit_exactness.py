@@ -51,6 +51,7 @@ def assert_same_bits(actual, expected):
 
 
 REAL_SHAPES = ["qwen3-30b-a3b", "granite-1b-a400m", "gpt-oss-20b", "qwen3-30b-a3b+fp8"]
+REAL_SHAPES += ["qwen3-30b-a3b+bf12"]
 SMALL = {"vocab_size": 49_152, "hidden_size": 512, "max_position_embeddings": 10_000}
 OTHERS = [name for name in FAMILIES if name not in ("qwen3_moe", "granitemoe", "gpt_oss")]
 # A worker for each model: its tests share an engine, compiled kernels and the expected rollouts.

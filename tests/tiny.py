@@ -85,6 +85,11 @@ MOE_FAMILIES = [
 ]
 
 
+def sizes_for(expert_dtype):
+    """Overrides that let every family be stored in the format. bf12 refuses a width of 48."""
+    return {"intermediate_size": 96} if expert_dtype == "bf12" else {}
+
+
 def tiny_config(family, **overrides):
     return AutoConfig.for_model(family, **deepcopy({**COMMON, **FAMILIES[family], **overrides}))
 
@@ -112,16 +117,28 @@ def save_tiny(folder, family, seed=0, **overrides):
     return model
 
 
-def rounded_to_fp8(model):
-    """Each expert's output rows, scaled by a power of two to end in (224, 448], as E4M3."""
-    model, inputs = (
-        deepcopy(model),
-        1 if model.config.model_type in ("gpt_oss", "llama4_text") else 2,
-    )
+def fp8_rows(weight):
+    """Each row, scaled by a power of two to end in (224, 448], as E4M3."""
+    scales = 2 ** (weight.double().abs().amax(-1, keepdim=True) / 448).log2().ceil()
+    return (weight / scales).to(torch.float8_e4m3fn).double() * scales
+
+
+def bf12_rows(weight):
+    """As bfloat16, and then the nearest multiple of 2**-21 times each row's power of two."""
+    weight = weight.bfloat16().double()
+    exponents = weight.abs().amax(-1, keepdim=True).frexp().exponent - 1
+    step = 2 ** (exponents.double() - 21)
+    return (weight / step).round() * step
+
+
+def with_rounded_experts(model, expert_dtype):
+    """A copy whose experts are rounded by the format's definition, not by its code."""
+    rounded_rows = {"fp8": fp8_rows, "bf12": bf12_rows}[expert_dtype]
+    model, transposed = deepcopy(model), model.config.model_type in ("gpt_oss", "llama4_text")
     for weight in model.parameters():
         if weight.dim() == 3:
-            scales = 2 ** (weight.double().abs().amax(inputs, keepdim=True) / 448).log2().ceil()
-            weight.data = ((weight / scales).to(torch.float8_e4m3fn).double() * scales).float()
+            rows = weight.data.mT if transposed else weight.data
+            rows.copy_(rounded_rows(rows))
     return model
 
 

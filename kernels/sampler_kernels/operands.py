@@ -87,7 +87,7 @@ class ExpertExtras(NamedTuple):
     down_bias: Tensor | None = None
     """[E, H]."""
     gate_up_scales: Tensor | None = None
-    """For quantized weights, their `Packed.scales`. In FP8, [E, 2 I] float32: one for each row."""
+    """For quantized weights, their `Packed.scales`. [E, 2 I] float32: one for each row."""
     down_scales: Tensor | None = None
     activation: ClampedSwiglu | None = None
     scale_input: bool = False

@@ -12,7 +12,7 @@ from sampler.fleet.weights import FleetWeights
 from sampler.serving.replica import ReplicaService
 from sampler_protos.channels import Endpoint, create_server
 from tests.engines import random_tokens, run, start_engine
-from tests.tiny import MOE_FAMILIES, save_tiny
+from tests.tiny import MOE_FAMILIES, save_tiny, sizes_for
 
 
 @asynccontextmanager
@@ -29,7 +29,12 @@ async def replica(folder, expert_dtype):
 
 
 @pytest.mark.parametrize(
-    ("family", "expert_dtype"), [("gpt_oss", "auto"), *((name, "fp8") for name in MOE_FAMILIES)]
+    ("family", "expert_dtype"),
+    [
+        ("gpt_oss", "auto"),
+        *((name, "fp8") for name in MOE_FAMILIES),
+        *((name, "bf12") for name in ("mixtral", "gpt_oss", "llama4_text")),
+    ],
 )
 def test_copied_weights_give_the_same_bits(tmp_path, monkeypatch, family, expert_dtype):
     # So that chunks begin and end inside tensors.
@@ -52,5 +57,5 @@ def test_copied_weights_give_the_same_bits(tmp_path, monkeypatch, family, expert
             assert (score(copy), copy.status().weight_version) == (score(original), 3)
 
     for seed in (0, 1):
-        save_tiny(tmp_path / str(seed), family, seed)
+        save_tiny(tmp_path / str(seed), family, seed, **sizes_for(expert_dtype))
     asyncio.run(main())

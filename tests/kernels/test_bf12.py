@@ -7,16 +7,9 @@ from sampler_kernels.tiles import Tile
 from sampler_kernels.variants import Gating
 from tests.kernels.operands import DEVICE, DTYPES, ints, normal
 from tests.kernels.test_experts import free, route
+from tests.tiny import bf12_rows
 
 experts = pytest.importorskip("sampler_kernels.experts")
-
-
-def rounded_in_float64(weight):
-    """The format's definition: the nearest multiple of 2**-21 times the row's power of two."""
-    weight = weight.double().cpu()
-    exponents = weight.abs().amax(-1, keepdim=True).frexp().exponent - 1
-    step = 2 ** (exponents.double() - 21)
-    return ((weight / step).round() * step).to(DEVICE)
 
 
 def test_every_bfloat16_rounds_to_nearest_once_beside_a_largest_weight_of_any_size():
@@ -24,7 +17,7 @@ def test_every_bfloat16_rounds_to_nearest_once_beside_a_largest_weight_of_any_si
     tops = ints([0, 1, 0x7F, 0x80, 0x3FF, 0xB00, 0x3CA3, 0x3F80, 0x3FFF, 0x7801, 0x7F7F]).short()
     weight = every.where(every.abs() <= tops.view(torch.bfloat16)[:, None], 0)
     rounded = BF12.unpack(BF12.pack(weight), torch.bfloat16)
-    assert torch.equal(rounded.double(), rounded_in_float64(weight))
+    assert torch.equal(rounded.double().cpu(), bf12_rows(weight.cpu()))
     assert torch.equal(rounded.signbit(), weight.signbit())
     large = weight.abs().double() >= weight.abs().amax(1, keepdim=True).double() * 2**-14
     assert torch.equal(rounded[large], weight[large])
@@ -34,10 +27,9 @@ def test_every_bfloat16_rounds_to_nearest_once_beside_a_largest_weight_of_any_si
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_other_dtypes_are_rounded_to_bfloat16_first(dtype):
-    weight = normal(64, 96, dtype=torch.float32) ** 5 * 1e-3
-    weight = weight.to(dtype)
+    weight = (normal(64, 96, dtype=torch.float32) ** 5 * 1e-3).to(dtype)
     rounded = BF12.unpack(BF12.pack(weight), dtype)
-    assert torch.equal(rounded.double(), rounded_in_float64(weight.bfloat16()))
+    assert torch.equal(rounded.double().cpu(), bf12_rows(weight.cpu()))
 
 
 def test_a_row_that_is_not_finite_stays_so_and_spares_the_others():

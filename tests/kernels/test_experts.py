@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sampler_kernels import combine_ref, experts_ref, router_ref
-from sampler_kernels.formats.fp8 import FP8
+from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from sampler_kernels.operands import ClampedSwiglu, ExpertExtras, Mix
 from sampler_kernels.variants import Gating
 from tests.kernels.operands import DEVICE, DTYPES, HALF, assert_close, ints, normal
@@ -78,18 +78,19 @@ def test_layer_matches_float64(dtype, tokens, count, top_k):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kind", ["biased and clamped", "scaled input", "fp8"])
+@pytest.mark.parametrize("kind", ["biased and clamped", "scaled input", "fp8", "bf12"])
 def test_experts_with_extras_match_float64(dtype, kind):
-    x, (router, *weights) = normal(21, 80, dtype=dtype), layer(5, 80, 48, dtype)
+    hidden, inner = (160, 96) if kind == "bf12" else (80, 48)
+    x, (router, *weights) = normal(21, hidden, dtype=dtype), layer(5, hidden, inner, dtype)
     biases = [normal(*weight.shape[:2], dtype=dtype) for weight in weights]
     extras = ExpertExtras(*biases, activation=ClampedSwiglu(1.702, 1.5))
     if kind == "scaled input":
         extras = ExpertExtras(scale_input=True)
-    elif kind == "fp8":
-        weights, scales = zip(*map(FP8.pack, weights), strict=True)
+    elif kind in EXPERT_FORMATS:
+        weights, scales = zip(*map(format_named(kind).pack, weights), strict=True)
         extras = extras._replace(gate_up_scales=scales[0], down_scales=scales[1])
     routing = route(x, router, free(21, 2), ints([0] * 20 + [-1]), Gating())
-    wide = weights if kind == "fp8" else [weight.double() for weight in weights]
+    wide = weights if kind in EXPERT_FORMATS else [weight.double() for weight in weights]
     expected = combine_ref.combine(experts_ref.experts(x.double(), routing, *wide, extras))
     assert_close(combine(experts(x, routing, *weights, extras)), expected)
 

@@ -61,6 +61,12 @@ def test_fp8_is_refused_for_a_model_without_experts(tmp_path):
         start_engine(tmp_path, random_weights=True, expert_dtype="fp8")
 
 
+def test_bf12_is_refused_for_rows_that_it_cannot_pack(tmp_path):
+    tiny_config("mixtral").save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=r"bf12 needs .* multiples of 32, not 64 and 48"):
+        start_engine(tmp_path, random_weights=True, expert_dtype="bf12")
+
+
 def test_a_sharded_checkpoint_loads_and_a_lost_shard_is_named(tmp_path):
     model = tiny_model("mixtral")
     model.save_pretrained(tmp_path, max_shard_size="100KB")

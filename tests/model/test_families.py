@@ -15,9 +15,10 @@ from tests.tiny import (
     FAMILIES,
     assert_same_routes,
     reference,
-    rounded_to_fp8,
     save_tiny,
+    sizes_for,
     tiny_model,
+    with_rounded_experts,
 )
 from trainer_bridge import SamplerClient, replay_routes
 
@@ -34,7 +35,8 @@ def generate(client, prompts=PROMPTS, temperature=0):
 
 
 def assert_serves(client, model, prompts=PROMPTS):
-    model = rounded_to_fp8(model) if client.status().expert_dtype == "fp8" else model
+    if (status := client.status()).expert_dtype != status.dtype:
+        model = with_rounded_experts(model, status.expert_dtype)
     reference_of = cache(partial(reference, model))  # A group's greedy samples are alike.
     for rollout in generate(client, prompts):
         tokens = rollout.prompt_ids + rollout.token_ids
@@ -59,7 +61,7 @@ def assert_replays(client, model, rollout):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
-@pytest.mark.parametrize("case", [*FAMILIES, "qwen3_moe+fp8", "llama4_text+fp8"])
+@pytest.mark.parametrize("case", [*FAMILIES, "qwen3_moe+fp8", "llama4_text+fp8", "qwen3_moe+bf12"])
 def test_rollouts_sync_and_replay_match_transformers(case, device, tmp_path):
     family, _, expert_dtype = case.partition("+")
     first, second = (save_tiny(tmp_path / str(seed), family, seed) for seed in (0, 1))
@@ -92,12 +94,16 @@ def shuffled_plan(model, rollout):
     ]
 
 
-def test_biases_and_scales_move_with_their_experts(tmp_path):
-    first, second = save_tiny(tmp_path, "gpt_oss"), tiny_model("gpt_oss", seed=1)
-    flags = "--expert-parallel", 2, "--expert-dtype", "fp8", *FLAGS
+@pytest.mark.parametrize("expert_dtype", ["fp8", pytest.param("bf12", marks=pytest.mark.slow)])
+def test_biases_and_scales_move_with_their_experts_and_survive_sleep(expert_dtype, tmp_path):
+    sizes = sizes_for(expert_dtype)
+    first, second = save_tiny(tmp_path, "gpt_oss", **sizes), tiny_model("gpt_oss", 1, **sizes)
+    flags = "--expert-parallel", 2, "--expert-dtype", expert_dtype, *FLAGS
     with serve(tmp_path, *flags) as server, SamplerClient(server.address) as client:
         _, rollout = assert_serves(client, first, PROMPTS[1:2])
         assert move(server, tmp_path, shuffled_plan(first, rollout)) == 0
+        client.sleep()
+        client.wake()
         assert_serves(client, first, PROMPTS[1:2])
         client.sync_weights(second, bucket_bytes=20_016)
         assert_serves(client, second, PROMPTS[1:2])

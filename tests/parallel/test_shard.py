@@ -12,6 +12,7 @@ from sampler.model.checkpoint import Checkpoint
 from sampler.model.random_weights import randomize
 from sampler.model.shard import Shard
 from sampler.model.weights import allocate_weights
+from sampler_kernels.formats import format_named
 from tests.tiny import tiny_model
 
 CPU = torch.device("cpu")
@@ -54,12 +55,14 @@ def test_every_expert_arrives_in_the_slot_that_routing_names(room):
             assert seen == [np.flatnonzero(plan[0] == index).tolist() for plan in plans[1:]]
 
 
-def test_a_rank_holds_only_its_share_of_the_same_random_model(tmp_path):
+@pytest.mark.parametrize("expert_dtype", ["auto", "bf12"])
+def test_a_rank_holds_only_its_share_of_the_same_random_model(expert_dtype, tmp_path):
     tiny_model("qwen3_moe").config.save_pretrained(tmp_path)
     spec = Checkpoint(str(tmp_path)).spec
     plan = np.array([[1, 0, 0, 0, 0, 0, 0, 1], [0, 1, 1, 0, 1, 1, 1, 0]])
     shard = Shard(thread_groups(2)[1], plan, None)
-    whole, own = (allocate_weights(spec, CPU, torch.float32, each) for each in (None, shard))
+    stored_as = format_named(expert_dtype)
+    whole, own = (allocate_weights(spec, CPU, torch.float32, s, stored_as) for s in (None, shard))
     randomize(whole, spec)
     randomize(own, spec, shard)
     assert torch.equal(own.head, whole.head)

@@ -8,7 +8,7 @@ import torch
 
 from tests.engines import random_tokens
 from tests.servers import serve
-from tests.tiny import save_tiny
+from tests.tiny import save_tiny, sizes_for
 from tests.trainer_bridge.exact.cases import VARIED, differentiate, exact, with_lora
 from trainer_bridge import SamplerClient, collate, make_exact, replay_routes
 
@@ -57,9 +57,11 @@ def serve_exactly(folder, model, *flags):
         yield client
 
 
-def test_interpreted_kernels_agree_with_float32_masters(interpreter, tmp_path):
-    model = save_tiny(tmp_path, "granitemoe", num_hidden_layers=1)
-    with serve_exactly(tmp_path, model, "--dtype", "float16", "--kv-tokens", 512) as client:
+@pytest.mark.parametrize("expert_dtype", ["auto", pytest.param("bf12", marks=pytest.mark.slow)])
+def test_interpreted_kernels_agree_with_float32_masters(interpreter, tmp_path, expert_dtype):
+    model = save_tiny(tmp_path, "granitemoe", num_hidden_layers=1, **sizes_for(expert_dtype))
+    flags = "--dtype", "float16", "--expert-dtype", expert_dtype, "--kv-tokens", 512
+    with serve_exactly(tmp_path, model, *flags) as client:
         prompts = [random_tokens(2), random_tokens(6)]
         train_and_compare(client, model, prompts, ["left"], max_new_tokens=3, temperature=0.7)
 
@@ -67,9 +69,14 @@ def test_interpreted_kernels_agree_with_float32_masters(interpreter, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "expert_dtype"),
-    [*((family, "auto") for family in VARIED), ("qwen3_moe", "fp8"), ("gpt_oss", "fp8")],
+    [
+        *((family, "auto") for family in VARIED),
+        ("qwen3_moe", "fp8"),
+        ("gpt_oss", "fp8"),
+        ("qwen3_moe", "bf12"),
+    ],
 )
-def test_families_and_fp8_agree_across_a_step_and_sync(tmp_path, family, expert_dtype):
+def test_families_and_formats_agree_across_a_step_and_sync(tmp_path, family, expert_dtype):
     model = save_tiny(tmp_path, family).cuda().train()
     flags = ("--device", "cuda", "--dtype", "bfloat16", "--expert-dtype", expert_dtype)
     with serve_exactly(tmp_path, model, *flags, *SMALL_STEPS) as client:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.tiny import FAMILIES, rounded_to_fp8, tiny_model
+from tests.tiny import FAMILIES, sizes_for, tiny_model, with_rounded_experts
 from tests.trainer_bridge.exact.cases import (
     VARIED,
     assert_close,
@@ -41,12 +41,15 @@ def test_float32_values_and_gradients_match_transformers(family, layout):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
-def test_fp8_experts_have_the_gradients_of_their_rounded_weights(family):
-    model = tiny_model(family)
+@pytest.mark.parametrize(("expert_dtype", "least_change"), [("fp8", 0.01), ("bf12", 0.001)])
+def test_quantized_experts_have_the_gradients_of_their_rounded_weights(
+    family, expert_dtype, least_change
+):
+    model = tiny_model(family, **sizes_for(expert_dtype))
     batch = random_batch(model)
-    expected = differentiate(rounded_to_fp8(model), batch, stock)
-    assert (stock(model, batch) - expected[0]).abs().max() > 0.01
-    with make_exact(model, expert_dtype="fp8", **ON_TORCH):
+    expected = differentiate(with_rounded_experts(model, expert_dtype), batch, stock)
+    assert (stock(model, batch) - expected[0]).abs().max() > least_change
+    with make_exact(model, expert_dtype=expert_dtype, **ON_TORCH):
         assert_close(differentiate(model, batch, exact), expected)
 
 
