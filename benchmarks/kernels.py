@@ -3,8 +3,9 @@
     python -m benchmarks.kernels [--vllm] [--save FILE] [--compare FILE]
 
 Times are of CUDA graphs on random operands, too large or too many to stay in L2. The floor is
-the bytes or the arithmetic at an H100's measured rates. `--compare` fails if any of our times is
-more than 5% over the saved one.
+the bytes or the arithmetic at an H100's measured rates, for bfloat16 experts. The MoE layer is also
+timed in each other expert format. `--compare` fails if any of our bfloat16 times is more than 5%
+over the saved one.
 """
 
 import argparse
@@ -24,6 +25,8 @@ from benchmarks.roofline import FLOP_PER_S, READ_BYTES_PER_S
 from sampler_kernels import attention
 from sampler_kernels.combine import combine
 from sampler_kernels.experts import grouped_gemm
+from sampler_kernels.formats import EXPERT_FORMATS, format_named, format_stored_as
+from sampler_kernels.formats.base import Packed
 from sampler_kernels.launch import compile_only, overlapped
 from sampler_kernels.operands import PAGE, AttentionBatch, ExpertExtras, Mix, Spans
 from sampler_kernels.router import route
@@ -54,12 +57,15 @@ def ints(values: Any) -> Tensor:
 
 
 def our_moe(
-    x: Tensor, router: Tensor, weights: list[Tensor], swap: bool | None
+    x: Tensor, router: Tensor, weights: list[Packed], swap: bool | None = None
 ) -> Callable[[], Tensor]:
     """Router, sort, both GEMMs and the combine; `swap` overrides the tuned tiles' Swap-AB."""
+    gate_up, down = weights
+    extras = ExpertExtras(gate_up_scales=gate_up.scales, down_scales=down.scales)
+    expert_format = format_stored_as(down.values.dtype)
     gemms = [
-        Gemm(INNER, HIDDEN, True, EXPERTS, TOP_K),
-        Gemm(HIDDEN, INNER, False, EXPERTS, TOP_K),
+        Gemm(INNER, HIDDEN, True, EXPERTS, TOP_K, expert_format),
+        Gemm(HIDDEN, INNER, False, EXPERTS, TOP_K, expert_format),
     ]
     tiles = [choose_tile(gemm, row_bucket(len(x)), x.dtype) for gemm in gemms]
     if swap is not None:
@@ -70,8 +76,8 @@ def our_moe(
 
     def layer() -> Tensor:
         routing = route(x, wide, routes, slots, Gating())
-        inner = grouped_gemm(x, routing, weights[0], ExpertExtras(), gated=True, tile=tiles[0])
-        terms = grouped_gemm(inner, routing, weights[1], ExpertExtras(), gated=False, tile=tiles[1])
+        inner = grouped_gemm(x, routing, gate_up.values, extras, gated=True, tile=tiles[0])
+        terms = grouped_gemm(inner, routing, down.values, extras, gated=False, tile=tiles[1])
         return combine(Mix(terms, routing.gates))
 
     return layer
@@ -90,15 +96,19 @@ def moe_cases(vllm: bool) -> Iterator[Case]:
         normal(EXPERTS, 2 * INNER, HIDDEN, std=0.02),
         normal(EXPERTS, HIDDEN, INNER, std=0.02),
     ]
+    packed = {name: list(map(format_named(name).pack, weights)) for name in EXPERT_FORMATS}
+    plain = packed.pop("auto")
     for tokens in TOKENS:
         inputs = [normal(tokens, HIDDEN) for _ in range(16 if tokens <= 32 else 4)]
         used = np.mean([len((x @ router.T).topk(TOP_K).indices.unique()) for x in inputs])
         size = 3 * HIDDEN * INNER
         floor = max(2 * used * size / READ_BYTES_PER_S, 2 * tokens * TOP_K * size / FLOP_PER_S)
         contenders: dict[str, Launches] = {
-            name: [our_moe(x, router, weights, swap) for x in inputs]
+            name: [our_moe(x, router, plain, swap) for x in inputs]
             for name, swap in (("ours", None), ("swap on", True), ("swap off", False))
         }
+        for name, stored in packed.items():
+            contenders[name] = [our_moe(x, router, stored) for x in inputs]
         if vllm:
             contenders["vLLM"] = [partial(vllm_moe, x, router, weights) for x in inputs]
         yield f"MoE {tokens:,}", float(floor), contenders

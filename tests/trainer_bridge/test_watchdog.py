@@ -21,6 +21,8 @@ CASES = [
     for f in MOE_FAMILIES
     for p in FLAGS
 ]
+FLAGS["bf12"] = ["--expert-dtype", "bf12"]  # In a float32 model, where it rounds the most.
+CASES += [pytest.param(("qwen3_moe", "bf12"), id="qwen3_moe-bf12", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(scope="module", params=CASES)
