@@ -1,10 +1,12 @@
 import gc
 import os
+import subprocess
 from contextlib import nullcontext
 
 import pytest
 import torch
 
+from tests import processes
 from tests.gpu import sharing_the_gpu
 from tests.interpreter import speed_up_interpreter
 
@@ -16,6 +18,17 @@ if not torch.cuda.is_available():
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 pytest.register_assert_rewrite("tests.checks", "tests.tiny")
+# Even in a worker that is a fork, a test gets a plain process unless it asks for a fork.
+subprocess.Popen = processes.Plain
+
+TRAINERS_LIBRARIES = [
+    "datasets",
+    "matplotlib.figure",
+    "peft",
+    "torch.distributed.fsdp",
+    "torch.distributed.run",
+    "trl.trainer.grpo_trainer",
+]
 
 # Workers take tests in order. With the long ones first, none is left working alone at the end.
 LONGEST_FIRST = [
@@ -30,6 +43,14 @@ LONGEST_FIRST = [
     "tests/serving/",
     "tests/",
 ]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """The workers are forks too, so that the libraries are imported once for the whole run."""
+    if not torch.cuda.is_available():
+        processes.start_fork_server(*TRAINERS_LIBRARIES)
+        subprocess.Popen = processes.Fork
 
 
 def turn(item):

@@ -9,7 +9,8 @@ def speed_up_interpreter():
         return
     from triton.runtime import interpreter
 
-    if hasattr(interpreter, "_patch_lang"):
+    # A fork has it done already.
+    if hasattr(interpreter, "_patch_lang") and interpreter._patch_lang.__module__ != __name__:
         _patch_once_per_launch(interpreter)
     builder = interpreter.interpreter_builder
     # It tests every integer operation for overflow, and ignores the outcome unless it is debugging.

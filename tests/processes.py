@@ -1,40 +1,30 @@
 """Python processes that start at once, as forks of one that has imported the heavy libraries.
 
-A fork skips the interpreter's start and its finalization, and has read the environment variables
-that libraries read on import. A test of any of those starts a plain process instead.
+In a fork, `subprocess.Popen` forks too, so a server's ranks and replicas start as quickly as it
+does. All are children of the fork server, and `children` tells which process asked for which.
+
+A fork skips the interpreter's start and its finalization, has the fork server's hash seed, and has
+read the environment variables that libraries read on import. A test of any of those starts a
+`Plain` process instead, whose own children are plain too.
 """
 
-import gc
-import multiprocessing
 import os
-import runpy
-import signal
+import socket
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection
+from contextlib import ExitStack
+from multiprocessing import Pipe
 from pathlib import Path
+from subprocess import Popen as Plain
+from threading import Lock
 
+import psutil
 import torch
-
-from tests.interpreter import speed_up_interpreter
 
 ROOT = Path(__file__).parent.parent
 
-_FORKS = multiprocessing.get_context("forkserver")
-# Nothing of the product, which the fork server could find in another checkout.
-_FORKS.set_forkserver_preload(
-    [
-        "tests.without_gc",
-        "torch",
-        "transformers.modeling_utils",
-        "transformers.models.auto.modeling_auto",
-        "triton.runtime.interpreter",
-        "prometheus_client",
-        "rich.progress",
-        "pytest",
-    ]
-)
+requests = None
+"""The socket to the fork server, which a fork is given."""
 
 
 def environment(**variables: str) -> dict[str, str]:
@@ -45,16 +35,23 @@ def environment(**variables: str) -> dict[str, str]:
     return {"OMP_NUM_THREADS": "1", **inherited, "PYTHONPATH": pythonpath, **variables}
 
 
-def start_python(*arguments, env=None, **streams):
-    """Runs `python -m MODULE ...` or `python -c CODE ...`.
+def start_python(*arguments, env=None, plain=False, **streams):
+    """Runs `python -m MODULE ...` or `python -c CODE ...`, as a fork unless `plain`.
 
     `env` adds environment variables. `streams` are those of Popen, in text mode.
     """
-    command, env = [sys.executable, *map(str, arguments)], environment(**env or {})
-    # CUDA does not survive a fork, and importing a library may be enough to start it.
-    if torch.cuda.is_available():
-        return subprocess.Popen(command, env=env, text=True, **streams)
-    return Fork(command[1:], env, **streams)
+    command = [sys.executable, *map(str, arguments)]
+    return (Plain if plain else Fork)(command, env=environment(**env or {}), text=True, **streams)
+
+
+def run_python(*arguments, **options):
+    """The exit status, stdout and stderr of `start_python`."""
+    with start_python(*arguments, **options, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+        try:
+            output = run.communicate(timeout=300)
+        finally:
+            run.kill()
+    return subprocess.CompletedProcess(run.args, run.returncode, *output)
 
 
 def run_ranks(count, module, *arguments):
@@ -73,73 +70,69 @@ def run_ranks(count, module, *arguments):
     return outputs
 
 
-class Fork:
-    """The part of `subprocess.Popen` that the tests use."""
+def children(process) -> list[psutil.Process]:
+    """The running processes that `process` has started, oldest first."""
+    if not getattr(process, "forked", False):
+        found = psutil.Process(process.pid).children(recursive=True)
+        return sorted(found, key=lambda child: (child.create_time(), child.pid))
+    with _request("children", process.pid) as connection:
+        return [psutil.Process(pid) for pid in connection.recv()]
 
-    def __init__(self, args, env, stdin=None, stdout=None, stderr=None):
-        self.args = args
-        self.stdin, child_stdin = _stream(stdin, 0)
-        self.stdout, child_stdout = _stream(stdout, 1)
-        self.stderr, child_stderr = _stream(stderr, 2)
-        streams = child_stdin, child_stdout, child_stderr
-        self._process = _FORKS.Process(target=_run, args=(args, env, streams))
-        with child_stdin, child_stdout, child_stderr:
-            self._process.start()
-        self.pid = self._process.pid
+
+class Fork(Plain):
+    """Forks a command that is `python -m` or `python -c`, and starts any other as usual."""
+
+    forked = False
+
+    def _execute_child(self, *given):
+        command, folder, env, pipes = given[0], given[5], given[6], given[10:16]
+        words = [str(word) for word in command if word not in ("-u", "-B")]
+        is_python = words[:2] in ([sys.executable, "-m"], [sys.executable, "-c"])
+        # CUDA does not survive a fork, and importing a library may be enough to start it.
+        if not is_python or torch.cuda.is_available():
+            return super()._execute_child(*given)
+        stdin, _, _, stdout, _, stderr = pipes
+        streams = [own if own >= 0 else usual for usual, own in enumerate([stdin, stdout, stderr])]
+        new_session, process_group = given[-2:]
+        own_group = new_session or process_group == 0
+        settings = words[1:], dict(env or os.environ), folder or os.getcwd(), own_group
+        self._status = _request("fork", os.getpid(), *settings, streams=streams)
+        self._close_pipe_fds(*pipes)
+        self.pid, self.forked, self._reading = self._status.recv(), True, Lock()
 
     def poll(self):
-        return self._process.exitcode
+        if not self.forked:
+            return super().poll()
+        with self._reading:
+            if self.returncode is None and self._status.poll():
+                self.returncode = self._status.recv()
+        return self.returncode
 
     def wait(self, timeout=None):
-        self._process.join(timeout)
+        if not self.forked:
+            return super().wait(timeout)
+        if self.returncode is None:
+            self._status.poll(timeout)
         if self.poll() is None:
             raise subprocess.TimeoutExpired(self.args, timeout)
-        return self.poll()
-
-    def send_signal(self, number):
-        if self.poll() is None:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
-
-    def terminate(self):
-        self.send_signal(signal.SIGTERM)
-
-    def kill(self):
-        self.send_signal(signal.SIGKILL)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        for stream in filter(None, [self.stdin, self.stdout, self.stderr]):
-            stream.close()
-        self.wait()
+        return self.returncode
 
 
-def _stream(given, number):
-    """Our end, if it is a pipe, and the child's. A Connection can carry a descriptor to a fork."""
-    if given == subprocess.PIPE:
-        read, write = os.pipe()
-        if number == 0:
-            return os.fdopen(write, "w"), Connection(read)
-        return os.fdopen(read), Connection(write)
-    if given == subprocess.DEVNULL:
-        return None, Connection(os.open(os.devnull, os.O_RDWR))
-    return None, Connection(os.dup(given.fileno() if given else number))
+def _request(*message, streams=()):
+    """Returns the connection on which the fork server answers."""
+    start_fork_server()
+    ours, theirs = Pipe()
+    with theirs:
+        socket.send_fds(requests, [b"."], [theirs.fileno(), requests.fileno(), *streams])
+    ours.send(message)
+    return ours
 
 
-def _run(args, env, streams):
-    gc.freeze()  # A collection would copy every page that this process shares with its parent.
-    gc.enable()
-    for number, stream in enumerate(streams):
-        with stream:
-            os.dup2(stream.fileno(), number)
-    sys.stdin = os.fdopen(0)
-    os.environ.clear()
-    os.environ.update(env)
-    speed_up_interpreter()
-    mode, *sys.argv = args
-    if mode == "-m":
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    else:
-        exec(sys.argv[0], {"__name__": "__main__"})
+def start_fork_server(*modules):
+    """Unless there is one. It imports `modules` besides those that a sampler needs."""
+    global requests
+    if requests is None:
+        requests, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-m", "tests.fork_server", *modules]
+            Plain(command, stdin=theirs, env=environment(), cwd=ROOT)

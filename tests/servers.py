@@ -14,14 +14,14 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.processes import Fork, environment, start_python
+from tests.processes import children, run_python, start_python
 
 CLI = (sys.executable, "-m", "sampler.cli")
 
 
 @dataclass
 class Server:
-    process: subprocess.Popen | Fork
+    process: subprocess.Popen
     log_path: Path
     address: str = ""
 
@@ -29,6 +29,10 @@ class Server:
     def log(self) -> str:
         """All that the process has written so far, to stdout and stderr."""
         return self.log_path.read_text(errors="replace")
+
+    def children(self) -> list[psutil.Process]:
+        """Its ranks or replicas, in the order in which they were started."""
+        return children(self.process)
 
     def wait_for_log(self, pattern: str, timeout: float = 300) -> re.Match:
         deadline = time.monotonic() + timeout
@@ -74,11 +78,7 @@ def serve(model, *flags, env=None, command=CLI, plain=False, wait=True):
     arguments = [str(word) for word in ("serve", model, "--port", 0, "--device", "cpu", *flags)]
     with tempfile.NamedTemporaryFile("ab", suffix=".log") as log:
         streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-        if plain:
-            variables = environment(**env or {})
-            process = subprocess.Popen([*command, *arguments], env=variables, **streams)
-        else:
-            process = start_python(*command[1:], *arguments, env=env, **streams)
+        process = start_python(*command[1:], *arguments, env=env, plain=plain, **streams)
         server = Server(process, Path(log.name))
         try:
             announcement = "Serving" if wait else "Loading"
@@ -131,11 +131,10 @@ def write_certificates(folder: Path) -> None:
     certificate.private_key_and_cert_chain_pem.write_to_path(folder / "both.pem")
 
 
-def failed_start(*arguments, **variables):
+def failed_start(*arguments, plain=False, **variables):
     """The lines that `serve` writes."""
-    command = [*CLI, "serve", "--port", "0", *map(str, arguments)]
-    env = environment(HF_HUB_OFFLINE="1", **variables)
-    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    env = {"HF_HUB_OFFLINE": "1", **variables}
+    result = run_python(*CLI[1:], "serve", "--port", 0, *arguments, env=env, plain=plain)
     assert (result.returncode, result.stdout) == (1, "") and "Traceback" not in result.stderr
     return result.stderr.splitlines()
 

@@ -3,21 +3,18 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 from tests.placement.cases import PLAN, PROFILE, TRACE
+from tests.processes import run_python
 
 
 def cli(command, **flags):
     flags = {"trace": TRACE, "profile": PROFILE} | flags
     words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-    return subprocess.run(
-        [sys.executable, "-m", "sampler.cli", command, *words], capture_output=True, text=True
-    )
+    return run_python("-m", "sampler.cli", command, *words)
 
 
 def test_place_spares_the_slow_device_and_predicts_the_gain(tmp_path):

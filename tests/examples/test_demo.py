@@ -1,15 +1,16 @@
 import json
-from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from examples import demo
-from tests.servers import serve
+from tests.processes import Fork
 
 
 def run_demo(folder, *flags):
-    status = demo.main(["--out", str(folder), *flags])
+    with patch("subprocess.Popen", Fork):
+        status = demo.main(["--out", str(folder), *flags])
     return status, [json.loads(line) for line in (folder / "metrics.jsonl").open()]
 
 
@@ -27,14 +28,7 @@ def test_reward_climbs_from_chance(learned):
     assert max(row["kl"] for row in rows) <= (0 if torch.cuda.is_available() else 1e-9)
 
 
-@contextmanager
-def forked_sampler(model, *flags):
-    with serve(model, "--device", "auto", *flags) as server:
-        yield server.address
-
-
-def test_nothing_is_learned_without_weight_sync(learned, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "local_sampler", forked_sampler)
+def test_nothing_is_learned_without_weight_sync(learned, tmp_path):
     status, rows = run_demo(tmp_path, "--no-sync", "--steps", str(len(learned[1])))
     assert status == 1
     assert max(row["reward"] for row in rows) < 0.25

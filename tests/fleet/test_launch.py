@@ -1,4 +1,3 @@
-import psutil
 import pytest
 
 from sampler.errors import StartupError
@@ -39,12 +38,14 @@ def test_a_replica_that_cannot_start_gives_its_reason(tmp_path):
     assert message.startswith("moe-sampler serve: replica ") and "absent" in message
 
 
-def test_replicas_end_when_the_front_end_is_killed(tmp_path):
+def test_replicas_lack_the_operators_token_and_end_when_the_front_end_is_killed(tmp_path):
     save_tiny(tmp_path, "mixtral")
-    with serve(tmp_path, "--replicas", 2, wait=False) as server:
+    env = {"MOE_SAMPLER_TOKEN": "correct-horse"}
+    with serve(tmp_path, "--replicas", 2, env=env, plain=True, wait=False) as server:
         for index in (0, 1):
             server.wait_for_log(rf"\[replica {index}\] Loading")
-        children = psutil.Process(server.process.pid).children()
+        children = server.children()
+        assert not any("correct-horse" in child.environ().values() for child in children)
         server.process.kill()
         wait_until_gone(children)
     assert len(children) == 2

@@ -67,7 +67,9 @@ def test_actors_serve_rejoin_and_end_with_the_front_end(cluster, tmp_path):
 
 
 def test_a_cluster_that_is_too_small_is_refused(cluster, tmp_path):
-    message = failed_start(tmp_path, "--replicas", 3, "--ray-address", cluster, **LOOPBACK)[-1]
+    message = failed_start(
+        tmp_path, "--replicas", 3, "--ray-address", cluster, plain=True, **LOOPBACK
+    )[-1]
     assert message.endswith("the Ray cluster has room for 2 replicas of 1 CPU, not 3")
 
 
@@ -75,5 +77,5 @@ def test_a_cluster_whose_room_is_held_by_another_job_gives_the_cause(cluster, tm
     save_tiny(tmp_path, "granitemoe")
     flags = ["--replicas", 2, "--ray-address", cluster, "--kv-tokens", 4096]
     with serve(tmp_path, *flags, env=LOOPBACK, plain=True):
-        message = failed_start(tmp_path, *flags, "--replica-timeout", 3, **LOOPBACK)[-1]
+        message = failed_start(tmp_path, *flags, "--replica-timeout", 3, plain=True, **LOOPBACK)[-1]
     assert "0 CPUs and 0 GPUs are free" in message and "--replica-timeout 3" in message

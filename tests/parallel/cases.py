@@ -2,8 +2,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import psutil
-
 from sampler.cli.main import main
 from tests.engines import random_tokens
 from tests.servers import wait_until
@@ -47,7 +45,3 @@ def generating(client):
         finally:
             if not future.done():
                 client.abort()
-
-
-def descendants(server):
-    return psutil.Process(server.process.pid).children(recursive=True)

@@ -13,7 +13,6 @@ from tests.gpu import assert_nothing_leaks
 from tests.parallel.cases import (
     PROMPTS,
     cli,
-    descendants,
     generate,
     generating,
     move,
@@ -112,7 +111,7 @@ def test_a_move_and_then_a_sync_give_the_bits_of_one_rank(connect, tmp_path, see
 def test_memory_is_flat_on_every_rank_over_200_syncs(connect):
     single, roomy = connect("single", "roomy")
     client, model = roomy.client, tiny_model(FAMILY, 3, **SHAPE).cuda()
-    processes = psutil.Process(roomy.server.process.pid), *descendants(roomy.server)
+    processes = psutil.Process(roomy.server.process.pid), *roomy.server.children()
 
     def sync(count):
         for index in range(count):
@@ -159,7 +158,7 @@ def test_the_metrics_have_every_ranks_speed(connect):
 def test_a_server_ends_in_order(shared, request, connect):
     request.addfinalizer(shared["placed"].close)
     [placed] = connect("placed")
-    ranks = descendants(placed.server)
+    ranks = placed.server.children()
     placed.server.process.terminate()
     assert placed.server.process.wait(60) == 0, placed.server.log
     wait_until_gone(ranks)
@@ -168,7 +167,7 @@ def test_a_server_ends_in_order(shared, request, connect):
 def test_a_dead_rank_fails_calls(shared, request, connect):
     request.addfinalizer(shared["roomy"].close)
     [roomy] = connect("roomy")
-    [rank] = [each for each in descendants(roomy.server) if "-m" in each.cmdline()]
+    [rank] = [each for each in roomy.server.children() if "-m" in each.cmdline()]
     with generating(roomy.client) as future:
         rank.kill()
         with refused("INTERNAL", "rank 1 has died"):

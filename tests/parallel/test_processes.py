@@ -1,7 +1,6 @@
 """How ranks start and end, and a server that mends its own placement."""
 
 import os
-import subprocess
 import sys
 from contextlib import chdir
 from unittest.mock import MagicMock, Mock
@@ -12,14 +11,15 @@ from sampler.errors import StartupError
 from sampler.executor.launch import RankInfo, choose_interface
 from tests.checks import assert_all_follow, refused
 from tests.engines import start_engine
-from tests.parallel.cases import descendants, generate, generating, live_plan, write_plan
-from tests.processes import environment, start_python
+from tests.parallel.cases import generate, generating, live_plan, write_plan
+from tests.processes import run_python, start_python
 from tests.servers import CLI, free_port, patched, serve, wait_until, wait_until_gone
 from tests.tiny import save_tiny
 from trainer_bridge import SamplerClient
 
 FLAGS = "--expert-parallel", 2, "--kv-tokens", 16384
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+ALSO_PLAIN = pytest.mark.parametrize("plain", [False, pytest.param(True, marks=pytest.mark.slow)])
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +32,14 @@ def model(folder):
     return save_tiny(folder, "granitemoe")
 
 
-def test_a_server_mends_a_bad_placement_and_a_dead_rank_then_fails_calls(folder, model, tmp_path):
+@ALSO_PLAIN
+def test_a_server_mends_a_bad_placement_and_a_dead_rank_then_fails_calls(
+    folder, model, tmp_path, plain
+):
     lopsided = write_plan(tmp_path / "plan.json", [[1] * 8] * 2)
     flags = "--placement", lopsided, "--max-experts", 8, "--rebalance-seconds", 0.01
     with (
-        serve(folder, *FLAGS, *flags) as server,
+        serve(folder, *FLAGS, *flags, plain=plain) as server,
         SamplerClient(server.address) as client,
     ):
         while "Moved" not in server.log:
@@ -44,7 +47,7 @@ def test_a_server_mends_a_bad_placement_and_a_dead_rank_then_fails_calls(folder,
         assert_all_follow(rollouts, model)
         assert any(0 in layer for layer in live_plan(server, tmp_path))
 
-        [rank] = descendants(server)
+        [rank] = server.children()
         with generating(client) as future:
             rank.kill()
             with refused("INTERNAL", "rank 1 has died"):
@@ -52,16 +55,17 @@ def test_a_server_mends_a_bad_placement_and_a_dead_rank_then_fails_calls(folder,
         assert server.process.wait(60) == 1
 
 
-def test_ranks_from_torchrun_serve_and_drain_together(folder, model):
+@ALSO_PLAIN
+def test_ranks_from_torchrun_serve_and_drain_together(folder, model, plain):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "sampler.cli"]
     flags = *FLAGS, "--drain-seconds", 0.3
     with (
-        serve(folder, *flags, command=torchrun, env=LOOPBACK) as server,
+        serve(folder, *flags, command=torchrun, env=LOOPBACK, plain=plain) as server,
         SamplerClient(server.address) as client,
     ):
         assert_all_follow(generate(client), model)
-        ranks = descendants(server)
+        ranks = server.children()
         assert len(ranks) == 2
         with generating(client) as future:
             for rank in ranks:
@@ -103,14 +107,14 @@ watch.arm(0.1, lambda error: failed.set())
 with watch.deadline("a step", 0.1):
     failed.wait()
 """
-    run = subprocess.run([sys.executable, "-c", script], env=environment(), capture_output=True)
+    run = run_python("-c", script)
     assert run.returncode == 1
-    assert b"a rank hangs: a step has made no progress" in run.stderr
+    assert "a rank hangs: a step has made no progress" in run.stderr
 
 
 def test_a_killed_server_leaves_no_rank_behind(folder):
     with serve(folder, *FLAGS, wait=False) as server:
-        ranks = wait_until(lambda: descendants(server))
+        ranks = wait_until(server.children)
         server.process.kill()
         wait_until_gone(ranks)
 

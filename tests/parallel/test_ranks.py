@@ -22,7 +22,6 @@ from tests.checks import assert_all_follow, refused
 from tests.parallel.cases import (
     PROMPTS,
     cli,
-    descendants,
     generate,
     generating,
     live_plan,
@@ -179,7 +178,7 @@ def test_a_move_waits_for_an_update_under_way(server, client, b, tmp_path):
 
 
 def test_a_sync_returns_only_when_a_slow_rank_has_its_part(server, client, b):
-    source, slow = copy.deepcopy(b), descendants(server)[0]
+    source, slow = copy.deepcopy(b), server.children()[0]
     slow.suspend()
     threading.Timer(0.5, slow.resume).start()
     client.sync_weights(source, bucket_bytes=30_000)
@@ -272,21 +271,20 @@ def test_commands_that_cannot_work_say_why(server, tmp_path, capsys):
     assert live_plan(server, tmp_path) == UNEQUAL
 
 
-def test_a_hung_rank_fails_calls_and_ends_every_process(server, shared, request):
-    request.addfinalizer(shared.close)
-    ranks = descendants(server)
-    [last] = [rank for rank in ranks if rank.cmdline()[3] == "2"]
-    with SamplerClient(server.address) as client, generating(client) as future:
-        last.send_signal(signal.SIGSTOP)
-        with refused("INTERNAL", f"rank 2 has not answered for {RANK_TIMEOUT} s"):
-            future.result()
-    assert server.process.wait(60) == 1
-    wait_until_gone(ranks)
-
-
 def test_a_nan_in_an_expert_of_another_rank_is_named(client, a, folder):
     tensors = load_file(folder / "model.safetensors")
     tensors[name := "model.layers.0.mlp.experts.2.down_proj.weight"][0, 0] = torch.nan
     with refused("INVALID_ARGUMENT", f"{name} holds NaN"):
         client.sync_weights(iter(tensors.items()))
     assert_all_follow(generate(client), a)
+
+
+def test_a_hung_rank_fails_calls_and_ends_every_process(server, shared, request):
+    request.addfinalizer(shared.close)
+    ranks = server.children()
+    with SamplerClient(server.address) as client, generating(client) as future:
+        ranks[-1].send_signal(signal.SIGSTOP)
+        with refused("INTERNAL", f"rank 2 has not answered for {RANK_TIMEOUT} s"):
+            future.result()
+    assert server.process.wait(60) == 1
+    wait_until_gone(ranks)

@@ -56,7 +56,7 @@ def test_bad_access_settings_are_one_line(tmp_path):
 
 
 def test_a_missing_model_is_one_line(tmp_path):
-    loading, message = failed_start(tmp_path / "absent")
+    loading, message = failed_start(tmp_path / "absent", plain=True)
     assert "Loading" in loading
     assert message.startswith("moe-sampler serve: ") and "absent" in message
 
@@ -64,7 +64,7 @@ def test_a_missing_model_is_one_line(tmp_path):
 SLOW_LOAD = """
 import subprocess, sys, types
 def load(*options):
-    subprocess.run([sys.executable, "-c", "import time; time.sleep(300)"])
+    subprocess.run(["sleep", "300"])
 sys.modules["sampler.engine.core"] = types.SimpleNamespace(Engine=load)
 """
 
