@@ -8,7 +8,6 @@ from unittest.mock import MagicMock, Mock
 import pytest
 
 from sampler.errors import StartupError
-from sampler.executor.launch import RankInfo, choose_interface
 from tests.checks import assert_all_follow, refused
 from tests.engines import start_engine
 from tests.parallel.cases import generate, generating, live_plan, write_plan
@@ -166,21 +165,24 @@ def test_a_first_collective_that_hangs_ends_the_server_with_advice(folder):
     ("master", "interface"), [("other-host", "eth7"), ("this-host", None), ("127.0.0.1", "")]
 )
 def test_a_host_whose_name_is_loopback_finds_its_interface_or_says_what_to_set(
-    monkeypatch, master, interface
+    folder, model, monkeypatch, master, interface
 ):
-    """Name lookups, the routing table and the interfaces are stand-ins."""
+    """Name lookups, the routing table, the interfaces and the rendezvous are stand-ins."""
     addresses = {"this-host": "127.0.1.1", "other-host": "192.0.2.2"}
     route = MagicMock()
     route.__enter__.return_value.getsockname.return_value = "192.0.2.1", 5
     interfaces = {"lo": [Mock(address="127.0.0.1")], "eth7": [Mock(address="192.0.2.1")]}
-    monkeypatch.setattr(os, "environ", {"MASTER_ADDR": master, "MASTER_PORT": "29500"})
+    torchrun = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": master, "MASTER_PORT": "29500"}
+
+    def rendezvous(*_, **__):
+        raise StartupError(f"gloo is given '{os.environ.get('GLOO_SOCKET_IFNAME', '')}'")
+
+    monkeypatch.setattr(os, "environ", torchrun)
+    monkeypatch.setattr("torch.distributed.init_process_group", rendezvous)
     monkeypatch.setattr("socket.gethostname", lambda: "this-host")
     monkeypatch.setattr("socket.gethostbyname", addresses.get)
     monkeypatch.setattr("socket.socket", lambda *_: route)
     monkeypatch.setattr("psutil.net_if_addrs", lambda: interfaces)
-    if interface is None:
-        with pytest.raises(StartupError, match="set GLOO_SOCKET_IFNAME"):
-            choose_interface(RankInfo(size=2))
-    else:
-        choose_interface(RankInfo(size=2))
-        assert os.environ.get("GLOO_SOCKET_IFNAME", "") == interface
+    outcome = "set GLOO_SOCKET_IFNAME" if interface is None else f"gloo is given '{interface}'"
+    with pytest.raises(StartupError, match=outcome):
+        start_engine(folder, expert_parallel=2)
