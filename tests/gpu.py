@@ -62,8 +62,9 @@ def assert_nothing_leaks(processes, work, warm_up, count):
         work(count)
         return [(_gpu_mib(p.pid), p.memory_info().rss / 2**20, p.num_fds()) for p in processes]
 
+    work(warm_up)  # While other tests may still run.
     listed = _gpu_mib_by_process().keys() >= {process.pid for process in processes}
     with nullcontext() if listed else alone_on_the_gpu():
-        for before, after in zip(held_after(warm_up), held_after(count), strict=True):
+        for before, after in zip(held_after(1), held_after(count), strict=True):
             growth = [late - early for early, late in zip(before, after, strict=True)]
             assert max(growth) < 16, growth
