@@ -7,7 +7,7 @@ from tokenizing to the order of a weight update, is written once against these.
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,8 @@ class Sampling:
     """0 is greedy: it ignores truncation and reports temperature-1 logprobs."""
     top_p: float = 1.0
     top_k: int = 0
+    top_logprobs: int = 0
+    """How many of the likeliest tokens to report for each draw."""
 
     @property
     def truncates(self) -> bool:
@@ -57,12 +59,15 @@ class GroupRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreRequest:
-    """The logprob of each token after the first."""
+    """The logprob of each token from `start` on."""
 
     tokens: list[int]
     temperature: float = 1.0
     forced_routes: NDArray[np.int16] | None = None
     """[len(tokens) - 1, MoE layers, top_k]; -1 in a whole top_k row lets the router choose."""
+    start: int = 1
+    """From 1 to len(tokens)."""
+    top_logprobs: int = 0
 
     samples = range(1)
 
@@ -86,7 +91,7 @@ class TokenDelta:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """One finished sample. A score's "new tokens" are its request's `tokens[1:]`."""
+    """One finished sample. A score's "new tokens" are its request's `tokens[start:]`."""
 
     request_index: int
     sample_index: int
@@ -106,6 +111,18 @@ class Completion:
     cached_tokens: int
     """Prompt tokens that came from the prefix cache."""
     error: str = ""
+    top_token_ids: NDArray[np.int32] | None = None
+    top_logprobs: NDArray[np.float32] | None = None
+    """These two are [new tokens, k], if the likeliest tokens were asked for."""
+
+    @property
+    def per_token(self) -> dict[str, NDArray[Any]]:
+        """Its arrays that have an entry for each new token, by field."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray) and name != "prompt_routes"
+        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,6 +170,7 @@ class EngineInfo:
         """A sample that was aborted before any engine had started on it."""
         group = request if isinstance(request, GroupRequest) else None
         no_routes = np.empty((0, self.moe_layers, self.top_k), np.int16)
+        k = (request.sampling if isinstance(request, GroupRequest) else request).top_logprobs
         return Completion(
             request_index=index,
             sample_index=sample,
@@ -164,6 +182,8 @@ class EngineInfo:
             routes=no_routes if group is None or group.routes else None,
             finish_reason="abort",
             cached_tokens=0,
+            top_token_ids=np.empty((0, k), np.int32) if k else None,
+            top_logprobs=np.empty((0, k), np.float32) if k else None,
         )
 
 

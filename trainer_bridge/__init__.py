@@ -9,9 +9,9 @@ from trainer_bridge.async_client import AsyncSamplerClient
 from trainer_bridge.client import SamplerClient
 
 if TYPE_CHECKING:
-    from trainer_bridge.batching import Batch, collate
+    from trainer_bridge.batching import Batch, collate, collate_scores
     from trainer_bridge.exact import ExactOutput, exact_logprobs, make_exact
-    from trainer_bridge.logprobs import token_logprobs
+    from trainer_bridge.logprobs import gather_logprobs, token_logprobs
     from trainer_bridge.mismatch import Mismatch, MismatchWatchdog, measure_mismatch
     from trainer_bridge.records import load_rollout_dataset, load_rollouts, save_rollouts
     from trainer_bridge.replay import replay_routes
@@ -32,7 +32,9 @@ __all__ = [
     "SyncReport",
     "TokenDelta",
     "collate",
+    "collate_scores",
     "exact_logprobs",
+    "gather_logprobs",
     "load_rollout_dataset",
     "load_rollouts",
     "make_exact",
@@ -51,7 +53,9 @@ _MODULE_OF = {
     "MismatchWatchdog": "mismatch",
     "SyncReport": "sync",
     "collate": "batching",
+    "collate_scores": "batching",
     "exact_logprobs": "exact",
+    "gather_logprobs": "logprobs",
     "load_rollout_dataset": "records",
     "load_rollouts": "records",
     "make_exact": "exact",

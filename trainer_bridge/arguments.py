@@ -100,12 +100,13 @@ def integers(name: str, value: Integers, dtype: str, ndim: int) -> NDArray[Any]:
     return array.astype(dtype, copy=False)
 
 
-def sampling(temperature: float, top_p: float, top_k: int) -> pb.Sampling:
+def sampling(temperature: float, top_p: float, top_k: int, top_logprobs: int) -> pb.Sampling:
     off = isinstance(top_k, numbers.Integral) and top_k == -1
     return pb.Sampling(
         temperature=real("temperature", temperature),
         top_p=real("top_p", top_p),
         top_k=0 if off else unsigned("top_k", top_k),
+        top_logprobs=unsigned("top_logprobs", top_logprobs),
     )
 
 

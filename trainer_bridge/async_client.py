@@ -101,7 +101,7 @@ class AsyncSamplerClient:
         # Use the blocking stub: grpc.aio reports INTERNAL if the server refuses during a write.
         responses = self._connection.stub().Score(requests, timeout=call.timeout)
         try:
-            return await _in_own_thread(lambda: read_scores(responses))
+            return await _in_own_thread(lambda: read_scores(call, responses))
         finally:
             responses.cancel()
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from sampler_protos.types import Rollout
+from sampler_protos.types import NO_TOP_TOKEN, Rollout, Score
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,10 @@ class Batch:
     """How many of the likeliest tokens each draw was among; 0 means all of them."""
     routes: Tensor | None
     """[batch, length, MoE layers, top_k]; -1 lets the router choose."""
+    top_token_ids: Tensor | None = None
+    """[batch, length, k]; -1 outside completions, and where no token could be drawn."""
+    top_logprobs: Tensor | None = None
+    """[batch, length, k]; -inf where the id is -1."""
 
     def to(self, device: torch.device | str) -> Self:
         tensors = {name: value for name, value in vars(self).items() if value is not None}
@@ -79,7 +83,7 @@ def collate(
         raise ValueError(f"layout must be 'right', 'left' or 'packed', not {layout!r}")
 
     def lay_out(
-        values: Sequence[ArrayLike | None], fill: int, dtype: type, after_prompt: bool = True
+        values: Sequence[ArrayLike | None], fill: float, dtype: type, after_prompt: bool = True
     ) -> Tensor:
         inner = next(np.shape(value)[1:] for value in values if value is not None)
         out: np.ndarray[Any, Any] = np.full(shape + inner, fill, dtype)
@@ -107,7 +111,60 @@ def collate(
         support_sizes=None if all(s is None for s in sizes) else lay_out(sizes, 0, np.int64),
         # int32 is the narrowest signed type that torch accepts as an index.
         routes=None if routes[0] is None else lay_out(routes, -1, np.int32, after_prompt=False),
+        **{name: lay_out(*column) for name, column in _top_columns(rollouts, "rollout").items()},
     )
+
+
+def collate_scores(scores: Iterable[Score], batch: Batch) -> Batch:
+    """The batch as the model that scored its rollouts sees it: without truncation or routes."""
+    scores, drawn = list(scores), batch.completion_mask
+    owners = batch.rollout_index.cpu()
+    lengths = owners[owners >= 0].bincount().tolist()
+    if len(scores) != len(lengths):
+        raise ValueError(f"there are {len(scores)} scores for a batch of {len(lengths)} rollouts")
+    # In every layout, the rollouts' tokens come in order when the rows are read one after another.
+    tokens, masks = (t.cpu()[owners >= 0].split(lengths) for t in (batch.input_ids, drawn))
+    picks = []
+    for i, (score, ids, mask) in enumerate(zip(scores, tokens, masks, strict=True)):
+        start = len(ids) - len(score.logprobs)
+        fits = score.token_ids is None or np.array_equal(score.token_ids, ids[start:].numpy())
+        if start < 1 or mask[:start].any() or not fits:
+            raise ValueError(f"score {i} is not of the batch's rollout {i}")
+        picks.append(mask[start:].numpy())
+
+    def lay_out(values: Sequence[Any], fill: float, dtype: type) -> Tensor:
+        picked = [value[pick] for value, pick in zip(values, picks, strict=True)]
+        flat = torch.from_numpy(np.concatenate(picked, dtype=dtype)).to(drawn.device)
+        return flat.new_full(drawn.shape + flat.shape[1:], fill).index_put_((drawn,), flat)
+
+    top = {name: lay_out(*column) for name, column in _top_columns(scores, "score").items()}
+    return replace(
+        batch,
+        logprobs=lay_out([s.logprobs for s in scores], 0, np.float32),
+        versions=lay_out([s.versions for s in scores], -1, np.int64),
+        temperatures=lay_out(
+            [np.full(len(s.logprobs), s.temperature) for s in scores], 1, np.float32
+        ),
+        support_sizes=None,
+        routes=None,
+        top_token_ids=top.get("top_token_ids"),
+        top_logprobs=top.get("top_logprobs"),
+    )
+
+
+def _top_columns(
+    records: Sequence[Rollout | Score], kind: str
+) -> dict[str, tuple[list[Any], float, type]]:
+    """The values, padding and type of the likeliest tokens' fields, if the records have them."""
+    columns: dict[str, tuple[list[Any], float, type]] = {}
+    for (name, nothing), dtype in zip(NO_TOP_TOKEN.items(), (np.int64, np.float32), strict=True):
+        values = [getattr(record, name) for record in records]
+        widths = [0 if value is None else np.shape(value)[1] for value in values]
+        if (i := next((i for i, k in enumerate(widths) if k != widths[0]), None)) is not None:
+            raise ValueError(f"{kind} 0 has {widths[0]} {name} a token, but {kind} {i} {widths[i]}")
+        if widths[0]:
+            columns[name] = values, nothing, dtype
+    return columns
 
 
 def _check(rollouts: list[Rollout]) -> None:
@@ -119,7 +176,7 @@ def _check(rollouts: list[Rollout]) -> None:
         if not len(rollout.prompt_ids):
             raise ValueError(f"rollout {i} has no prompt")
         count = len(rollout.token_ids)
-        for name in ("logprobs", "versions", "support_sizes"):
+        for name in ("logprobs", "versions", "support_sizes", *NO_TOP_TOKEN):
             values = getattr(rollout, name)
             if values is not None and len(values) != count:
                 raise ValueError(f"rollout {i} has {count} tokens but {len(values)} {name}")

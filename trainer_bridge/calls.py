@@ -35,6 +35,7 @@ def generation(
     *,
     chat_options: ChatOptions = None,
     routes_from: int | Integers = 0,
+    top_logprobs: int = 0,
     progress: bool = False,
 ) -> Generation:
     """A prompt is token ids, text or chat messages. `max_new_tokens`, `seed`, `chat_options` and
@@ -48,7 +49,7 @@ def generation(
     call = _empty_call(stop, stop_token_ids, ignore_eos, timeout, progress)
     request, count = call.request, len(entries)
     request.n = arguments.unsigned("n", n)
-    request.sampling.CopyFrom(arguments.sampling(temperature, top_p, top_k))
+    request.sampling.CopyFrom(arguments.sampling(temperature, top_p, top_k, top_logprobs))
     request.routes = routes = arguments.flag("routes", routes)
     limits = _each("max_new_tokens", max_new_tokens, count)
     first_rows = _each("routes_from", routes_from, count)
@@ -71,9 +72,9 @@ def generation(
             if routes and rollout.routes is None:
                 raise invalid(f"{name} has a rollout that was generated without routes=True")
             if isinstance(each, Rollout):
-                members.append(_resumed(name, each, each.requested_tokens))
+                members.append(_resumed(name, each, each.requested_tokens, top_logprobs))
             else:
-                members.append(_extended(name, *each, limits[index], options[index]))
+                members.append(_extended(name, *each, limits[index], options[index], top_logprobs))
         call.add_rollouts(name, members)
     _check_size("the prompts", request)
     return call
@@ -98,7 +99,7 @@ def resumption(
     call = _empty_call(stop, stop_token_ids, ignore_eos, timeout, progress)
     for index, (rollout, limit) in enumerate(zip(partial, limits, strict=True)):
         name = f"rollout {index}"
-        call.add_rollouts(name, [_resumed(name, rollout, limit)])
+        call.add_rollouts(name, [_resumed(name, rollout, limit, 0)])
     _check_size("the rollouts", call.request)
     return call
 
@@ -113,11 +114,13 @@ def extension(
     ignore_eos: bool = False,
     timeout: float | None = None,
     chat_options: ChatOptions = None,
+    top_logprobs: int = 0,
     progress: bool = False,
 ) -> Generation:
     """`given[i]` is token ids, text or new chat messages, and may be empty. A rollout that is given
     None, or has ended in an error, comes back as it is. The options are those of `resume`, but
     `max_new_tokens` counts the new turn alone, and defaults to the limit of the turn before.
+    Unless `top_logprobs` is given, a rollout gets as many as it has.
     """
     episodes = _flat(rollouts)
     replies = arguments.one_each("given", given, len(episodes), "rollouts")
@@ -126,7 +129,7 @@ def extension(
     call = _empty_call(stop, stop_token_ids, ignore_eos, timeout, progress)
     for index, each in enumerate(zip(episodes, replies, limits, options, strict=True)):
         name = f"rollout {index}"
-        call.add_rollouts(name, [_extended(name, *each)])
+        call.add_rollouts(name, [_extended(name, *each, top_logprobs)])
     _check_size("the rollouts", call.request)
     return call
 
@@ -167,21 +170,26 @@ def _carried(name: str, entry: Any) -> list[Carried] | None:
     return list(entry)
 
 
-def _resumed(name: str, rollout: Rollout, limit: Any) -> Rollout | Continuation:
+def _resumed(name: str, rollout: Rollout, limit: Any, top_logprobs: int) -> Rollout | Continuation:
     if rollout.finish_reason != "abort":
         return rollout
-    return Continuation(rollout, _limit(name, limit))
+    return Continuation(rollout, _limit(name, limit), None, top_logprobs)
 
 
 def _extended(
-    name: str, rollout: Rollout, given: Prompt | None, limit: Any, options_json: str
+    name: str,
+    rollout: Rollout,
+    given: Prompt | None,
+    limit: Any,
+    options_json: str,
+    top_logprobs: int,
 ) -> Rollout | Continuation:
     if given is None or rollout.finish_reason == "error":
         return rollout
     content = arguments.content(f"what {name} is given", given, options_json)
     # Empty text needs no tokenizer.
     turn = pb.NextTurn() if content.get("text") == "" else pb.NextTurn(**content)
-    return Continuation(rollout, _limit(name, limit), turn)
+    return Continuation(rollout, _limit(name, limit), turn, top_logprobs)
 
 
 def _flat(rollouts: Any) -> list[Rollout]:
@@ -243,19 +251,20 @@ class Scoring:
 
 
 def scoring(
-    sequences: Iterable[Integers],
-    temperature: float = 1.0,
+    sequences: Iterable[Integers | Rollout],
+    temperature: float | None = 1.0,
     routes: Sequence[Integers | None] | None = None,
     timeout: float | None = None,
+    *,
+    top_logprobs: int = 0,
 ) -> Scoring:
-    """A sequence is token ids. `routes` forces the experts: one array [length - 1, MoE layers,
-    top_k] or None per sequence; where all top_k ids are -1, the router chooses.
+    """A sequence is token ids, or a rollout whose `token_ids` are scored after its prompt.
+    `temperature=None` takes each rollout's own. `routes` forces the experts: one array [length - 1,
+    MoE layers, top_k] or None per sequence; where all top_k ids are -1, the router chooses.
     """
-    temperature = arguments.real("temperature", temperature)
+    k = arguments.unsigned("top_logprobs", top_logprobs)
     requests = [
-        pb.ScoreRequest(
-            token_ids=arguments.token_ids(f"sequence {index}", sequence), temperature=temperature
-        )
+        _score_request(f"sequence {index}", sequence, temperature, k)
         for index, sequence in enumerate(arguments.listed("sequences", sequences))
     ]
     if routes is not None:
@@ -270,6 +279,23 @@ def scoring(
             requests[index].routes = data
             _check_size(f"the routes of sequence {index}", requests[index])
     return Scoring(requests, arguments.timeout(timeout))
+
+
+def _score_request(name: str, sequence: Any, temperature: Any, k: int) -> pb.ScoreRequest:
+    start = 0
+    if isinstance(sequence, Rollout):
+        temperature = sequence.temperature if temperature is None else temperature
+        start, sequence = len(sequence.prompt_ids), [*sequence.prompt_ids, *sequence.token_ids]
+        if not start:
+            raise invalid(f"{name} is a rollout with no prompt")
+    elif _carried(name, sequence):
+        raise invalid("score takes rollouts, not groups: [r for g in groups for r in g]")
+    return pb.ScoreRequest(
+        token_ids=arguments.token_ids(name, sequence),
+        temperature=arguments.real("temperature", temperature),
+        start=start,
+        top_logprobs=k,
+    )
 
 
 def _check_size(what: str, message: pb.GenerateRequest | pb.ScoreRequest) -> None:

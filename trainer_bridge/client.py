@@ -83,7 +83,7 @@ class SamplerClient:
     def score(self, call: calls.Scoring) -> list[Score]:
         """Returns the log-probabilities and routes of each sequence, in order."""
         requests = call.messages(self._connection.owner.required)
-        return read_scores(self._connection.stub().Score(requests, timeout=call.timeout))
+        return read_scores(call, self._connection.stub().Score(requests, timeout=call.timeout))
 
     def status(self, *, timeout: float | None = CONTROL_SECONDS) -> Status:
         return self._connection.status(timeout)
@@ -140,9 +140,9 @@ class SamplerClient:
         return items()
 
 
-def read_scores(responses: Any) -> list[Score]:
+def read_scores(call: calls.Scoring, responses: Any) -> list[Score]:
     with _reading(responses):
-        return codec.read_scores(responses)
+        return codec.read_scores(call.requests, responses)
 
 
 @contextmanager

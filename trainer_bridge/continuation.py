@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sampler_protos.errors import invalid
-from sampler_protos.types import Rollout
+from sampler_protos.types import NO_TOP_TOKEN, Rollout
 from sampler_protos.v1 import sampler_pb2 as pb
 from trainer_bridge import arguments
 from trainer_bridge.route_memory import append_rows
@@ -24,6 +25,8 @@ class Continuation:
     """The turn's `max_new_tokens`."""
     given: pb.NextTurn | None = None
     """What comes before a next turn; None for the rest of the latest."""
+    top_logprobs: int = 0
+    """0 asks for as many as `start` has."""
 
     def prompt(self, name: str) -> pb.Prompt:
         start = self.start
@@ -34,7 +37,9 @@ class Continuation:
             token_ids=arguments.token_ids(name, [*start.prompt_ids, *start.token_ids]),
             seed=start.seed,
             max_new_tokens=self.limit - done,
-            sampling=arguments.sampling(start.temperature, start.top_p, start.top_k),
+            sampling=arguments.sampling(
+                start.temperature, start.top_p, start.top_k, self.top_logprobs or _top_width(start)
+            ),
             first_sample=start.sample_index,
             resumed_tokens=done,
         )
@@ -57,6 +62,8 @@ class Continuation:
             new_rows = unrouted + len(given) + len(rest.token_ids)
             kept = start.routes[:-unrouted] if unrouted else start.routes
             fields["routes"] = append_rows(kept, rest.routes[len(rest.routes) - new_rows :])
+        if rest.top_logprobs is not None:
+            fields |= _joined_top(start, len(given), rest)
         if self.given is not None:
             fields["turn_start"] = len(start.token_ids) + len(given)
             fields["cached_tokens"] = rest.cached_tokens
@@ -73,6 +80,22 @@ class Continuation:
     @property
     def _is_episode(self) -> bool:
         return self.given is not None or self.start.turn_start > 0
+
+
+def _top_width(rollout: Rollout) -> int:
+    return 0 if rollout.top_logprobs is None else np.shape(rollout.top_logprobs)[1]
+
+
+def _joined_top(start: Rollout, given: int, rest: Rollout) -> dict[str, NDArray[Any]]:
+    """Given tokens have no likeliest tokens, and a turn that asked for fewer is padded."""
+    before, fields = len(start.token_ids) + given, {}
+    shape = before + len(rest.token_ids), max(_top_width(start), _top_width(rest))
+    for name, nothing in NO_TOP_TOKEN.items():
+        fields[name] = joined = np.full(shape, nothing, getattr(rest, name).dtype)
+        joined[before:, : _top_width(rest)] = getattr(rest, name)
+        if (old := getattr(start, name)) is not None:
+            joined[: len(old), : _top_width(start)] = old
+    return fields
 
 
 def _positions(rollout: Rollout) -> int:

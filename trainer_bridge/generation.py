@@ -18,7 +18,7 @@ from trainer_bridge.continuation import Continuation
 from trainer_bridge.progress import progress
 from trainer_bridge.route_memory import RouteMemory
 
-_LAST_OLD_FIELD = {pb.GenerateRequest: 11, pb.Prompt: 8, pb.Chat: 1}
+_LAST_OLD_FIELD = {pb.GenerateRequest: 11, pb.Prompt: 8, pb.Chat: 1, pb.Sampling: 3}
 """A server of release 0.1.0 would silently ignore the fields after these."""
 _FEATURE_OF = {
     "next_turn": "episodes",
@@ -154,7 +154,9 @@ class Generation:
 
     def _new_features(self) -> set[str]:
         prompts = self.request.prompts
-        messages = [self.request, *prompts, *(p.chat for p in prompts if p.HasField("chat"))]
+        chats = [prompt.chat for prompt in prompts if prompt.HasField("chat")]
+        samplings = [prompt.sampling for prompt in prompts if prompt.HasField("sampling")]
+        messages = [self.request, self.request.sampling, *prompts, *chats, *samplings]
         return {
             _FEATURE_OF.get(field.name, field.name)
             for message in messages

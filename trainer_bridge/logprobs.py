@@ -1,5 +1,7 @@
 """The trainer's log-probabilities, normalized as the sampler's were."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -15,6 +17,29 @@ def token_logprobs(logits: Tensor, batch: Batch) -> Tensor:
 
     `logits` are the model's for `batch.input_ids`: all columns, or the last `logits_to_keep`.
     """
+    sizes = [] if batch.support_sizes is None else [batch.support_sizes]
+    return _for_each_draw(_normalize, logits, batch, batch.input_ids, batch.temperatures, *sizes)
+
+
+def gather_logprobs(logits: Tensor, batch: Batch, token_ids: Tensor) -> Tensor:
+    """As `token_logprobs`, but of `token_ids` [batch, length, k], and without top-p or top-k.
+
+    The result has their shape, and is 0 outside completions and where an id is -1.
+    """
+    if token_ids.ndim != 3 or token_ids.shape[:2] != batch.input_ids.shape:
+        raise ValueError(
+            f"token_ids of shape {tuple(token_ids.shape)} are not k for each of "
+            f"{tuple(batch.input_ids.shape)} ids"
+        )
+    if (largest := int(token_ids.max())) >= logits.shape[-1]:
+        raise ValueError(f"token id {largest} is outside the vocabulary of {logits.shape[-1]}")
+    return _for_each_draw(_gather, logits, batch, token_ids, batch.temperatures)
+
+
+def _for_each_draw(
+    function: Callable[..., Tensor], logits: Tensor, batch: Batch, *tensors: Tensor
+) -> Tensor:
+    """Calls `function` with the logits that predict drawn tokens, and those tokens' entries."""
     drawn = batch.completion_mask
     rows, length = drawn.shape
     if logits.ndim != 3 or logits.shape[0] != rows or logits.shape[1] > length:
@@ -23,16 +48,20 @@ def token_logprobs(logits: Tensor, batch: Batch) -> Tensor:
     if drawn[:, :first].any():
         raise ValueError(f"logits for the last {logits.shape[1]} columns miss completion tokens")
 
-    columns = [logits[:, :-1][drawn[:, first:]], batch.input_ids[drawn], batch.temperatures[drawn]]
-    if batch.support_sizes is not None:
-        columns.append(batch.support_sizes[drawn])
+    columns = [logits[:, :-1][drawn[:, first:]], *(tensor[drawn] for tensor in tensors)]
     step = max(1, _CHUNK_ELEMENTS // logits.shape[-1])
     if len(columns[0]) <= step:
-        values = _normalize(*columns)
+        values = function(*columns)
     else:
         chunks = zip(*(column.split(step) for column in columns), strict=True)
-        values = torch.cat([checkpoint(_normalize, *c, use_reentrant=False) for c in chunks])
-    return values.new_zeros(drawn.shape).masked_scatter(drawn, values)
+        values = torch.cat([checkpoint(function, *c, use_reentrant=False) for c in chunks])
+    return values.new_zeros(drawn.shape + values.shape[1:]).index_put((drawn,), values)
+
+
+def _gather(logits: Tensor, tokens: Tensor, temperatures: Tensor) -> Tensor:
+    logits = logits.float() / temperatures[:, None]
+    logprobs = logits.gather(1, tokens.clamp(min=0)) - logits.logsumexp(dim=1, keepdim=True)
+    return logprobs.where(tokens >= 0, 0)
 
 
 def _normalize(

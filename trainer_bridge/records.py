@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 
 # A column, not file metadata, so that it survives a filter and a save by other tools.
 _VERSION_COLUMN, _VERSION = "format_version", 2
-# Version 2 adds this column. Only episodes are saved in it, since a reader of version 1 would take
-# their given tokens for the model's. In a row of version 1, a column of this name is the user's.
-_TURN_START = "turn_start"
+# Version 2 adds these columns, and is written only for rollouts that need them. In a row of
+# version 1, columns of these names are the user's.
+_TURN_START, _TOP_WIDTH = "turn_start", "num_top_logprobs"
+_TOP_ARRAYS = {"top_token_ids": np.int32, "top_logprobs": np.float32}
 _FIELDS = {
     "prompt_ids": pa.list_(pa.int32()),
     "token_ids": pa.list_(pa.int32()),
@@ -55,15 +56,17 @@ def save_rollouts(
     path, rollouts, columns = Path(path), list(rollouts), columns or {}
     if any(isinstance(rollout, list) for rollout in rollouts):
         raise TypeError("save_rollouts takes rollouts, not groups: [r for g in groups for r in g]")
-    version = 2 if any(rollout.turn_start for rollout in rollouts) else 1
+    top = _top_columns(rollouts)
+    version = 2 if top or any(rollout.turn_start for rollout in rollouts) else 1
     data = {_VERSION_COLUMN: pa.array([version] * len(rollouts), pa.int32())}
     if version == 2:
         data[_TURN_START] = pa.array([rollout.turn_start for rollout in rollouts], pa.int64())
     for name, kind in _FIELDS.items():
         data[name] = pa.array([getattr(rollout, name) for rollout in rollouts], kind)
     data["routes"] = _routes_column(rollouts)
+    data |= top
     for name, values in columns.items():
-        if name in data:
+        if name in data or (version == 2 and name == _TOP_WIDTH):
             raise ValueError(f"the column name {name!r} is taken by the format")
         if len(values) != len(rollouts):
             raise ValueError(f"{name!r} has {len(values)} values for {len(rollouts)} rollouts")
@@ -95,7 +98,7 @@ def load_rollouts(source: "str | os.PathLike[str] | Dataset") -> list[Rollout]:
     for origin, table in tables.items():
         try:
             rollouts += _rollouts(table)
-        except (TypeError, ValueError, IndexError, AttributeError) as error:
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
             raise ValueError(f"{origin} holds a malformed rollout: {error}") from error
     return rollouts
 
@@ -124,6 +127,24 @@ def _routes_column(rollouts: list[Rollout]) -> Any:
         return pa.ListArray.from_arrays([0, len(routes)], positions)
 
     return pa.chunked_array([row(rollout.routes) for rollout in rollouts], kind)
+
+
+def _top_columns(rollouts: list[Rollout]) -> dict[str, Any]:
+    widths = [None if r.top_logprobs is None else r.top_logprobs.shape[1] for r in rollouts]
+    if not any(widths):
+        return {}
+
+    def row(values: Any, dtype: type) -> Any:
+        if values is None:
+            return pa.nulls(1, pa.list_(pa.list_(pa.from_numpy_dtype(dtype))))
+        offsets = np.arange(0, values.size + 1, values.shape[1], dtype=np.int32)
+        tokens = pa.ListArray.from_arrays(offsets, np.asarray(values, dtype).ravel())
+        return pa.ListArray.from_arrays([0, len(values)], tokens)
+
+    return {_TOP_WIDTH: pa.array(widths, pa.int32())} | {
+        name: pa.chunked_array([row(getattr(rollout, name), dtype) for rollout in rollouts])
+        for name, dtype in _TOP_ARRAYS.items()
+    }
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -163,11 +184,18 @@ def _checked(table: Any, origin: str) -> Any:
 
 def _rollouts(table: Any) -> Iterable[Rollout]:
     names = [
-        name for name in (_VERSION_COLUMN, _TURN_START, *_FIELDS) if name in table.column_names
+        name
+        for name in (_VERSION_COLUMN, _TURN_START, _TOP_WIDTH, *_FIELDS)
+        if name in table.column_names
     ]
-    for row, routes in zip(table.select(names).to_pylist(), table["routes"], strict=True):
-        turn_start = row.pop(_TURN_START, None)
-        row[_TURN_START] = int(turn_start) if row.pop(_VERSION_COLUMN) == 2 else 0
+    rows = zip(table.select(names).to_pylist(), table["routes"], strict=True)
+    for index, (row, routes) in enumerate(rows):
+        turn_start, k = row.pop(_TURN_START, None), row.pop(_TOP_WIDTH, None)
+        if row.pop(_VERSION_COLUMN) == 2:
+            row[_TURN_START] = int(turn_start)
+            for name, kind in _TOP_ARRAYS.items() if k else ():
+                values = table[name][index].values.flatten().to_numpy()
+                row[name] = values.astype(kind).reshape(-1, int(k))
         for name, dtype in _ARRAYS.items():
             if row[name] is not None:
                 row[name] = np.array(row[name], dtype)

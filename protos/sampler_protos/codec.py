@@ -2,14 +2,15 @@
 
 import hashlib
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Generic, TypeVar
 
+import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from sampler_protos.errors import invalid
+from sampler_protos.errors import SamplerError, invalid
 from sampler_protos.types import FinishReason, ReplicaStatus, Rollout, Score, Status, TokenDelta
 from sampler_protos.v1 import sampler_pb2 as pb
 
@@ -51,8 +52,16 @@ def max_new_tokens(request: pb.GenerateRequest, prompt: pb.Prompt) -> int:
     return request.max_new_tokens if request.HasField("max_new_tokens") else 256
 
 
+def top_logprobs(request: pb.GenerateRequest, prompt: pb.Prompt) -> int:
+    return _own_sampling(request, prompt).top_logprobs
+
+
+def _own_sampling(request: pb.GenerateRequest, prompt: pb.Prompt) -> pb.Sampling:
+    return prompt.sampling if prompt.HasField("sampling") else request.sampling
+
+
 def sampling(request: pb.GenerateRequest, prompt: pb.Prompt) -> dict[str, Any]:
-    given = prompt.sampling if prompt.HasField("sampling") else request.sampling
+    given = _own_sampling(request, prompt)
     return {
         "temperature": given.temperature if given.HasField("temperature") else 1.0,
         "top_p": given.top_p if given.HasField("top_p") else 1.0,
@@ -128,6 +137,11 @@ class Joined(Generic[Part]):
     def routes(self) -> NDArray[np.integer[Any]]:
         return view_routes(self.parts[0].route_shape, self.data("routes"))
 
+    def top(self, k: int) -> dict[str, Any]:
+        """The fields that hold the `k` likeliest tokens, if any were asked for."""
+        dtypes = {"top_token_ids": "<i4", "top_logprobs": "<f4"} if k else {}
+        return {name: self.array(name, dtype).reshape(-1, k) for name, dtype in dtypes.items()}
+
     def has(self, name: Any) -> bool:
         return any(part.HasField(name) for part in self.parts)
 
@@ -188,6 +202,7 @@ class RolloutReader:
             error=head.error,
             requested_tokens=max_new_tokens(self._request, self._request.prompts[index]),
             **sampling(self._request, self._request.prompts[index]),
+            **joined.top(top_logprobs(self._request, self._request.prompts[index])),
         )
 
     def _widen(self, rows: list[NDArray[Any]]) -> NDArray[np.int16]:
@@ -205,17 +220,31 @@ def read_delta(delta: pb.TokenDelta) -> TokenDelta:
     )
 
 
-def read_scores(responses: Iterable[pb.ScoreResponse]) -> list[Score]:
+def read_scores(
+    requests: Sequence[pb.ScoreRequest], responses: Iterable[pb.ScoreResponse]
+) -> list[Score]:
     """The results of one Score call, in the order of its sequences."""
     scores = {
-        joined.parts[0].index: Score(
-            logprobs=joined.array("logprobs", "<f4"),
-            routes=joined.routes().astype(np.int16),
-            versions=joined.array("versions", "<i8"),
-        )
+        (index := joined.parts[0].index): _score(requests[index], joined)
         for joined in join([], (part for response in responses for part in response.parts))
     }
     return [scores[index] for index in range(len(scores))]
+
+
+def _score(request: pb.ScoreRequest, joined: Joined[pb.Score]) -> Score:
+    token_ids = view_ids(request.token_ids)[request.start or 1 :].copy()
+    logprobs, top = joined.array("logprobs", "<f4"), joined.top(request.top_logprobs)
+    if any(len(array) != len(token_ids) for array in (logprobs, *top.values())):
+        message = "the server is too old to score rollouts or give top_logprobs; upgrade it"
+        raise SamplerError(grpc.StatusCode.UNIMPLEMENTED, message)
+    return Score(
+        logprobs=logprobs,
+        routes=joined.routes().astype(np.int16),
+        versions=joined.array("versions", "<i8"),
+        token_ids=token_ids,
+        temperature=request.temperature or 1.0,
+        **top,
+    )
 
 
 def read_status(response: pb.StatusResponse) -> Status:

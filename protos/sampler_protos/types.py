@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+NO_TOP_TOKEN = {"top_token_ids": -1, "top_logprobs": -np.inf}
+"""What these two arrays hold in a place that no token fills."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,10 @@ class Rollout:
     """The latest turn's `max_new_tokens`; None if it was loaded from a file that lacks it."""
     turn_start: int = 0
     """Where the model's latest turn starts in `token_ids`."""
+    top_token_ids: NDArray[np.int32] | None = None
+    """[tokens, k]: the likeliest of each draw, in order. -1 where no token could be drawn."""
+    top_logprobs: NDArray[np.float32] | None = None
+    """[tokens, k], from the distribution of `logprobs`. -inf where the id is -1."""
 
     @property
     def generated(self) -> NDArray[np.bool_]:
@@ -69,12 +75,20 @@ class TokenDelta:
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """One scored sequence. Each array has one entry for every token after the first."""
+    """One scored sequence. Each array has an entry for every token after the first, or for
+    every one of a rollout's `token_ids`.
+    """
 
     logprobs: NDArray[np.float32]
     routes: NDArray[np.int16]
-    """[length - 1, MoE layers, top_k]; row i belongs to input position i."""
+    """[tokens, MoE layers, top_k], of the input position before each scored token."""
     versions: NDArray[np.int64]
+    top_token_ids: NDArray[np.int32] | None = None
+    top_logprobs: NDArray[np.float32] | None = None
+    """These two are as in `Rollout`."""
+    token_ids: NDArray[np.int32] | None = None
+    """The tokens that were scored."""
+    temperature: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -90,7 +90,6 @@ def _join(start: Completion, rest: Completion) -> Completion:
     """`rest` was generated with `start`'s tokens appended to the prompt."""
     arrays: dict[str, Any] = {
         name: np.concatenate([array, getattr(rest, name)])
-        for name in ("token_ids", "logprobs", "versions", "support_sizes", "routes")
-        if (array := getattr(start, name)) is not None
+        for name, array in start.per_token.items()
     }
     return replace(start, **arrays, finish_reason=rest.finish_reason, error=rest.error)

@@ -116,8 +116,8 @@ class Frontend:
 
         async for request, owner in stream:
             length, routes = len(request.tokens), request.forced_routes
-            nbytes = _bytes_held(length, 1) + (0 if routes is None else routes.nbytes)
-            queued.admit([length], [1], nbytes)
+            nbytes = _bytes_held(length, 1, max(length - request.start, 0) * request.top_logprobs)
+            queued.admit([length], [1], nbytes + (0 if routes is None else routes.nbytes))
             requests.append(request)
             owners.append(owner)
             limits.at_most("sequences in one call", len(requests), limits.MAX_PROMPTS)
@@ -152,7 +152,11 @@ class Frontend:
             for length, prompt in zip(lengths, call.prompts, strict=True)
         ]
         counts = [prompt.n for prompt in call.prompts]
-        queued.admit(sizes, counts, _bytes_held(sum(lengths), sum(counts)))
+        top_logprobs = sum(
+            prompt.n * min(prompt.max_new_tokens, size) * prompt.sampling.top_logprobs
+            for size, prompt in zip(sizes, call.prompts, strict=True)
+        )
+        queued.admit(sizes, counts, _bytes_held(sum(lengths), sum(counts), top_logprobs))
         return await queued.prepare(self._encoder.encode, call)
 
     def _submit(
@@ -181,5 +185,6 @@ class Frontend:
             self._loop.call_soon_threadsafe(action)
 
 
-def _bytes_held(tokens: int, samples: int) -> int:
-    return tokens * limits.BYTES_PER_TOKEN + samples * limits.BYTES_PER_SAMPLE
+def _bytes_held(tokens: int, samples: int, top_logprobs: int) -> int:
+    requests = tokens * limits.BYTES_PER_TOKEN + samples * limits.BYTES_PER_SAMPLE
+    return requests + top_logprobs * limits.BYTES_PER_TOP_LOGPROB

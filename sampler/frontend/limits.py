@@ -15,6 +15,8 @@ from sampler.frontend.calls import Content, GenerateCall, Prompt
 MAX_PROMPTS = 65_536
 """Per call; also sequences per Score call."""
 MAX_SAMPLES = 4_096
+MAX_TOP_LOGPROBS = 0
+"""The engine does not compute them yet."""
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_BYTES = 256
 MAX_STOP_TOKEN_IDS = 4_096
@@ -27,6 +29,7 @@ TEXT_BYTES_PER_TOKEN = 32
 _PROMPT_SETTINGS_BYTES = 64
 BYTES_PER_TOKEN, BYTES_PER_SAMPLE = 48, 2000
 """About what a waiting request takes in host memory."""
+BYTES_PER_TOP_LOGPROB = 8
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-6, 1e6
 """Beyond these, tempered logits leave the range of float32."""
 
@@ -82,12 +85,17 @@ def check_call(call: GenerateCall, info: EngineInfo) -> list[int]:
         with naming(f"prompt {index}"):
             require(prompt.n >= 1, "n must be at least 1")
             at_most("samples per prompt", prompt.n, MAX_SAMPLES)
+            check_top_logprobs(prompt.sampling.top_logprobs)
             lengths.append(_estimate_length(prompt, info.max_model_len))
     return lengths
 
 
 def check_call_id(call_id: str) -> None:
     at_most("bytes in a call_id", len(call_id.encode()), MAX_CALL_ID_BYTES)
+
+
+def check_top_logprobs(k: int) -> None:
+    at_most("top_logprobs", k, MAX_TOP_LOGPROBS)
 
 
 def check_group(request: GroupRequest, ids: NDArray[np.int32], info: EngineInfo) -> None:
@@ -118,6 +126,7 @@ def check_score_length(length: int, max_model_len: int) -> None:
 def check_score(request: ScoreRequest, info: EngineInfo) -> None:
     length, routes = len(request.tokens), request.forced_routes
     _check_sequence(np.array(request.tokens, np.int32), length, request.temperature, info)
+    require(request.start <= length, f"start {request.start} is beyond its {length} tokens")
     if routes is None:
         return
     shape = length - 1, info.moe_layers, info.top_k

@@ -205,6 +205,5 @@ def _check_room(what: str, held: int, wanted: int, limit: int) -> None:
 
 def _size_in_memory(completion: Completion) -> int:
     """An upper bound: routes that a group shares count for each of its samples."""
-    arrays = completion.prompt_routes, completion.routes
-    routes = sum(array.nbytes for array in arrays if array is not None)
-    return routes + 20 * len(completion.token_ids) + 1000
+    arrays = completion.prompt_routes, *completion.per_token.values()
+    return sum(array.nbytes for array in arrays if array is not None) + 1000

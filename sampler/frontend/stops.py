@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 from sampler.api import Completion, Job, JobRunner, TokenDelta
 from sampler.frontend.tokenizer import Tokenizer
@@ -57,17 +58,8 @@ class StopFinder:
         end = len(clean) + self._find(index, clean, tokens[len(clean) :]) + 1
         if end > len(tokens):
             return completion
-        routes, sizes = completion.routes, completion.support_sizes
-        return replace(
-            completion,
-            token_ids=completion.token_ids[:end],
-            logprobs=completion.logprobs[:end],
-            versions=completion.versions[:end],
-            support_sizes=None if sizes is None else sizes[:end],
-            routes=None if routes is None else routes[:end],
-            finish_reason="stop",
-            error="",
-        )
+        arrays: dict[str, Any] = {name: array[:end] for name, array in completion.per_token.items()}
+        return replace(completion, **arrays, finish_reason="stop", error="")
 
     def _find(self, index: int, clean: list[int], new: list[int]) -> int:
         """The index in `new` of the first token that completes a stop string, or its length."""

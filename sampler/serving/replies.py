@@ -38,8 +38,7 @@ class RolloutWriter:
         arrays: dict[str, bytes | str] = {
             "prompt_ids": b"" if reuses else codec.pack(prompt.reported_ids, "<i4"),
             "token_ids": codec.pack(completion.token_ids, "<i4"),
-            "logprobs": codec.pack(completion.logprobs, "<f4"),
-            "versions": codec.pack(completion.versions, "<i8"),
+            **_logprob_fields(completion),
         }
         if completion.support_sizes is not None:
             arrays["support_sizes"] = codec.pack(completion.support_sizes, "<i4")
@@ -86,8 +85,12 @@ def write_scores(completions: Sequence[Completion]) -> list[pb.ScoreResponse]:
 def _score_record(completion: Completion) -> codec.Record:
     assert completion.routes is not None
     shape, routes = codec.pack_routes(completion.routes)
-    return {"index": completion.request_index, "route_shape": shape}, {
-        "logprobs": codec.pack(completion.logprobs, "<f4"),
-        "versions": codec.pack(completion.versions, "<i8"),
-        "routes": routes,
-    }
+    scalars = {"index": completion.request_index, "route_shape": shape}
+    return scalars, _logprob_fields(completion) | {"routes": routes}
+
+
+def _logprob_fields(completion: Completion) -> dict[str, bytes]:
+    """The arrays that rollouts and scores have in common."""
+    dtypes = {"logprobs": "<f4", "versions": "<i8", "top_token_ids": "<i4", "top_logprobs": "<f4"}
+    arrays = completion.per_token
+    return {name: codec.pack(arrays[name], dtypes[name]) for name in dtypes if name in arrays}

@@ -44,7 +44,10 @@ def generate_call(
                 n=codec.samples(request, prompt),
                 seed=prompt.seed if prompt.HasField("seed") else codec.prompt_seed(seed, index),
                 max_new_tokens=codec.max_new_tokens(request, prompt),
-                sampling=Sampling(**codec.sampling(request, prompt)),
+                sampling=Sampling(
+                    **codec.sampling(request, prompt),
+                    top_logprobs=codec.top_logprobs(request, prompt),
+                ),
                 first_sample=prompt.first_sample,
                 resumed_tokens=prompt.resumed_tokens,
                 routes_from=prompt.routes_from,
@@ -72,12 +75,17 @@ async def score_requests(
         with limits.naming(f"sequence {next(indices)}", SamplerError):
             tokens = codec.view_ids(message.token_ids)
             limits.check_score_length(len(tokens), max_model_len)
+            limits.check_top_logprobs(message.top_logprobs)
             if message.HasField("route_shape") or message.routes:
                 routes = codec.view_routes(message.route_shape, message.routes).astype(np.int16)
         # Unset and 0 both mean 1: greedy rollouts report temperature-1 values.
         temperature = message.temperature or 1.0
         request = ScoreRequest(
-            tokens=tokens.tolist(), temperature=temperature, forced_routes=routes
+            tokens=tokens.tolist(),
+            temperature=temperature,
+            forced_routes=routes,
+            start=message.start or 1,
+            top_logprobs=message.top_logprobs,
         )
         yield request, message.owner
 

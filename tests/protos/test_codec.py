@@ -20,7 +20,7 @@ def test_the_last_expert_survives_and_differs_from_padding(experts, width):
         shape, data = codec.pack_routes(routes)
         assert shape.bytes_per_id == expected_width
         part = pb.Score(route_shape=shape, routes=data)
-        [score] = codec.read_scores([pb.ScoreResponse(parts=[part])])
+        [score] = codec.read_scores([pb.ScoreRequest()], [pb.ScoreResponse(parts=[part])])
         assert score.routes.dtype == np.int16
         assert score.routes.tolist() == [[[experts - 1, other]]]
         assert torch.arange(experts)[torch.from_numpy(score.routes).long()][0, 0, 0] == experts - 1

@@ -13,6 +13,7 @@ from trainer_bridge import (
     Mismatch,
     SamplerClient,
     collate,
+    gather_logprobs,
     load_rollouts,
     measure_mismatch,
     replay_routes,
@@ -50,6 +51,23 @@ def test_values_and_gradients_follow_each_rollouts_own_sampling(monkeypatch, chu
         torch.testing.assert_close(*gradients)
     with pytest.raises(ValueError, match="miss completion tokens"):
         token_logprobs(logits[:, 2:], batch)
+
+
+@pytest.mark.parametrize("chunk", [2**26, 400])
+def test_gathered_logprobs_are_tempered_but_not_truncated(monkeypatch, chunk):
+    monkeypatch.setattr(trainer_bridge.logprobs, "_CHUNK_ELEMENTS", chunk)
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(2, 7, 200, generator=generator).requires_grad_()
+    ids = torch.randint(-1, 4, (2, 7, 3), generator=generator)
+    truncated = make_rollout(3, 4, temperature=0.5, support_sizes=np.int32([2] * 4))
+    batch = collate([truncated, make_rollout(2, 3, temperature=0.5)])
+    expected = (logits.double() / 0.5).log_softmax(2).roll(1, 1).gather(2, ids.clamp(min=0))
+    expected = expected * (ids >= 0) * batch.completion_mask[..., None]
+    actual = gather_logprobs(logits, batch, ids)
+    torch.testing.assert_close(actual, expected.float())
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), logits) for x in (actual, expected)))
+    with pytest.raises(ValueError, match="token id 203 is outside the vocabulary of 200"):
+        gather_logprobs(logits, batch, ids + 200)
 
 
 def test_a_real_samplers_rollouts_have_ratio_one_under_any_sampling(tmp_path):

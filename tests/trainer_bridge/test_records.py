@@ -18,6 +18,15 @@ ROLLOUTS = [
     make_rollout(2, 1, routes=np.int16([[[-1, -1]] * 2, [[511, 0]] * 2]), error="NaN logits"),
 ]
 EPISODE = make_rollout(2, 4, versions=np.int64([0, -1, -1, 3]), turn_start=3)
+WITH_TOP = [
+    make_rollout(
+        2,
+        len(ids),
+        top_token_ids=ids,
+        top_logprobs=np.float32(np.where(ids < 0, -np.inf, -ids / 7)),
+    )
+    for ids in (np.int32([[5, 3], [4, -1]]), np.empty((0, 128), np.int32), np.int32([[9, 8, 7]]))
+]
 
 
 def assert_same(actual, expected):
@@ -73,6 +82,17 @@ def test_only_episodes_are_saved_as_version_2_and_a_folder_may_mix_versions(tmp_
     assert list(dataset["format_version"]) == [1, 1, 2]
     for source in tmp_path, dataset:
         assert_same(load_rollouts(source), [*ROLLOUTS[:2], EPISODE])
+
+
+def test_the_likeliest_tokens_come_back_beside_a_users_column_of_their_name(tmp_path):
+    pytest.importorskip("datasets")
+    save_rollouts(tmp_path / "0.parquet", [*WITH_TOP, EPISODE])
+    save_rollouts(tmp_path / "1.parquet", ROLLOUTS[:1], columns={"num_top_logprobs": [1]})
+    dataset, expected = load_rollout_dataset(tmp_path), [*WITH_TOP, EPISODE, ROLLOUTS[0]]
+    assert dataset[0]["top_token_ids"] == [[5, 3], [4, -1]]
+    assert_same(load_rollouts(tmp_path), expected)
+    dataset.to_pandas().to_parquet(tmp_path / "1.parquet")
+    assert_same(load_rollouts(tmp_path / "1.parquet"), expected)
 
 
 def test_newer_foreign_and_cut_files_are_refused_by_name(tmp_path):

@@ -133,21 +133,25 @@ class Sampling(google.protobuf.message.Message):
     TEMPERATURE_FIELD_NUMBER: builtins.int
     TOP_P_FIELD_NUMBER: builtins.int
     TOP_K_FIELD_NUMBER: builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """Default 1. 0 is greedy: it ignores truncation and reports temperature-1 log-probabilities."""
     top_p: builtins.float
     """Default 1, which keeps every token."""
     top_k: builtins.int
     """Default 0, which keeps every token."""
+    top_logprobs: builtins.int
+    """Also return so many of the likeliest tokens of each draw, at most 128. It changes no draw."""
     def __init__(
         self,
         *,
         temperature: builtins.float | None = ...,
         top_p: builtins.float | None = ...,
         top_k: builtins.int = ...,
+        top_logprobs: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_temperature", b"_temperature", "_top_p", b"_top_p", "temperature", b"temperature", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "_top_p", b"_top_p", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "_top_p", b"_top_p", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
     @typing.overload
@@ -419,6 +423,8 @@ class Rollout(google.protobuf.message.Message):
     ROUTE_SHAPE_FIELD_NUMBER: builtins.int
     ROUTES_FIELD_NUMBER: builtins.int
     REUSES_PROMPT_FIELD_NUMBER: builtins.int
+    TOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     more: builtins.bool
     prompt_index: builtins.int
     sample_index: builtins.int
@@ -446,6 +452,12 @@ class Rollout(google.protobuf.message.Message):
     """`prompt_ids` is left out, and so are all but the last len(token_ids) rows of `routes`, also
     from `route_shape`. They equal those of this prompt's latest rollout that had this unset.
     """
+    top_token_ids: builtins.bytes
+    """int32 and float32 [new tokens, Sampling.top_logprobs], from the distribution of `logprobs`:
+    likeliest first, and the lower id first among equals. Places beyond the tokens that could have
+    been drawn hold -1 and -inf.
+    """
+    top_logprobs: builtins.bytes
     @property
     def route_shape(self) -> global___RouteShape:
         """Present if routes were asked for. There is a row for every token but the last, starting at
@@ -471,9 +483,11 @@ class Rollout(google.protobuf.message.Message):
         route_shape: global___RouteShape | None = ...,
         routes: builtins.bytes = ...,
         reuses_prompt: builtins.bool = ...,
+        top_token_ids: builtins.bytes = ...,
+        top_logprobs: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_support_sizes", b"_support_sizes", "_text", b"_text", "route_shape", b"route_shape", "support_sizes", b"support_sizes", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_support_sizes", b"_support_sizes", "_text", b"_text", "cached_tokens", b"cached_tokens", "error", b"error", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "more", b"more", "prompt_ids", b"prompt_ids", "prompt_index", b"prompt_index", "reuses_prompt", b"reuses_prompt", "route_shape", b"route_shape", "routes", b"routes", "sample_index", b"sample_index", "seed", b"seed", "support_sizes", b"support_sizes", "text", b"text", "token_ids", b"token_ids", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_support_sizes", b"_support_sizes", "_text", b"_text", "cached_tokens", b"cached_tokens", "error", b"error", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "more", b"more", "prompt_ids", b"prompt_ids", "prompt_index", b"prompt_index", "reuses_prompt", b"reuses_prompt", "route_shape", b"route_shape", "routes", b"routes", "sample_index", b"sample_index", "seed", b"seed", "support_sizes", b"support_sizes", "text", b"text", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids", "versions", b"versions"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_support_sizes", b"_support_sizes"]) -> typing.Literal["support_sizes"] | None: ...
     @typing.overload
@@ -490,6 +504,8 @@ class ScoreRequest(google.protobuf.message.Message):
     ROUTE_SHAPE_FIELD_NUMBER: builtins.int
     ROUTES_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     token_ids: builtins.bytes
     """int32."""
     temperature: builtins.float
@@ -497,6 +513,12 @@ class ScoreRequest(google.protobuf.message.Message):
     routes: builtins.bytes
     owner: builtins.str
     """As in GenerateRequest. That of the call's first message counts."""
+    start: builtins.int
+    """The first token to score; 0 means 1. The tokens before it may come from the prefix cache,
+    unless `routes` is present. A server of release 0.1.0 ignores this and the next.
+    """
+    top_logprobs: builtins.int
+    """As in Sampling."""
     @property
     def route_shape(self) -> global___RouteShape:
         """If present, these experts are used: a row for every token but the last. Where all top_k
@@ -511,9 +533,11 @@ class ScoreRequest(google.protobuf.message.Message):
         route_shape: global___RouteShape | None = ...,
         routes: builtins.bytes = ...,
         owner: builtins.str = ...,
+        start: builtins.int = ...,
+        top_logprobs: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_temperature", b"_temperature", "route_shape", b"route_shape", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "owner", b"owner", "route_shape", b"route_shape", "routes", b"routes", "temperature", b"temperature", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "owner", b"owner", "route_shape", b"route_shape", "routes", b"routes", "start", b"start", "temperature", b"temperature", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
 
 global___ScoreRequest = ScoreRequest
@@ -536,7 +560,7 @@ global___ScoreResponse = ScoreResponse
 
 @typing.final
 class Score(google.protobuf.message.Message):
-    """Every array has one entry for each token after the first."""
+    """Every array has one entry for each scored token. Its routes are those of the token before it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -546,6 +570,8 @@ class Score(google.protobuf.message.Message):
     VERSIONS_FIELD_NUMBER: builtins.int
     ROUTE_SHAPE_FIELD_NUMBER: builtins.int
     ROUTES_FIELD_NUMBER: builtins.int
+    TOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     more: builtins.bool
     index: builtins.int
     """Which of the call's sequences this is."""
@@ -554,6 +580,9 @@ class Score(google.protobuf.message.Message):
     versions: builtins.bytes
     """int64."""
     routes: builtins.bytes
+    top_token_ids: builtins.bytes
+    """As in Rollout."""
+    top_logprobs: builtins.bytes
     @property
     def route_shape(self) -> global___RouteShape: ...
     def __init__(
@@ -565,9 +594,11 @@ class Score(google.protobuf.message.Message):
         versions: builtins.bytes = ...,
         route_shape: global___RouteShape | None = ...,
         routes: builtins.bytes = ...,
+        top_token_ids: builtins.bytes = ...,
+        top_logprobs: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["route_shape", b"route_shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["index", b"index", "logprobs", b"logprobs", "more", b"more", "route_shape", b"route_shape", "routes", b"routes", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["index", b"index", "logprobs", b"logprobs", "more", b"more", "route_shape", b"route_shape", "routes", b"routes", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids", "versions", b"versions"]) -> None: ...
 
 global___Score = Score
 
