@@ -50,7 +50,7 @@ def run_hollow(arguments: list[str]) -> int:
         from sampler_kernels import attention_plan, attention_ref
 
         def draw(runner: ModelRunner, _: object, shape: Any, __: object) -> None:
-            runner._device.drawn[0].random_(VOCAB_SIZE)
+            runner._device.drawn[:, 0].random_(VOCAB_SIZE)
             runner._device.routes[: shape.rows] = 1
 
         ModelRunner._compute = draw  # type: ignore[method-assign, assignment]

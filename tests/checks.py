@@ -26,6 +26,24 @@ def assert_follows(rollout, model, temperature=1.0):
     return expected.logits[start:-1]
 
 
+def assert_top_follows(rollout, model):
+    """Each draw's likeliest tokens are those of transformers, and agree with its own logprob."""
+    drawn, k = rollout.generated, rollout.top_token_ids.shape[1]
+    assert (rollout.top_token_ids[~drawn] == -1).all()
+    assert np.array_equal(np.isneginf(rollout.top_logprobs), rollout.top_token_ids == -1)
+    logits = reference(model, rollout.prompt_ids + rollout.token_ids).logits
+    logits = logits[len(rollout.prompt_ids) - 1 : -1] / (rollout.temperature or 1)
+    for at in np.flatnonzero(drawn):
+        size = None if rollout.support_sizes is None else rollout.support_sizes[at]
+        kept = np.sort(logits[at])[::-1][:size]
+        total, listed = np.logaddexp.reduce(kept), rollout.top_token_ids[at] >= 0
+        ids, logprobs = rollout.top_token_ids[at, listed], rollout.top_logprobs[at, listed]
+        assert len(set(ids)) == min(k, len(kept))
+        np.testing.assert_allclose(logprobs, kept[:k] - total, atol=1e-3)
+        np.testing.assert_allclose(logprobs, logits[at, ids] - total, atol=1e-3)
+        assert (logprobs[ids == rollout.token_ids[at]] == rollout.logprobs[at]).all()
+
+
 def assert_all_follow(rollouts, model):
     assert rollouts
     for rollout in rollouts:

@@ -164,7 +164,6 @@ def test_chunked_against_whole(start_instead, alone):
 
 def test_preempted_against_not(start_instead, alone):
     with start_instead(kv_tokens=2500, max_running=16) as engine:
-        engine.scheduler.forecast.share = 0
         completions = run(engine, *PROBES)
         assert engine.status().preemptions > 2 and engine.status().recomputed_tokens > 0
         assert_same_bits(completions, alone)

@@ -20,6 +20,8 @@ MAX_GROUP = 32
 """Query heads per KV head."""
 MAX_PARTS = 8192
 """Scratch space, in partial results of one row each."""
+_SHORT_SPAN = 32
+"""A longer span has enough tiles of rows to keep the GPU busy, so its keys are not split."""
 
 Longs = NDArray[np.int64]
 
@@ -30,12 +32,17 @@ def plan_size_limit(rows: int, pages: int) -> int:
 
 def plan_work(spans: Spans, item_tokens: int, concurrent: int) -> Ints:
     """Items of up to `item_tokens` rows, for a GPU that runs `concurrent` of them at once."""
-    first_rows = np.cumsum(spans.counts) - spans.counts
-    single = spans.counts == 1
-    items, folds = _plan_decodes(spans, np.flatnonzero(single), first_rows, item_tokens, concurrent)
-    if not single.all():
-        prefills = _plan_prefills(spans, np.flatnonzero(~single), first_rows, item_tokens)
-        items = np.concatenate([prefills, items])
+    span, index = _expand(-(-spans.counts.astype(np.int64) // item_tokens))
+    skip, counts = index * item_tokens, spans.counts[span]
+    sizes, starts = np.minimum(counts - skip, item_tokens), spans.starts[span] + skip
+    tiles = np.stack([np.cumsum(sizes) - sizes, sizes, spans.page_offsets[span], starts + sizes])
+    if (short := counts <= _SHORT_SPAN).all():
+        items, folds = _split_keys(tiles, spans.pages, item_tokens, concurrent)
+    else:
+        items, folds = _split_keys(tiles[:, short], spans.pages, item_tokens, concurrent)
+        rows, sizes, tables, ends = tiles[:, ~short]
+        zero = np.zeros_like(rows)
+        items = np.concatenate([np.stack([rows, sizes, tables, zero, ends, zero - 1], 1), items])
     items = items[np.argsort(items[:, 3] - items[:, 4], kind="stable")]  # Longest first.
     items[:, 2] += 2 + items.size + folds.size
     lists = [np.array([len(items), len(folds)]), items.ravel(), folds.ravel(), spans.pages]
@@ -48,47 +55,49 @@ def _expand(counts: Longs) -> tuple[Longs, Longs]:
     return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
 
 
-def _plan_prefills(spans: Spans, chosen: Longs, first_rows: Longs, tokens: int) -> Longs:
-    owners, index = _expand(-(-spans.counts[chosen].astype(np.int64) // tokens))
-    span, skip = chosen[owners], index * tokens
-    rows = np.minimum(spans.counts[span] - skip, tokens)
-    ends = spans.starts[span] + skip + rows
-    zero = np.zeros_like(rows)
-    fields = [first_rows[span] + skip, rows, spans.page_offsets[span], zero, ends, zero - 1]
-    return np.stack(fields, axis=1)
+def _shared_segments(pages: Ints, tables: Longs, whole: Longs) -> Longs:
+    """How many of its `whole` segments each tile shares with the one before it.
+
+    A page stands for all tokens up to its end, so the last page that both hold settles that.
+    """
+    # A layer with a window frees its first pages, and a neighbour that lags may need them.
+    whole = whole * (pages[tables] >= 0)
+    pair, segment = _expand(np.minimum(whole[1:], whole[:-1]))
+    last_page = (segment + 1) * (SEGMENT // PAGE) - 1
+    same = pages[tables[pair] + last_page] == pages[tables[pair + 1] + last_page]
+    shared = np.zeros(len(tables) + 1, np.int64)
+    np.maximum.at(shared, pair[same] + 1, segment[same] + 1)
+    return shared
 
 
-def _plan_decodes(
-    spans: Spans, chosen: Longs, first_rows: Longs, tokens: int, concurrent: int
-) -> tuple[Longs, Longs]:
-    if not len(chosen):
+def _split_keys(tiles: Longs, pages: Ints, tokens: int, concurrent: int) -> tuple[Longs, Longs]:
+    """Items and folds for tiles that are too few to fill the GPU, such as those of decodes."""
+    rows, counts, tables, lengths = tiles
+    if not len(rows):
         return np.empty((0, 6), np.int64), np.empty((0, 4), np.int64)
-    rows, tables = first_rows[chosen], spans.page_offsets[chosen]
-    lengths = spans.starts[chosen].astype(np.int64) + 1
     segments = -(-lengths // SEGMENT)
 
-    # Neighbours with the same page at the end of their prompts' whole segments form a bundle.
-    shared = np.minimum(spans.prompt_lengths[chosen], lengths) // SEGMENT
-    last_pages = spans.pages[tables + np.maximum(shared * (SEGMENT // PAGE) - 1, 0)]
+    # Neighbours that share segments form a bundle, which reads them once. Where groups also share
+    # a much shorter prefix, such as a system prompt, each group is a bundle of its own.
+    shared = _shared_segments(pages, tables, (lengths - counts) // SEGMENT)
     joins = np.zeros(len(rows), bool)
-    joins[1:] = (last_pages[1:] == last_pages[:-1]) & (shared[1:] == shared[:-1])
-    joins[1:] &= (shared[1:] > 0) & (rows[1:] == rows[:-1] + 1)
+    joins[1:] = 4 * shared[1:-1] > 3 * np.maximum(shared[:-2], shared[2:])
+    joins[1:] &= (rows[1:] == rows[:-1] + counts[:-1]) & (counts[1:] == counts[:-1])
     order = np.arange(len(rows))
-    place = (order - np.maximum.accumulate(np.where(joins, 0, order))) % tokens
+    place = (order - np.maximum.accumulate(np.where(joins, 0, order))) % (tokens // counts)
 
     # A bundle's first item takes as many segments as it can without finishing last.
     reach = 0
     while True:
-        heads = np.flatnonzero(place == 0)
-        sizes = np.diff(heads, append=len(rows))
-        bundle = np.repeat(np.arange(len(heads)), sizes)
-        common = np.where(sizes > 1, shared[heads], segments[heads])
+        heads, bundle = np.flatnonzero(place == 0), np.cumsum(place == 0) - 1
+        sizes = np.add.reduceat(counts, heads)
+        common = np.minimum.reduceat(np.where(place > 0, shared[:-1], segments), heads)
         private = segments - common[bundle]
         reach = 2 * reach or max(1, int(common.sum() + private.sum() / 2) // concurrent)
         lead = np.minimum(common, reach)
         parts = segments - lead[bundle] + 1
-        space = sizes * np.maximum.reduceat(parts, heads)
-        space[space == 1] = 0
+        most = np.maximum.reduceat(parts, heads)
+        space = sizes * most * (most > 1)
         if space.sum() <= MAX_PARTS:
             break
         if reach >= common.max():
@@ -101,13 +110,14 @@ def _plan_decodes(
         rows[head], sizes[owner], tables[head], np.where(part > 0, end - SEGMENT, 0),
         np.minimum(end, lengths[head]), base[owner] + part * sizes[owner],
     ])  # fmt: skip
-    first_parts, strides = base[bundle] + place, sizes[bundle]
-    row, index = _expand(private)
-    segment = common[bundle[row]] + index
+    first_parts, strides = base[bundle] + place * counts, sizes[bundle]
+    tile, index = _expand(private)
+    segment = common[bundle[tile]] + index
     alone = np.stack([
-        rows[row], np.ones_like(row), tables[row], segment * SEGMENT,
-        np.minimum((segment + 1) * SEGMENT, lengths[row]),
-        first_parts[row] + (segment - lead[bundle[row]] + 1) * strides[row],
+        rows[tile], counts[tile], tables[tile], segment * SEGMENT,
+        np.minimum((segment + 1) * SEGMENT, lengths[tile]),
+        first_parts[tile] + (segment - lead[bundle[tile]] + 1) * strides[tile],
     ])  # fmt: skip
-    folds = np.stack([rows, first_parts, strides, parts])
-    return np.concatenate([together.T, alone.T]), folds.T[space[bundle] > 0]
+    tile, index = _expand(counts * (space[bundle] > 0))
+    folds = np.stack([rows[tile] + index, first_parts[tile] + index, strides[tile], parts[tile]])
+    return np.concatenate([together.T, alone.T]), folds.T

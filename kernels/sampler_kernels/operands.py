@@ -30,7 +30,7 @@ class Spans(NamedTuple):
     """Where each span's pages begin in `pages`."""
     pages: Ints
     prompt_lengths: Ints
-    """Adjacent spans that share their pages up to this position read them only once."""
+    """Adjacent spans often share their pages up to this position; 0 if some pages are freed."""
 
 
 class AttentionBatch(NamedTuple):

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,7 +95,7 @@ class KVCacheManager:
     @property
     def room(self) -> int:
         """How many times `grow` can succeed."""
-        return self.pool.num_free // len(self.groups)
+        return self.pool.num_available // len(self.groups)
 
     def match(self, cache: SequenceCache, num_tokens: int) -> int:
         """The most leading pages, within `num_tokens`, that need not be computed again.
@@ -114,18 +115,23 @@ class KVCacheManager:
                 best = count
         return best
 
-    def allocate(self, cache: SequenceCache, num_tokens: int) -> int | None:
-        """Gives a sequence pages for its tokens. Returns how many were cached, or None if full."""
+    def allocate(
+        self, cache: SequenceCache, num_tokens: int, reusable: int, spare: int
+    ) -> int | None:
+        """Gives a sequence pages if that leaves `spare` room.
+
+        Returns how many of its first `reusable` tokens were cached.
+        """
         pool, hashes = self.pool, cache.prefix_hashes
-        matched = self.match(cache, num_tokens - 1)  # The last token's logits are needed.
+        matched = self.match(cache, reusable)
         firsts = self._first_pages(matched * self.page_size)
         hits = [
             [pool.cached[group, prefix_hash].page for prefix_hash in hashes[first:matched]]
             for group, first in enumerate(firsts)
         ]
         fresh = -(-num_tokens // self.page_size) - matched
-        revived = sum(pool.ref_count[page] == 0 for pages in hits for page in pages)
-        if fresh * len(self.groups) + revived > pool.num_free:
+        revived = sum(not (pool.ref_count[page] or page in pool.kept) for page in chain(*hits))
+        if (fresh + spare) * len(self.groups) + revived > pool.num_available:
             return None
         tables = [[FREED] * first + pages for first, pages in zip(firsts, hits, strict=True)]
         last = (pool.cached.get((group, hashes[matched - 1])) for group in range(len(firsts)))
@@ -145,10 +151,6 @@ class KVCacheManager:
         blocks.append(RouteBlock(blocks[-1] if blocks else None))
         cache.capacity += self.page_size
         return True
-
-    def fork_room(self, parent: SequenceCache, wanted: int) -> int:
-        """How many of the `wanted` forks of a prompt fit."""
-        return min(wanted, self.room) if len(parent.prompt) % self.page_size else wanted
 
     def fork(self, parent: SequenceCache, child: SequenceCache) -> None:
         """Shares the prompt that `parent` computes in this step. A partial page is copied."""
@@ -203,6 +205,7 @@ class KVCacheManager:
         for cache, num_computed in self._advanced if self._frees_pages else ():
             self._free_unseen(cache, num_computed)
         self._page_copies, self._route_copies, self._advanced = [], [], []
+        self.pool.end_step()
         return tables
 
     def record_routes(self, routes: NDArray[np.int16]) -> None:
@@ -215,11 +218,19 @@ class KVCacheManager:
     def routes(self, cache: SequenceCache, start: int, end: int) -> ExpertIds:
         return self._routes.read(cache.route_blocks, start, end)
 
-    def free(self, cache: SequenceCache) -> None:
+    def free(self, cache: SequenceCache, keep_steps: int) -> None:
+        """For `keep_steps`, nothing else gets its cached pages.
+
+        Its routes can still be read, also those of steps that are recorded later.
+        """
         # Last pages first: a prefix is useless without its start, so its end is evicted first.
         for table, first in zip(cache.tables, cache.first_pages, strict=True):
-            self.pool.free(reversed(table[first:]))
-        cache.tables, cache.route_blocks, cache.capacity = [], [], 0
+            self.pool.free(reversed(table[first:]), keep_steps)
+        cache.tables, cache.capacity = [], 0
+
+    def release_kept(self) -> bool:
+        """Makes room of the pages that `free` was asked to keep. Returns whether there were any."""
+        return self.pool.release_kept()
 
     def evict(self, cache: SequenceCache) -> None:
         """Takes a sequence's tokens out of the prefix cache."""
@@ -229,12 +240,10 @@ class KVCacheManager:
     def reset_prefix_cache(self) -> None:
         self.pool.evict(list(self.pool.cached))
 
-    def prompt_sharers(self, cache: SequenceCache) -> int:
-        """How many running sequences hold the last whole page of this one's prompt."""
-        for table in cache.tables:
-            if (page := table[len(cache.prompt) // self.page_size - 1]) != FREED:
-                return self.pool.ref_count[page]
-        return 1
+    def prompt_hashes(self, cache: SequenceCache) -> list[bytes]:
+        """The prefix hash of each full page of the prompt."""
+        pages = len(cache.prompt) // self.page_size if cache.shareable else 0
+        return [self._prefix_hash(cache, index) for index in range(pages)]
 
     def _adopt(
         self,

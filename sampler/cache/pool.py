@@ -23,11 +23,18 @@ class PagePool:
         self.ref_count = [0] * count
         self._empty = list(reversed(range(count)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self.kept: OrderedDict[int, int] = OrderedDict()
+        """Free pages that are likely to be wanted soon. They stay cached until the given step."""
+        self._step = 0
         self.cached: dict[CacheKey, CachedPage] = {}
         self._key_of: dict[int, CacheKey] = {}
 
     @property
     def num_free(self) -> int:
+        return self.num_available + len(self.kept)
+
+    @property
+    def num_available(self) -> int:
         return len(self._empty) + len(self._evictable)
 
     def allocate(self) -> int:
@@ -41,17 +48,31 @@ class PagePool:
         for page in pages:
             self.ref_count[page] += 1
             self._evictable.pop(page, None)
+            self.kept.pop(page, None)
 
-    def free(self, pages: Iterable[int]) -> None:
+    def free(self, pages: Iterable[int], keep_steps: int = 0) -> None:
         """Cached pages will be evicted in this order."""
         for page in pages:
             self.ref_count[page] -= 1
             if self.ref_count[page] > 0:
                 continue
-            if page in self._key_of:
-                self._evictable[page] = None
-            else:
+            if page not in self._key_of:
                 self._empty.append(page)
+            elif keep_steps:
+                self.kept[page] = self._step + keep_steps
+            else:
+                self._evictable[page] = None
+
+    def end_step(self) -> None:
+        self._step += 1
+        while self.kept and next(iter(self.kept.values())) <= self._step:
+            self._evictable[self.kept.popitem(last=False)[0]] = None
+
+    def release_kept(self) -> bool:
+        """Whether there were any."""
+        kept, self.kept = self.kept, OrderedDict()
+        self._evictable.update(dict.fromkeys(kept))
+        return bool(kept)
 
     def cache_page(self, key: CacheKey, page: int, routes: RouteBlock) -> None:
         if key not in self.cached:
@@ -62,6 +83,7 @@ class PagePool:
         for key in keys:
             if hit := self.cached.pop(key, None):
                 del self._key_of[hit.page]
-                if hit.page in self._evictable:
-                    del self._evictable[hit.page]
+                if not self.ref_count[hit.page]:
+                    self._evictable.pop(hit.page, None)
+                    self.kept.pop(hit.page, None)
                     self._empty.append(hit.page)

@@ -187,8 +187,6 @@ class Engine:
 
     def _step(self) -> None:
         """Launches the next step, then records the one before it while the device works."""
-        if self.scheduler.will_preempt():
-            self._record()
         step = None if self._suspended else self.scheduler.schedule()
         launched = (step, self.executor.launch(step.plan)) if step else None
         self._record()

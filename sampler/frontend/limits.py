@@ -15,8 +15,8 @@ from sampler.frontend.calls import Content, GenerateCall, Prompt
 MAX_PROMPTS = 65_536
 """Per call; also sequences per Score call."""
 MAX_SAMPLES = 4_096
-MAX_TOP_LOGPROBS = 0
-"""The engine does not compute them yet."""
+MAX_TOP_LOGPROBS = 128
+"""As in sampler_kernels.operands, which needs torch."""
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_BYTES = 256
 MAX_STOP_TOKEN_IDS = 4_096

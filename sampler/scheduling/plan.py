@@ -32,6 +32,8 @@ class StepPlan:
     """A token to score, or -1 to draw one."""
     forced_routes: list[tuple[int, Routes]]
     """(first row, experts)."""
+    top_logprobs: int
+    """The most that any draw asks for."""
 
     @property
     def truncates(self) -> bool:
@@ -44,6 +46,8 @@ class StepResult(NamedTuple):
     support_sizes: Ints
     routes: Routes
     """[rows, MoE layers, top_k]."""
+    top: Ints | None = None
+    """[draws, 2, k]: the likeliest tokens, and the bits of their logprobs."""
 
 
 class Step:
@@ -52,7 +56,9 @@ class Step:
     plan: StepPlan
     """Set by `seal`."""
 
-    def __init__(self) -> None:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.num_sequences = 0
         self.drawing: list[Sequence] = []
         """The owner of each draw."""
         self.closing: list[Sequence] = []
@@ -63,29 +69,48 @@ class Step:
         self._draws: list[int] = []
         self._forced: list[tuple[int, Routes]] = []
 
-    def run(self, sequence: Sequence, count: int) -> None:
-        """Computes the sequence's next `count` positions."""
+    def prefill(self, sequence: Sequence, end: int) -> None:
+        """Computes the sequence's known tokens up to `end`."""
         start, row = sequence.num_computed, len(self.tokens)
-        end = sequence.num_computed = start + count
+        count, sequence.num_computed, sequence.last_step = end - start, end, self.number
+        self.num_sequences += 1
         self._spans += (start, count)
         self._caches.append(sequence.cache)
-        if start >= len(sequence.prompt) + len(sequence.output):  # Decoding.
-            self.tokens.append(-1 - sequence.last_draw)
-            return self.draw(sequence)
-
         self.tokens += sequence.cache.tokens(start, end)
         if sequence.scoring:
-            self.drawing += [sequence] * count
-            for offset, target in enumerate(sequence.prompt[start + 1 : end + 1]):
-                self._draws += (row + offset, target)
+            for position in range(max(start, sequence.first_draw), end):
+                self.drawing.append(sequence)
+                self._draws += (row + position - start, sequence.prompt[position + 1])
             if sequence.forced_routes is not None:
                 self._forced.append((row, sequence.forced_routes[start:end]))
         if end == sequence.num_tokens:
-            self.draw(sequence)
+            self._draw(sequence)
         elif end == sequence.max_length - 1:
             self.closing.append(sequence)
 
-    def draw(self, sequence: Sequence) -> None:
+    def fork(self, sequence: Sequence) -> None:
+        """Gives one more sample of the newest prompt its first token."""
+        sequence.last_step = self.number
+        self.num_sequences += 1
+        self._draw(sequence)
+
+    def decode(self, sequences: list[Sequence]) -> None:
+        """Computes the newest token of each, and draws the next. Most host time is spent here."""
+        tokens, spans, draws = self.tokens, self._spans, self._draws
+        rows_ahead = len(tokens) - len(self.drawing)
+        for draw, sequence in enumerate(sequences, len(self.drawing)):
+            start = sequence.num_computed
+            recorded = start < len(sequence.prompt) + len(sequence.output)
+            tokens.append(sequence.output[-1] if recorded else ~sequence.last_draw)
+            spans += (start, 1)
+            draws += (draw + rows_ahead, -1)
+            sequence.num_computed, sequence.num_tokens = start + 1, start + 2
+            sequence.last_draw = draw
+            sequence.num_inputs += start + 2 < sequence.max_length
+        self._caches += [sequence.cache for sequence in sequences]
+        self.drawing += sequences
+
+    def _draw(self, sequence: Sequence) -> None:
         """Samples the sequence's next token from the newest row."""
         sequence.last_draw = len(self.drawing)
         sequence.num_tokens += 1
@@ -113,6 +138,7 @@ class Step:
             top_ks=settings["top_k"],
             targets=targets,
             forced_routes=self._forced,
+            top_logprobs=int(settings["top_logprobs"].max(initial=0)),
         )
 
 

@@ -1,21 +1,29 @@
 """Decides what each step computes, and records what it produced.
 
 `schedule` runs one step ahead of `record`. A sequence that stops has therefore been scheduled
-once too often; that token is dropped. Steps run in order on the device, so its KV can be
-handed on at once. Only preemption needs every result in: see `will_preempt`.
+once too often; that token is dropped. Steps run in order on the device, so the KV of a sequence
+that ends or is preempted can be handed on at once.
+
+Lengths are unknown, so it admits whatever fits now, and preempts the lowest priority when the
+pool runs out. A preempted sequence's pages stay in the prefix cache until they are needed, so it
+computes again only as much as others have taken.
 """
 
-from collections import OrderedDict, defaultdict
-from itertools import islice, takewhile
+from bisect import bisect_left, insort
+from collections import defaultdict
+from itertools import repeat, takewhile
 from math import isfinite
+from operator import attrgetter
 
 from sampler.api import Completion, FinishReason, Job, TokenDelta, Totals
 from sampler.cache.manager import KVCacheManager
-from sampler.scheduling.forecast import Forecast
+from sampler.scheduling.episodes import Episodes
 from sampler.scheduling.plan import Step, StepResult
-from sampler.scheduling.sequence import Sequence, SequenceStatus
+from sampler.scheduling.priority import Priorities
+from sampler.scheduling.sequence import FIRST_TURN, Sequence, SequenceStatus
 
-_RUNNING, _FINISHED = SequenceStatus.RUNNING, SequenceStatus.FINISHED
+_WAITING, _RUNNING, _FINISHED = SequenceStatus
+_PRIORITY, _PROMPT = attrgetter("priority"), attrgetter("prompt", "priority")
 
 
 class Scheduler:
@@ -28,31 +36,55 @@ class Scheduler:
         max_model_len: int,
         prefix_caching: bool,
     ) -> None:
-        """A step has at most `max_tokens` rows, and `max_running` sequences and draws."""
+        """A step has at most `max_tokens` rows and `max_running` sequences."""
         assert max_running <= max_tokens
         self.kv_cache = kv_cache
-        self.forecast = Forecast(kv_cache)
         self.totals = Totals()
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting: list[Sequence] = []
+        """By priority."""
         self.running: list[Sequence] = []
-        """Oldest first."""
+        """By prompt, so that those that share pages are neighbours, which attention exploits."""
         self.jobs: dict[Job, dict[tuple[int, int], Sequence]] = {}
         """The unfinished sequences, by request index and sample index."""
+        self._prefilling: dict[Sequence, None] = {}
+        """The running sequences that do not decode yet."""
+        self._priorities = Priorities(max_running, kv_cache.total_tokens)
+        self._episodes = Episodes(kv_cache)
         self._max_running, self._max_tokens = max_running, max_tokens
         self._max_model_len, self._prefix_caching = max_model_len, prefix_caching
-        self._room_at_refusal = -1
-        """Admission is not tried again until a sequence ends or the cache has more room."""
+        self._refused: tuple[Sequence, int] | None = None
+        """It is not tried again until a sequence ends, or there is more room than this."""
+        self._last: Sequence | None = None
+        """The running sequence with the lowest priority, if that is known."""
+        self._step, self._last_arrival = Step(0), 0
         self._deltas: dict[Job, list[TokenDelta]] = defaultdict(list)
         self._completions: dict[Job, list[Completion]] = defaultdict(list)
 
     def add(self, job: Job) -> None:
-        for index, request in enumerate(job.requests):
-            for sample in request.samples:
-                sequence = Sequence(job, index, sample, self._max_model_len, self._prefix_caching)
-                self.jobs.setdefault(job, {})[index, sample] = sequence
-                self.waiting[sequence] = None
-                if not sequence.num_inputs:
-                    self.finish(sequence, "length")
+        call = [
+            Sequence(job, index, sample, self._max_model_len, self._prefix_caching)
+            for index, request in enumerate(job.requests)
+            for sample in request.samples
+        ]
+        earlier, self._last_arrival = None, self._step.number
+        for sequence in call:
+            if sequence.sample_index == sequence.request.samples[0]:
+                earlier = (
+                    None if sequence.scoring else self._episodes.claim(sequence, self._step.number)
+                )
+            if earlier:
+                sequence.continues, sequence.place = True, earlier.place
+        self._priorities.assign(call)
+        if call and self.jobs:
+            first = min(self.running or self.waiting[:1], key=_PRIORITY)
+            last = self._last_running() if self.running else first
+            self._priorities.overtake(call, first, [last, *self.waiting[:1]])
+        for sequence in call:
+            self.jobs.setdefault(job, {})[sequence.request_index, sequence.sample_index] = sequence
+            insort(self.waiting, sequence, key=_PRIORITY)
+        for sequence in call:
+            if not sequence.num_inputs:
+                self.finish(sequence, "length")
 
     def stop(self, job: Job, request_index: int, sample_index: int) -> None:
         if sequence := self.jobs.get(job, {}).get((request_index, sample_index)):
@@ -68,30 +100,28 @@ class Scheduler:
         for sequence in list(self.jobs.get(job, {}).values()):
             self._remove(sequence)
 
-    def will_preempt(self) -> bool:
-        """If so, every earlier step must be recorded before `schedule` is called."""
-        room = self.kv_cache.room
-        return room < len(self.running) and room < sum(
-            sequence.num_inputs > sequence.cache.capacity for sequence in self.running
-        )
-
     def schedule(self) -> Step | None:
-        # Admission allocates for all known tokens, so a running sequence grows once at most.
-        for sequence in self.running:
-            if sequence.num_inputs > sequence.cache.capacity:
-                while sequence.status is _RUNNING and not self.kv_cache.grow(sequence.cache):
-                    self.forecast.note_preemption()
-                    self._preempt_youngest()
+        step = self._step = Step(self._step.number + 1)
+        for sequence in [each for each in self.running if each.num_inputs > each.cache.capacity]:
+            if len(sequence.output) >= sequence.next_turn and sequence.status is _RUNNING:
+                self._take_turns(sequence)
+            while sequence.status is _RUNNING and not self.kv_cache.grow(sequence.cache):
+                if len(self.running) > 1 or not self.kv_cache.release_kept():
+                    self._preempt(self._last_running())
+        for sequence in list(self._prefilling):
+            self._prefill(sequence)
+        while self.waiting and self._free_rows() and self._admit(first := self.waiting[0]):
+            self._prefill(first)
 
-        # Keep one row and one draw of the budget for every later sequence, so that a long prefill
-        # cannot starve them.
-        step, later = Step(), len(self.running)
-        for sequence in self.running[:]:
-            later -= 1
-            if sequence.num_computed < sequence.num_inputs:
-                self._run(step, sequence, later)
-        while self.waiting and self._admit(step):
-            self._run(step, self.running[-1], 0)
+        decoding = [
+            sequence
+            for sequence in self.running
+            if sequence.last_step != step.number and sequence.num_computed < sequence.num_inputs
+        ]
+        step.decode(decoding)
+        for sequence in decoding:
+            if sequence.num_computed >= sequence.cache.next_commit:
+                self.kv_cache.commit(sequence.cache, sequence.num_computed)
         if not step.tokens:
             return None
         step.seal(self.kv_cache)
@@ -102,7 +132,8 @@ class Scheduler:
         self.totals.steps += 1
         self.totals.computed_tokens += len(step.tokens)
         draws = result.tokens.tolist(), result.logprobs.tolist(), result.support_sizes.tolist()
-        for sequence, token, logprob, support in zip(step.drawing, *draws, strict=True):
+        tops = repeat(None) if result.top is None else result.top
+        for sequence, token, logprob, support, top in zip(step.drawing, *draws, tops, strict=False):
             if sequence.status is _FINISHED:
                 continue
             output = sequence.output
@@ -115,6 +146,8 @@ class Scheduler:
             sequence.logprobs.append(logprob)
             sequence.versions.append(version)
             sequence.support_sizes.append(support)
+            if top is not None:
+                sequence.top += top[:, : sequence.sampling.top_logprobs].tobytes()
             if sequence.scoring:
                 continue
             self.totals.generated_tokens += 1
@@ -144,16 +177,17 @@ class Scheduler:
         if sequence.status is _FINISHED:
             return
         self._save_routes(sequence, prefilled=bool(sequence.output) or reason == "length")
-        if reason in ("stop", "length"):
-            self.forecast.note_ending(sequence)
         self._completions[sequence.job].append(sequence.completion(reason, error))
         self._remove(sequence)
+        if sequence.output and reason != "error" and not sequence.scoring:
+            self._episodes.note_end(sequence, self._step.number)
 
     def reset_cache(self) -> None:
         """Preempts everything and empties the prefix cache. No step may be unrecorded."""
         while self.running:
-            self._preempt_youngest()
+            self._preempt(self.running[-1])
         self.kv_cache.reset_prefix_cache()
+        self._refused = None
 
     def _remove(self, sequence: Sequence) -> None:
         """The one way out for every sequence, whatever ended it."""
@@ -161,93 +195,145 @@ class Scheduler:
         del unfinished[sequence.request_index, sequence.sample_index]
         if not unfinished:
             del self.jobs[sequence.job]
+        self._leave(sequence, _FINISHED)
+        self._refused = None
+
+    def _leave(self, sequence: Sequence, status: SequenceStatus) -> None:
+        """Takes a sequence out of the list of its old status."""
         if sequence.status is _RUNNING:
-            self.running.remove(sequence)
-            self.kv_cache.free(sequence.cache)
+            del self.running[bisect_left(self.running, _PROMPT(sequence), key=_PROMPT)]
+            self._prefilling.pop(sequence, None)
+            # An episode that has come back once is likely to come back again.
+            returns = sequence.continues and status is _FINISHED
+            self.kv_cache.free(sequence.cache, self._episodes.keep_steps if returns else 0)
+            self._last = None if sequence is self._last else self._last
         else:
-            del self.waiting[sequence]
-        sequence.status, self._room_at_refusal = _FINISHED, -1
+            del self.waiting[bisect_left(self.waiting, sequence.priority, key=_PRIORITY)]
+        sequence.status = status
 
-    def _run(self, step: Step, sequence: Sequence, later: int) -> None:
-        start = sequence.num_computed
-        count = sequence.num_inputs - start
-        if count > 1:
-            count = min(count, self._max_tokens - len(step.tokens) - later)
-            if sequence.scoring:
-                count = min(count, self._max_running - len(step.drawing) - later)
-        if start < sequence.num_computed_before:
-            self.totals.recomputed_tokens += min(count, sequence.num_computed_before - start)
-        step.run(sequence, count)
-        if start + count >= sequence.cache.next_commit:
-            self.kv_cache.commit(sequence.cache, start + count)
-        if start + count == len(sequence.prompt):
-            self._fork(step, sequence, later)
+    def _start(self, sequence: Sequence) -> None:
+        self._leave(sequence, _RUNNING)
+        insort(self.running, sequence, key=_PROMPT)
+        self._last = self._last and max(self._last, sequence, key=_PRIORITY)
+        if not sequence.num_computed_before:
+            self._priorities.note_start(sequence, len(self.jobs))
 
-    def _admit(self, step: Step) -> bool:
-        sequence, room = next(iter(self.waiting)), self.kv_cache.room
-        full = len(step.tokens) == self._max_tokens or not self._free_slots(step, 0)
-        if full or room <= self._room_at_refusal:
+    def _last_running(self) -> Sequence:
+        self._last = self._last or max(self.running, key=_PRIORITY)
+        return self._last
+
+    def _free_rows(self) -> int:
+        """One row is kept for every running sequence, so that a prefill cannot starve them."""
+        to_come = len(self.running) - self._step.num_sequences
+        return self._max_tokens - len(self._step.tokens) - to_come
+
+    def _spare_room(self, running: int) -> int:
+        """What a newcomer must leave: room for the others to grow."""
+        total = self.kv_cache.total_tokens // self.kv_cache.page_size
+        return min(2 * running, total // 32)
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """It may preempt those that it outranks."""
+        number = self._step.number
+        if sequence.last_step == number:  # Just preempted: its newest token is not recorded yet.
             return False
-        fits = not self.running or self.forecast.samples_that_fit(self.running, sequence, 1)
-        cached = self.kv_cache.allocate(sequence.cache, sequence.num_inputs) if fits else None
-        if cached is None:
-            self._room_at_refusal = room
+        spare = self._spare_room(len(self.running))
+        refused, room = self._refused or (None, 0)
+        if sequence is refused and self.kv_cache.room - spare <= room:
             return False
-        sequence.num_computed, self._room_at_refusal = cached, -1
-        if not sequence.output:
-            sequence.cached_tokens = cached
-        self.totals.cached_tokens += cached
+        if sequence.scoring:  # It starts again, so that it has one weight version.
+            del sequence.output[:], sequence.logprobs[:], sequence.versions[:], sequence.top[:]
+        elif sequence.output:
+            self._save_routes(sequence, prefilled=True)
+
+        outranks = not self.running or sequence.priority < self._last_running().priority
+        while not self._allocate(sequence, 0 if outranks else spare):
+            if not self.running:
+                self.kv_cache.release_kept()
+                continue
+            last = self._last_running()
+            if last.priority < sequence.priority:
+                self._refused = sequence, self.kv_cache.room - spare
+                return False
+            if last.last_step == number:  # This step writes its pages.
+                return False
+            self._preempt(last)
         self._start(sequence)
         return True
 
-    def _start(self, sequence: Sequence) -> None:
-        del self.waiting[sequence]
-        sequence.status = _RUNNING
-        self.running.append(sequence)
+    def _allocate(self, sequence: Sequence, spare: int) -> bool:
+        if len(self.running) == self._max_running:
+            return False
+        # Rows that draw are computed, since the cache holds no logits.
+        reusable = min(sequence.first_draw + len(sequence.output), sequence.num_inputs - 1)
+        cached = self.kv_cache.allocate(sequence.cache, sequence.num_inputs, reusable, spare)
+        if cached is None:
+            return False
+        sequence.num_computed = cached
+        if not sequence.output:
+            sequence.cached_tokens = cached
+        self.totals.cached_tokens += cached
+        return True
 
-    def _free_slots(self, step: Step, later: int) -> int:
-        """How many more sequences this step can take."""
-        return self._max_running - max(len(self.running), len(step.drawing) + later)
+    def _prefill(self, sequence: Sequence) -> None:
+        start = sequence.num_computed
+        end = min(sequence.num_inputs, start + 1 + self._free_rows())
+        if end < sequence.num_inputs:
+            self._prefilling[sequence] = None
+        else:
+            self._prefilling.pop(sequence, None)
+        self.totals.recomputed_tokens += max(min(end, sequence.num_computed_before) - start, 0)
+        self._step.prefill(sequence, end)
+        if end >= sequence.cache.next_commit:
+            self.kv_cache.commit(sequence.cache, end)
+        if end == len(sequence.prompt) and not sequence.output:
+            self._fork(sequence)
 
-    def _fork(self, step: Step, leader: Sequence, later: int) -> None:
+    def _fork(self, leader: Sequence) -> None:
         """The leader's waiting siblings draw from its last prompt row, and share its KV."""
-        unstarted = takewhile(
-            lambda other: other.request is leader.request and not other.output, self.waiting
-        )
-        siblings = list(islice(unstarted, self._free_slots(step, later)))
-        count = self.kv_cache.fork_room(leader.cache, len(siblings))
-        if leader.output or not count:
-            return
-        count = self.forecast.samples_that_fit(self.running, leader, count + 1) - 1
-        for sibling in siblings[: max(count, 0)]:
+        first = bisect_left(self.waiting, leader.priority, key=_PRIORITY)
+        slots = min(self._max_running - len(self.running), len(leader.request.samples))
+        for sibling in takewhile(
+            lambda other: other.request is leader.request and other.num_tokens == len(other.prompt),
+            self.waiting[first : first + slots],
+        ):
+            if self.kv_cache.room <= self._spare_room(len(self.running)):
+                break
             self.kv_cache.fork(leader.cache, sibling.cache)
             sibling.num_computed = leader.num_computed
             sibling.prefill, sibling.cached_tokens = leader.prefill, leader.cached_tokens
             self._start(sibling)
-            step.draw(sibling)
+            self._step.fork(sibling)
 
-    def _preempt_youngest(self) -> None:
-        sequence = self.running.pop()
-        if sequence.scoring:  # It starts again, so that it has one weight version.
-            del sequence.output[:], sequence.logprobs[:], sequence.versions[:]
-        elif sequence.output:
-            self._save_routes(sequence, prefilled=True)
-        self.kv_cache.free(sequence.cache)
+    def _take_turns(self, sequence: Sequence) -> None:
+        """Near the end of a batch, a sequence goes to the back whenever its output has doubled.
+
+        Otherwise the last to start would run on alone, in steps that cost nearly as much as full
+        ones. All its turns together recompute less than twice its length.
+        """
+        sequence.next_turn *= 2
+        quiet = self._step.number - self._last_arrival >= FIRST_TURN // 2
+        if quiet and 0 < len(self.waiting) <= 2 * len(self.running):
+            del self.running[bisect_left(self.running, _PROMPT(sequence), key=_PROMPT)]
+            sequence.priority = self._priorities.postponed(sequence)
+            insort(self.running, sequence, key=_PROMPT)
+            self._last = self._refused = None
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._leave(sequence, _WAITING)
+        insort(self.waiting, sequence, key=_PRIORITY)
         sequence.num_computed_before = max(sequence.num_computed_before, sequence.num_computed)
-        sequence.num_computed, sequence.status = 0, SequenceStatus.WAITING
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+        sequence.num_computed, sequence.last_step = 0, self._step.number
         self.totals.preemptions += 1
-        self._room_at_refusal = self.kv_cache.room if self.running else -1
 
     def _save_routes(self, sequence: Sequence, prefilled: bool) -> None:
-        """Copies the routes behind the sequence's new tokens into its record, before its KV goes.
+        """Copies the routes behind the sequence's new tokens into its record.
 
         Rows saved earlier stand, even if newer weights have since routed those tokens otherwise.
         """
         if not sequence.wants_routes:
             return
-        first = 0 if sequence.scoring else len(sequence.prompt) - 1
+        first = sequence.first_draw
         if prefilled and sequence.prefill.routes is None:
             sequence.prefill.routes = self.kv_cache.routes(
                 sequence.cache, sequence.routes_from, first

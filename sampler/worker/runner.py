@@ -1,6 +1,6 @@
 """Runs step plans on the device without waiting for their results."""
 
-from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
@@ -19,11 +19,16 @@ from sampler.worker.expert_timing import time_experts
 from sampler.worker.inputs import StepShape, pack, spans_of, unpack
 from sampler.worker.kv_cache import KVCache
 from sampler_kernels.attention_plan import MAX_PARTS, plan_size_limit
-from sampler_kernels.operands import PAGE, AttentionBatch, Spans
+from sampler_kernels.operands import PAGE, AttentionBatch, Draws, Spans
 from sampler_kernels.tiles import ROW_BUCKETS
 
-GRAPH_ROWS = (1, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
-"""Padding rows reach no expert and no KV, so these sizes can be far apart."""
+GRAPH_ROWS = (
+    1, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 512, 64), 512, 640, 768, 1024, 1536
+)  # fmt: skip
+"""Padding rows reach no expert and no KV, so these sizes can be far apart. The largest are for
+decodes beside a tool's output; beyond them, a step takes the GPU longer than the host."""
+_HEAD_ROWS = 512
+"""Logits are made for so many draws at a time, which bounds their memory."""
 _NO_SPANS = Spans(*np.zeros((len(Spans._fields), 0), np.int32))
 
 
@@ -31,6 +36,7 @@ _NO_SPANS = Spans(*np.zeros((len(Spans._fields), 0), np.int32))
 class StepLimits:
     rows: int
     draws: int
+    """Running sequences, and so the draws of a step that scores nothing."""
     length: int
     """Of one sequence."""
 
@@ -44,11 +50,11 @@ class _Buffers:
         def new(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device, pin_memory=pin)
 
-        largest = StepShape(limits.rows, limits.draws, False, groups)
+        largest = StepShape(limits.rows, limits.rows + limits.draws, False, groups)
         work = plan_size_limit(limits.rows, limits.draws * -(-limits.length // PAGE))
         spec, self._work_words = decoder.spec, -(-work // 4) * 4
         self.inputs = new(largest.fixed_words + groups * self._work_words)
-        self.drawn = new(3, limits.draws)
+        self.drawn = new(largest.draws, 3)
         """Tokens, the bits of their logprobs, and support sizes."""
         self.routes = new(limits.rows, len(spec.moe_layers), spec.top_k, dtype=torch.int16)
 
@@ -63,14 +69,16 @@ class Launched:
 
     plan: StepPlan
     host: _Buffers
+    top: Tensor | None
     done: torch.cuda.Event | None
 
     def result(self) -> StepResult:
         if self.done:
             self.done.synchronize()
-        tokens, logprobs, sizes = self.host.drawn.numpy()[:, : len(self.plan.draw_rows)]
+        tokens, logprobs, sizes = self.host.drawn.numpy()[: len(self.plan.draw_rows)].T
         routes = self.host.routes.numpy()[: len(self.plan.tokens)]
-        return StepResult(tokens, logprobs.view(np.float32), sizes, routes)
+        top = None if self.top is None else self.top.numpy()
+        return StepResult(tokens, logprobs.view(np.float32), sizes, routes, top)
 
 
 class ModelRunner:
@@ -95,33 +103,41 @@ class ModelRunner:
         buffers = partial(_Buffers, decoder, limits, self._groups)
         self._device = buffers(self.device, pin=False)
         self._hosts = [buffers(torch.device("cpu"), pin=self._cuda) for _ in range(2)]
-        self._graph_rows: list[int] = []
+        self._hidden = self.weights.norm.new_empty(
+            (len(self._device.drawn), decoder.spec.hidden_size)
+        )
+        """What each draw's logits are made from."""
+        self._graph_sizes: list[tuple[int, int]] = []
+        """Rows and draws, in rising order."""
         if graphs and self._cuda and decoder.kernels.capturable:
-            self._graph_rows = [rows for rows in GRAPH_ROWS if rows < limits.draws] + [limits.draws]
+            sizes = {min(rows, limits.rows) for rows in (*GRAPH_ROWS, limits.draws)}
+            self._graph_sizes = [(rows, min(rows, limits.draws)) for rows in sorted(sizes)]
         self._graphs: dict[StepShape, torch.cuda.CUDAGraph] = {}
 
     def graph_bytes(self) -> int:
         """An estimate of what `allocate` takes besides the pool: mostly logits and attention."""
-        spec, rows = self.decoder.spec, max(self._graph_rows, default=0)
-        scratch = 4 * (rows * spec.vocab_size + MAX_PARTS * spec.heads * spec.head_dim)
-        return bool(rows) * scratch + len(self._graph_rows) * spec.layers * 2**17
+        spec, (rows, draws) = self.decoder.spec, max(self._graph_sizes, default=(0, 0))
+        scratch = 4 * (
+            min(draws, _HEAD_ROWS) * spec.vocab_size + MAX_PARTS * spec.heads * spec.head_dim
+        )
+        return bool(rows) * scratch + len(self._graph_sizes) * spec.layers * 2**17
 
     def launch(self, plan: StepPlan) -> Launched:
         rows, draws = len(plan.tokens), len(plan.draw_rows)
-        index = bisect_left(self._graph_rows, max(rows, draws))
-        padded = self._graph_rows[index] if index < len(self._graph_rows) else None
-        shape = StepShape(padded or rows, padded or draws, plan.truncates, self._groups)
+        padded = next((s for s in self._graph_sizes if s[0] >= rows and s[1] >= draws), None)
+        shape = StepShape(*padded or (rows, draws), plan.truncates, self._groups)
         self._hosts.reverse()
         host, spans = self._hosts[0], self._send(plan, shape)
         if padded:
             self._graphs[shape].replay()
         else:
             self._compute(self.decoder, shape, spans)
-        host.drawn.copy_(self._device.drawn, non_blocking=True)
+        host.drawn[:draws].copy_(self._device.drawn[:draws], non_blocking=True)
         host.routes[:rows].copy_(self._device.routes[:rows], non_blocking=True)
+        top = self._top(shape, draws, plan.top_logprobs) if plan.top_logprobs else None
         done = torch.cuda.current_stream(self.device).record_event() if self._cuda else None
         self.kv_cache.copy_pages(plan.kv.copies)
-        return Launched(plan, host, done)
+        return Launched(plan, host, top, done)
 
     def warm_up(self) -> None:
         """Compiles every kernel that a step can use, and lets the allocator reach its peak."""
@@ -131,22 +147,24 @@ class ModelRunner:
 
         limits = self.limits
         sizes = sorted({min(rows, limits.rows) for rows in (*ROW_BUCKETS, limits.rows)})[::-1]
-        shapes = [StepShape(rows, min(rows, limits.draws), True, self._groups) for rows in sizes]
-        shapes += [StepShape(limits.draws, limits.draws, False, self._groups)]
+        shapes = [StepShape(rows, min(rows, _HEAD_ROWS), True, self._groups) for rows in sizes]
+        shapes += [shapes[-1]._replace(truncates=False)]
         if self.decoder.kernels.exact:  # Other back ends would act on results never computed.
             shallow = replace(self.weights, layers=self.weights.layers[:4])
             with compile_only():
                 for shape in shapes:
                     self._compute(replace(self.decoder, weights=shallow), shape, self._idle(shape))
+                    self._top(shape, shape.draws, 1)
         torch.cuda.empty_cache()
         for shape in shapes:
             self._compute(self.decoder, shape, self._idle(shape))
+            self._top(shape, shape.draws, 1)
 
     def allocate(self, kv_tokens: int) -> None:
         """Makes the KV cache, and captures the graphs that point into it."""
         self._graphs.clear()
         self.group.agree(lambda: self.kv_cache.resize(kv_tokens))
-        if not self._graph_rows:
+        if not self._graph_sizes:
             return
         if self.group.size > 1:
             # A rank that ran out of memory alone would leave the others waiting in their graphs.
@@ -158,9 +176,9 @@ class ModelRunner:
         spans = self._idle(StepShape(1, 1, False, self._groups))
         with torch.cuda.stream(stream):
             # Largest first, so that the smaller graphs fit in its memory.
-            for rows in reversed(self._graph_rows):
+            for rows, draws in reversed(self._graph_sizes):
                 for truncates in (True, False):
-                    shape = StepShape(rows, rows, truncates, self._groups)
+                    shape = StepShape(rows, draws, truncates, self._groups)
                     graph = torch.cuda.CUDAGraph()
                     graph.capture_begin(pool, capture_error_mode="thread_local")
                     self._compute(self.decoder, shape, spans)
@@ -213,7 +231,7 @@ class ModelRunner:
     def _compute(self, decoder: Decoder, shape: StepShape, spans: list[Spans]) -> None:
         """The whole step, from the device's inputs to its outputs."""
         inputs, drawn = unpack(self._device.inputs, shape), self._device.drawn
-        earlier = drawn[0].index_select(0, (~inputs.tokens).clamp(min=0))
+        earlier = drawn[:, 0].index_select(0, (~inputs.tokens).clamp(min=0))
         work = (self._device.inputs[self._device.work_start(shape, g) :] for g in range(len(spans)))
         batches = list(map(AttentionBatch, spans, repeat(inputs.positions), work))
         rows = Rows(
@@ -222,10 +240,27 @@ class ModelRunner:
             routes=self._device.routes[: shape.rows],
         )
         with decoder.kernels.overlapped():
-            hidden = decoder.hidden_states(rows)
-            if shape.draws:
-                logits = decoder.logits(hidden.index_select(0, inputs.draw_rows))
+            hidden = self._hidden[: shape.draws]
+            torch.index_select(decoder.hidden_states(rows), 0, inputs.draw_rows, out=hidden)
+            for part, draws in _parts(inputs.draws, shape.draws):
                 tokens, logprobs, sizes = decoder.kernels.sample(
-                    logits, inputs.draws, shape.truncates
+                    decoder.logits(hidden[part]), draws, shape.truncates
                 )
-                drawn[:, : shape.draws] = torch.stack([tokens, logprobs.view(torch.int32), sizes])
+                torch.stack([tokens, logprobs.view(torch.int32), sizes], 1, out=drawn[part])
+
+    def _top(self, shape: StepShape, count: int, k: int) -> Tensor:
+        """`StepResult.top` of the newest step. Graphs keep no logits, so they are made again."""
+        kernels, found = self.decoder.kernels, []
+        for part, draws in _parts(unpack(self._device.inputs, shape).draws, count):
+            with kernels.overlapped():  # As in the step, whose compiled kernel then serves.
+                logits = self.decoder.logits(self._hidden[part])
+            tokens, logprobs = kernels.top_logprobs(logits, draws, shape.truncates, k)
+            found.append(torch.stack([tokens, logprobs.view(torch.int32)], 1))
+            del logits
+        return torch.cat(found).to("cpu", non_blocking=True)
+
+
+def _parts(draws: Draws, count: int) -> Iterator[tuple[slice, Draws]]:
+    for start in range(0, count, _HEAD_ROWS):
+        part = slice(start, min(start + _HEAD_ROWS, count))
+        yield part, Draws(*(setting[part] for setting in draws))

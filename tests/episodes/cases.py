@@ -78,6 +78,7 @@ def assert_begins_with(later, earlier):
 def cut(rollout, length):
     """What an abort would have returned after `length` tokens of the latest turn."""
     end = rollout.turn_start + length
-    arrays = {name: getattr(rollout, name)[:end] for name in ("token_ids", "logprobs", "versions")}
+    names = "token_ids", "logprobs", "versions", "top_token_ids", "top_logprobs"
+    arrays = {n: getattr(rollout, n)[:end] for n in names if getattr(rollout, n) is not None}
     routes = rollout.routes[: len(rollout.prompt_ids) + end - 1]
     return replace(rollout, **arrays, routes=routes, finish_reason="abort")

@@ -42,6 +42,7 @@ def test_an_old_server_does_what_it_could_and_is_named_for_the_rest(old_client):
         "episodes": lambda: old_client.extend(group, ["more"]),
         "chat_options": lambda: old_client.generate([chat], chat_options={"enable_thinking": 0}),
         "routes_from": lambda: old_client.generate([PROMPT], routes_from=1),
+        "top_logprobs": lambda: old_client.generate([PROMPT], top_logprobs=1),
         "stream_tokens": lambda: list(old_client.stream_tokens([PROMPT])),
         "rollouts beside fresh": lambda: old_client.generate([cut(resumed, 1), PROMPT], n=2),
         "a stream's abort": lambda: old_client.stream([PROMPT], **settings).abort(),

@@ -18,7 +18,7 @@ from sampler_protos.v1 import sampler_pb2 as pb
 from sampler_protos.v1 import weights_pb2
 from sampler_protos.v1.sampler_pb2_grpc import SamplerStub
 from sampler_protos.v1.weights_pb2_grpc import WeightsStub
-from tests.checks import refused
+from tests.checks import assert_top_follows, refused
 from tests.engines import run, start_engine
 from tests.episodes import cases as episodes
 from tests.episodes.test_streams import follow
@@ -136,7 +136,7 @@ def test_a_fleet_keeps_its_public_json_keys_and_metrics(fleet, client, monkeypat
 def test_a_straggler_moves_to_the_faster_replica_and_continues_unchanged(fleet, client):
     moved = total(client, "moved_rollouts")
     texts = ["a farmer", "counts", "seven goats", "then sells"]
-    rollouts = flat(client.generate(texts, **LONG, top_k=50, stop="never drawn"))
+    rollouts = flat(client.generate(texts, **LONG, top_k=50, top_logprobs=4, stop="never drawn"))
     assert (total(client, "moved_rollouts") - moved)[1] > 0
     assert rollouts[0].prompt_ids == fleet.tokenizer.encode("a farmer")
     pairs = zip(rollouts, on_one_engine(fleet, rollouts, Sampling(top_k=50)), strict=True)
@@ -146,6 +146,7 @@ def test_a_straggler_moves_to_the_faster_replica_and_continues_unchanged(fleet, 
         assert rollout.text == fleet.tokenizer.decode(rollout.token_ids, skip_special_tokens=True)
         np.testing.assert_allclose(rollout.logprobs, alone.logprobs, atol=1e-4)
         assert np.array_equal(rollout.support_sizes, alone.support_sizes)
+        assert_top_follows(rollout, fleet.a)
         assert_same_routes(
             rollout.routes, reference(fleet.a, rollout.prompt_ids + rollout.token_ids)
         )
@@ -166,6 +167,10 @@ def test_episodes_stream_move_between_replicas_and_outlast_their_own_abort(fleet
         assert episode.generated.sum() == 83
         episodes.assert_begins_with(episode, before)
         episodes.assert_follows(episode, fleet.a)
+    for episode, score in zip(whole, client.score(whole, top_logprobs=2), strict=True):
+        drawn = episode.generated
+        np.testing.assert_allclose(score.logprobs[drawn], episode.logprobs[drawn], atol=2e-4)
+        assert score.top_logprobs.shape == (len(drawn), 2)
 
 
 def test_scores_match_transformers(fleet, client):

@@ -20,12 +20,14 @@ from tests.kernels.operands import (
 attention = pytest.importorskip("sampler_kernels.attention")
 
 
-def group(pages, prompt, lengths):
+def group(pages, prompt, lengths, rows=1):
     """Decode rows for samples of one prompt, which share its whole pages."""
+    lengths = [length + rows - 1 for length in lengths]
     shared = [next(pages) for _ in range(prompt // PAGE)]
     own = ([next(pages) for _ in range(-(-length // PAGE) - len(shared))] for length in lengths)
     return [
-        (length - 1, 1, shared + rest, prompt) for length, rest in zip(lengths, own, strict=True)
+        (length - rows, rows, shared + rest, prompt)
+        for length, rest in zip(lengths, own, strict=True)
     ]
 
 
@@ -45,9 +47,9 @@ def check(sequences, heads, kv_heads, dim, dtype, extras=None):
 def test_a_mixed_step_over_a_pool_of_nan_matches_float64(dtype, heads, kv_heads, dim):
     pages = count(2)
     edges = [row for length in (1, 63, 64, 65, 256, 257) for row in group(pages, 1, [length])]
-    shared = group(pages, 530, [531, 800, 600])
+    shared = group(pages, 530, [531, 800, 600]) + group(pages, 260, [510, 261], rows=4)
     check(
-        edges + prefill(pages, 240, 30) + shared + prefill(pages, 0, 2), heads, kv_heads, dim, dtype
+        edges + prefill(pages, 240, 35) + shared + prefill(pages, 0, 2), heads, kv_heads, dim, dtype
     )
 
 
@@ -64,8 +66,9 @@ def test_a_plan_gives_each_row_each_of_its_keys_once_and_in_order(seed, monkeypa
     rng, pages, sequences = np.random.default_rng(seed), count(), []
     monkeypatch.setattr(attention_plan, "MAX_PARTS", int(rng.choice([8, 100, 8192])))
     for prompt in rng.integers(1, 2000, size=rng.integers(1, 6)):
-        sequences += group(pages, prompt, prompt + rng.integers(1, 900, size=rng.integers(1, 20)))
-        sequences += prefill(pages, prompt, int(rng.integers(2, 40))) * int(rng.integers(2))
+        lengths = prompt + rng.integers(1, 900, size=rng.integers(1, 20))
+        sequences += group(pages, prompt, lengths, rows=int(rng.choice([1, 1, 2, 4, 9])))
+        sequences += prefill(pages, prompt, int(rng.integers(2, 70))) * int(rng.integers(2))
     rows = [(at + i + 1, table) for at, n, table, _ in sequences for i in range(n)]
     work = plan_work(spans_for(sequences), 8, int(rng.integers(1, 70)))
 
@@ -85,14 +88,35 @@ def test_a_plan_gives_each_row_each_of_its_keys_once_and_in_order(seed, monkeypa
         ranges[row] = [parts.pop(first + index * stride)[0] for index in range(size)]
     assert not parts
     for row, (length, _) in enumerate(rows):
-        owners, starts, ends = zip(*ranges[row], strict=True)
+        owners, starts, ends = zip(*(r for r in ranges[row] if r[1] < length), strict=True)
         assert set(owners) == {row} and [*starts, length] == [0, *ends]
 
 
-def test_a_shared_prompt_is_read_once_for_its_samples():
-    work = plan_work(spans_for(group(count(), 1024, [1030] * 8)), 8, 33)
+def keys_read(sequences):
+    work = plan_work(spans_for(sequences), 8, 33)
     items = work[2:][: 6 * work[0]].reshape(-1, 6)
-    assert (items[:, 4] - items[:, 3]).sum() == 1024 + 8 * 6
+    return (items[:, 4] - items[:, 3]).sum()
+
+
+def test_a_shared_prompt_is_read_once_for_its_samples():
+    assert keys_read(group(count(), 1024, [1030] * 8)) == 1024 + 8 * 6
+
+
+def test_episodes_with_prompts_of_their_own_read_their_common_history_once():
+    episodes = group(count(), 1024, range(1300, 2100, 100))
+    turns = [(start, rows, table, start) for start, rows, table, _ in episodes]
+    assert keys_read(turns) == 1024 + sum(range(1300, 2100, 100)) - 8 * 1024
+
+
+def test_groups_under_one_system_prompt_each_read_their_own_prompt_once():
+    pages = count(4)
+    rows = group(pages, 2048, [2050] * 4) + group(pages, 2048, [2050] * 4)
+    rows = [(start, 1, [0, 1, 2, 3, *table[4:]], prompt) for start, _, table, prompt in rows]
+    assert keys_read(rows) == 2 * 2048 + 8 * 2
+
+
+def test_the_rows_of_a_short_span_share_one_read_of_its_keys():
+    assert keys_read(group(count(), 1, [3000], rows=8)) == 3007
 
 
 @pytest.mark.gpu
@@ -119,7 +143,8 @@ def test_prefill_decode_and_shared_decode_have_the_same_bits(heads, kv_heads, di
     for start in range(0, length, 230):
         rows, expected = queries[start : start + 230], whole[start : start + 230]
         assert torch.equal(run(rows, [(start, 230, table, length)]), expected)
-        for prompt in (1, start + 1):
-            decodes = [(position, 1, table, prompt) for position in range(start, start + 230)]
-            assert torch.equal(run(rows, decodes), expected)
-            assert torch.equal(run(rows[:3], decodes[:3]), expected[:3])
+        for size in (1, 2, 5, 23):
+            spans = [(position, size, table, 1) for position in range(start, start + 230, size)]
+            assert torch.equal(run(rows, spans), expected)
+            for few in (1, 3):
+                assert torch.equal(run(rows[: few * size], spans[:few]), expected[: few * size])

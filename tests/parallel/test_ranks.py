@@ -18,7 +18,7 @@ from sampler.placement.files import read_profile, read_trace
 from sampler_protos.channels import Endpoint, open_channel
 from sampler_protos.v1 import placement_pb2 as pb
 from sampler_protos.v1.placement_pb2_grpc import PlacementStub
-from tests.checks import assert_all_follow, refused
+from tests.checks import assert_all_follow, assert_top_follows, refused
 from tests.parallel.cases import (
     PROMPTS,
     cli,
@@ -105,6 +105,10 @@ def test_a_checkpoint_loaded_by_a_plan_matches_transformers(
 ):
     assert live_plan(server, tmp_path) == UNEQUAL
     assert_all_follow(generate(client), a)
+    rollouts = generate(client, top_logprobs=3)
+    for rollout, score in zip(rollouts, client.score(rollouts, top_logprobs=3), strict=True):
+        assert_top_follows(rollout, a)
+        np.testing.assert_allclose(score.top_logprobs, rollout.top_logprobs, atol=2e-4)
 
 
 def test_rollouts_do_not_depend_on_the_placement(server, client, tmp_path):

@@ -52,8 +52,6 @@ class Simulation:
         return job
 
     def step(self):
-        if self.scheduler.will_preempt():
-            self.settle()
         step = self.scheduler.schedule()
         launched = step and (step, self.compute(step.plan))
         self.settle()
@@ -67,7 +65,7 @@ class Simulation:
 
     def compute(self, plan):
         """As a layer does, each group writes the KV of all rows before any row attends."""
-        assert len(plan.draw_rows) <= self.limits[0] and len(plan.tokens) <= self.limits[1]
+        assert len(self.scheduler.running) <= self.limits[0] and len(plan.tokens) <= self.limits[1]
         assert len(np.unique(plan.kv.slots)) == plan.kv.slots.size and plan.kv.slots.min() >= 0
         tokens = [token if token >= 0 else self.drawn[-1 - token] for token in plan.tokens]
         for group, slots in enumerate(plan.kv.slots):
@@ -117,14 +115,29 @@ class Simulation:
         assert pool.num_free == pool.count - len(held)
 
 
+class Outline(Simulation):
+    """For larger runs: it reads no KV, and draws token 0 about once in `rarity` times."""
+
+    def __init__(self, *args, rarity=1000, **options):
+        super().__init__(*args, **options)
+        self.rarity, self.used_while_waiting = rarity, []
+
+    def compute(self, plan):
+        if self.scheduler.waiting and len(plan.tokens) < self.limits[1]:  # Not waiting for rows.
+            cache = self.scheduler.kv_cache
+            self.used_while_waiting.append(cache.used_tokens / cache.total_tokens)
+        tokens, routes = plan.keys % self.rarity, np.zeros((len(plan.tokens), 1, 1), np.int16)
+        return StepResult(tokens, np.zeros(len(tokens), np.float32), tokens, routes)
+
+
 def check_record(request, completion):
     scoring = isinstance(request, ScoreRequest)
-    prompt = request.tokens[:1] if scoring else request.prompt
+    prompt = request.tokens[: request.start] if scoring else request.prompt
     new, versions = completion.token_ids.tolist(), completion.versions.tolist()
     tokens, routes = prompt + new, completion.routes[:, 0, 0].tolist()
     expected = [fingerprint(v, tokens[: len(prompt) + i]) for i, v in enumerate(versions)]
     assert (-completion.logprobs).tolist() == routes == expected
-    skipped = 0 if scoring else request.routes_from
+    skipped = request.start - 1 if scoring else request.routes_from
     if new or completion.finish_reason == "length":
         assert completion.prompt_routes.shape == (len(prompt) - 1 - skipped, 1, 1)
     if new:
@@ -145,7 +158,7 @@ def random_request(rng):
     # Few distinct prompts, so that prefixes are shared.
     tokens = [(rng.randrange(2) if i % 7 == 6 else i % 3) for i in range(rng.randint(1, 24))]
     if rng.random() < 0.15:
-        return ScoreRequest(tokens=tokens)
+        return ScoreRequest(tokens=tokens, start=rng.choice([1, rng.randint(1, len(tokens))]))
     return GroupRequest(
         prompt=tokens, seed=rng.randrange(99), n=rng.randint(1, 10), routes=True,
         routes_from=rng.choice([0, rng.randrange(len(tokens))]),
