@@ -94,7 +94,7 @@ def run(name: str, make_trainer: Any, steps: int, args: argparse.Namespace) -> f
                 disable_tqdm=True,
             ),
         )
-        stopwatch.watch(trainer, "_generate_single_turn", "sync and generate")
+        stopwatch.watch(trainer, "_generate", "sync and generate")
         stopwatch.watch(trainer, "training_step", "before the optimizer")
         if isinstance(trainer, SamplerGRPOTrainer):
             stopwatch.watch(trainer._link, "serve", "sync")

@@ -9,6 +9,7 @@ import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -25,11 +26,13 @@ DIGITS, ANSWER_LENGTH = 10, 3
 PROMPTS, SAMPLES = 16, 16
 GOAL = 0.85
 
+Train = Callable[[torch.nn.Module, SamplerClient, Metrics, argparse.Namespace], float]
 
-def new_model(seed: int) -> Qwen3MoeForCausalLM:
+
+def new_model(seed: int, vocab_size: int = DIGITS) -> Qwen3MoeForCausalLM:
     torch.manual_seed(seed)
     config = Qwen3MoeConfig(
-        vocab_size=DIGITS,
+        vocab_size=vocab_size,
         hidden_size=64,
         num_hidden_layers=2,
         num_attention_heads=2,
@@ -78,11 +81,14 @@ def train(
     return recent
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200, help="give up after this many")
+def run(
+    argv: list[str] | None, description: str, out: str, train: Train, vocab_size: int, steps: int
+) -> int:
+    """Trains a new model against a sampler of its own. Returns 0 if it reached the goal."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--steps", type=int, default=steps, help="give up after this many")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("runs/demo"))
+    parser.add_argument("--out", type=Path, default=Path(out))
     parser.add_argument("--no-sync", action="store_true", help="leave the sampler's weights alone")
     args = parser.parse_args(argv)
     if args.steps < 1 or args.seed < 0:
@@ -90,7 +96,7 @@ def main(argv: list[str] | None = None) -> int:
 
     # At this size more threads only spin, and they take the other process's core.
     torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
-    model, metrics = new_model(args.seed), Metrics(args.out)
+    model, metrics = new_model(args.seed, vocab_size), Metrics(args.out)
     dtype = "bfloat16" if torch.cuda.is_available() else "float32"
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
@@ -105,6 +111,10 @@ def main(argv: list[str] | None = None) -> int:
         f"Reward went from {first:.2f} to {final:.2f} in {len(metrics.rows)} steps; see {args.out}"
     )
     return 0 if final >= GOAL else 1
+
+
+def main(argv: list[str] | None = None) -> int:
+    return run(argv, __doc__, "runs/demo", train, DIGITS, steps=200)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ class Learner:
                 raise RuntimeError(f"a rollout ended with {rollout.finish_reason} {rollout.error}")
         scores = torch.tensor(rewards, dtype=torch.float32, device=accelerator.device)
         advantages = (scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-6)
-        versions = gather_object([rollout.versions for rollout in rollouts])
+        versions = gather_object([r.versions[r.generated] for r in rollouts])
         tokens = max(1, sum(map(len, versions)))
 
         reports = []

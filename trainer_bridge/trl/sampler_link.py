@@ -61,11 +61,10 @@ class SamplerLink:
         self._synced_step = step if self._loops else None
         accelerator.wait_for_everyone()
 
-    def generate(self, model: Any, step: int, *args: Any, **kwargs: Any) -> list[Rollout]:
-        """`client.generate`, flattened. Raises unless every token came from `model` as it is."""
-        self.serve(model, step)
-        rollouts = [rollout for group in self.client.generate(*args, **kwargs) for rollout in group]
-        labelled = all((rollout.versions == self.version_at(step)).all() for rollout in rollouts)
+    def finish(self, rollouts: list[Rollout], step: int) -> None:
+        """Ends what `serve` began. Raises unless every token came from the weights it served."""
+        version = self.version_at(step)
+        labelled = all((r.versions[r.generated] == version).all() for r in rollouts)
         # Gathering also waits for all ranks, so that the main process looks after the last token.
         if not all(gather_object([labelled])) or not self._is_ours():
             raise SamplerError(
@@ -77,7 +76,6 @@ class SamplerLink:
             if self._accelerator.is_main_process:
                 self.client.sleep()
             self._accelerator.wait_for_everyone()
-        return rollouts
 
     def _is_ours(self) -> bool:
         """Whether nobody has synced since we did, not even through the same client."""

@@ -1,8 +1,6 @@
 """Takes TRL's rollouts from the sampler, and its log-probabilities from those rollouts."""
 
-import math
 from contextlib import ExitStack
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -21,8 +19,12 @@ from trainer_bridge.mismatch import Mismatch, MismatchWatchdog, measure_mismatch
 from trainer_bridge.replay import replay_routes
 from trainer_bridge.sync import SyncOptions
 from trainer_bridge.trl import prompts
+from trainer_bridge.trl.episodes import Episodes
 from trainer_bridge.trl.resumable import ResumableGRPOTrainer
 from trainer_bridge.trl.sampler_link import SamplerLink
+
+_STOP_KEYS = "stop", "stop_strings"
+"""vLLM's and transformers' names for stop strings in `generation_kwargs`."""
 
 
 class SamplerGRPOTrainer(ResumableGRPOTrainer):
@@ -48,6 +50,7 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
             raise ValueError("SamplerGRPOTrainer takes the place of vLLM: set use_vllm=False")
         super().__init__(*args, **kwargs)
         self._exact, self._config = exact, self.model.config
+        self._stop = _stop_strings(self.args.generation_kwargs or {})
         self._refuse_unsupported()
         client = SamplerClient(sampler) if isinstance(sampler, str) else sampler
         self._link = SamplerLink(client, self.accelerator, sync_options or {}, sleep)
@@ -92,14 +95,18 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
 
     def _refuse_unsupported(self) -> None:
         config, state = self.args, self.accelerator.state
+        other_kwargs = [name for name in config.generation_kwargs or {} if name not in _STOP_KEYS]
         unsupported = {
             "rollout_func": self.rollout_func,
-            "tools": self.tools,
-            "environment_factory": self.environment_factories,
+            "tools with max_completion_length=None": self.tools and not self.max_completion_length,
             "vision models": self._is_vlm,
             "min_p": config.min_p,
             "repetition_penalty": config.repetition_penalty != 1,
-            "generation_kwargs": config.generation_kwargs,
+            **{f"generation_kwargs[{name!r}]": True for name in other_kwargs},
+            # TRL would mask every completion that a stop string has ended.
+            "stop strings with mask_truncated_completions": (
+                self._stop and config.mask_truncated_completions
+            ),
             "use_transformers_continuous_batching": self.use_transformers_continuous_batching,
             "temperature=0": config.temperature == 0,
             "an entropy bonus in exact mode": self._exact and self._entropy_bonus_enabled,
@@ -148,7 +155,9 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
         def tokenize(texts: list[Any]) -> Any:
             return self._tokenize_prompts(texts)[0]
 
-        prompts.check_rows(dataset, name, tokenize, self.client.status().max_model_len, quick=quick)
+        if self.environment_factories is None:  # Otherwise a row is only a part of its prompt.
+            limit = self.client.status().max_model_len
+            prompts.check_rows(dataset, name, tokenize, limit, quick=quick)
 
     def _check_prompts(self, prompt_ids: list[list[int]], limit: int) -> None:
         """For what the quick check skipped, such as the rows of a stream."""
@@ -158,31 +167,45 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
                     self._check_rows(*self._datasets[self.model.training], quick=False)
                 raise ValueError(f"a prompt {cause}: {self._tokenizer.decode(ids)!r:.100}")
 
-    def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any, **__: Any) -> Any:
+    def _generate(self, prompts: list[Any]) -> Any:
         self._enter_exact_mode()
-        limit = self.client.status().max_model_len
-        self._check_prompts(prompt_ids, limit)
-        # TRL repeats each prompt, and may split the repeats between processes.
-        n = math.gcd(*(len(list(repeats)) for _, repeats in groupby(prompt_ids)))
-        self._rollouts = rollouts = self._link.generate(
-            self.model,
-            self.state.global_step,
-            prompt_ids[::n],
-            n=n,
-            max_new_tokens=self.max_completion_length or limit,
+        self._max_model_len = self.client.status().max_model_len
+        max_tokens = self.max_completion_length or self._max_model_len
+        self._episodes = Episodes(self.client, max_tokens, self._stop, self.eos_token_ids)
+        self._link.serve(self.model, self.state.global_step)
+        output = super()._generate(prompts)
+        self._rollouts = self._episodes.rollouts
+        self._link.finish(self._rollouts, self.state.global_step)
+        return output
+
+    def _tool_call_loop(self, *args: Any) -> Any:
+        # TRL does not say which rows a later turn is for. But it hands that turn those rows'
+        # entries of its last argument, the multimodal fields.
+        args = *args[:-1], {"rows": range(len(self._episodes.rollouts))}
+        return super()._tool_call_loop(*args)  # type: ignore[no-untyped-call]
+
+    def _generate_single_turn(
+        self,
+        prompt_ids: list[list[int]],
+        images: Any,
+        multimodal_fields: dict[str, Any],
+        num_generations: int,
+        has_tool_images: bool = False,
+    ) -> Any:
+        if has_tool_images:
+            raise ValueError("SamplerGRPOTrainer does not support tools that return images")
+        if "rows" in multimodal_fields:
+            return self._episodes.extend(multimodal_fields["rows"], prompt_ids)
+        self._check_prompts(prompt_ids, self._max_model_len)
+        return self._episodes.start(
+            prompt_ids,
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k or 0,
             # From torch's generator, which TRL seeds and its checkpoints restore.
             seed=int(torch.randint(2**62, ())) + self.accelerator.process_index,
-            stop_token_ids=self.eos_token_ids,
-            ignore_eos=True,
             routes=hasattr(self._config, "num_experts_per_tok"),
         )
-        for rollout in rollouts:
-            if rollout.finish_reason in ("abort", "error"):
-                raise RuntimeError(f"a rollout ended with {rollout.finish_reason} {rollout.error}")
-        return [r.token_ids for r in rollouts], [r.logprobs.tolist() for r in rollouts], None
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         # TRL's own condition for taking the log-probabilities once before any update.
@@ -277,11 +300,15 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
         return logprobs, entropy, getattr(output, "aux_loss", None)
 
 
+def _stop_strings(generation_kwargs: dict[str, Any]) -> list[str]:
+    values = [generation_kwargs.get(key) or [] for key in _STOP_KEYS]
+    return [stop for value in values for stop in ([value] if isinstance(value, str) else value)]
+
+
 def _completions(values: Tensor, batch: Batch, width: int) -> Tensor:
-    """Moves each row's completion to the first of `width` columns."""
-    lengths = batch.completion_mask.sum(dim=1, keepdim=True)
+    """Moves each row's completion to the first of `width` columns, with 0 for a tool's tokens."""
     # TRL narrows a batch to its unmasked completions, so one that it masked may be cut.
     columns = torch.arange(width, device=values.device)
     starts = batch.completion_mask.int().argmax(dim=1, keepdim=True)
-    moved = values.gather(1, (starts + columns).clamp(max=values.shape[1] - 1))
-    return moved.masked_fill(columns >= lengths, 0)
+    drawn = values.masked_fill(~batch.completion_mask, 0)
+    return pad(drawn, (0, width)).gather(1, starts + columns)
