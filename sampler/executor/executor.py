@@ -41,7 +41,7 @@ class Executor:
         with self._watched("a step"):
             result = launched.result()
         if self.size > 1:  # Each rank routes and draws for itself, so all must agree.
-            self._checksums.append(zlib.crc32(result.routes.data, zlib.crc32(result.tokens.data)))
+            self._checksums.append(zlib.crc32(result.tokens.tobytes() + result.routes.tobytes()))
         return result
 
     def collective_rpc(self, method: Callable[..., T], *args: Any, **local: Any) -> T:
