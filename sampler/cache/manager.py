@@ -56,6 +56,8 @@ class SequenceCache:
         """For each table, the first entry that is not FREED."""
         self.route_blocks: list[RouteBlock] = []
         self.prefix_hashes: list[bytes] = []
+        self.earlier_tokens = 0
+        """Where an earlier turn's KV ended, and so where its partial page may be found."""
 
     def tokens(self, start: int, end: int) -> list[int]:
         """Those of the tokens at these positions that have reached the host."""
@@ -137,9 +139,10 @@ class KVCacheManager:
         last = (pool.cached.get((group, hashes[matched - 1])) for group in range(len(firsts)))
         blocks = next(filter(None, last)).routes.prefix() if matched else []
         self._adopt(cache, tables, firsts, blocks)
-        for _ in range(fresh):
+        cached = self._take_partial_page(cache, reusable)
+        while cache.capacity < num_tokens:
             self.grow(cache)
-        return matched * self.page_size
+        return cached
 
     def grow(self, cache: SequenceCache) -> bool:
         """Adds a page to each of the sequence's tables, if there is room."""
@@ -170,15 +173,14 @@ class KVCacheManager:
 
         Other sequences may use them in this very step, since a layer writes KV before it attends.
         """
-        size = self.page_size
-        full = min(num_computed, len(cache.prompt) + len(cache.output)) // size
-        for index in range(cache.next_commit // size - 1, full if cache.shareable else 0):
-            prefix_hash, routes = self._prefix_hash(cache, index), cache.route_blocks[index]
-            for group, table in enumerate(cache.tables):
-                if table[index] != FREED:
-                    self.pool.cache_page((group, prefix_hash), table[index], routes)
-        cache.next_commit = (full + 1) * size
+        self._commit_full_pages(cache, min(num_computed, len(cache.prompt) + len(cache.output)))
         self._advanced.append((cache, num_computed))
+
+    def commit_end(self, cache: SequenceCache, num_computed: int) -> None:
+        """Offers all the KV of a sequence that has ended, so that its next turn repeats none."""
+        self._commit_full_pages(cache, num_computed)
+        if cache.shareable and num_computed % self.page_size:
+            self._offer(cache, num_computed // self.page_size, self._end_hash(cache, num_computed))
 
     def end_step(
         self, caches: list[SequenceCache], starts: Ints, counts: Ints, positions: Ints
@@ -260,6 +262,38 @@ class KVCacheManager:
         for table, first in zip(tables, first_pages, strict=True):
             self.pool.share(table[first:])
 
+    def _commit_full_pages(self, cache: SequenceCache, num_tokens: int) -> None:
+        size, full = self.page_size, num_tokens // self.page_size
+        for index in range(cache.next_commit // size - 1, full if cache.shareable else 0):
+            self._offer(cache, index, self._prefix_hash(cache, index))
+        cache.next_commit = (full + 1) * size
+
+    def _offer(self, cache: SequenceCache, index: int, prefix_hash: bytes) -> None:
+        for group, table in enumerate(cache.tables):
+            if table[index] != FREED:
+                self.pool.cache_page((group, prefix_hash), table[index], cache.route_blocks[index])
+
+    def _take_partial_page(self, cache: SequenceCache, reusable: int) -> int:
+        """Adds the page in which its earlier turn ended, if it is next. Returns the tokens held.
+
+        The page leaves the prefix cache, since the sequence will write the rest of it.
+        """
+        end, blocks = cache.earlier_tokens, cache.route_blocks
+        if not cache.capacity < end <= min(reusable, cache.capacity + self.page_size - 1):
+            return cache.capacity
+        keys = [(group, self._end_hash(cache, end)) for group in range(len(self.groups))]
+        hits = [self.pool.cached[key] for key in keys if key in self.pool.cached]
+        if len(hits) < len(keys):
+            return cache.capacity
+        self.pool.share(hit.page for hit in hits)
+        self.pool.evict(keys)
+        for table, hit in zip(cache.tables, hits, strict=True):
+            table.append(hit.page)
+        parent = blocks[-1] if blocks else None
+        blocks.append(self._routes.cut(hits[0].routes, end - cache.capacity, parent))
+        cache.capacity += self.page_size
+        return end
+
     def _first_pages(self, position: int) -> list[int]:
         return [kind.first_visible(position) // self.page_size for kind in self.groups]
 
@@ -272,8 +306,14 @@ class KVCacheManager:
 
     def _prefix_hash(self, cache: SequenceCache, index: int) -> bytes:
         """Names a full page by its tokens and, through its parent's hash, by all before them."""
-        hashes, size = cache.prefix_hashes, self.page_size
-        while (page := len(hashes)) <= index:
-            tokens = array("i", cache.tokens(page * size, (page + 1) * size)).tobytes()
-            hashes.append(blake2b((hashes[-1] if page else b"") + tokens, digest_size=16).digest())
+        hashes = cache.prefix_hashes
+        while len(hashes) <= index:
+            hashes.append(self._end_hash(cache, (len(hashes) + 1) * self.page_size))
         return hashes[index]
+
+    def _end_hash(self, cache: SequenceCache, end: int) -> bytes:
+        """Of the page, full or not, that ends there. The pages before it have their hashes."""
+        page = (end - 1) // self.page_size
+        parent = cache.prefix_hashes[page - 1] if page else bytes(16)
+        tokens = array("i", cache.tokens(page * self.page_size, end)).tobytes()
+        return blake2b(parent + tokens, digest_size=16).digest()

@@ -48,6 +48,12 @@ class RouteStore:
                 rows = min(start + count, (index + 1) * size) - max(start, index * size)
                 blocks[index].extend(data[at : (at := at + rows * width)])
 
+    def cut(self, block: RouteBlock, rows: int, parent: RouteBlock | None) -> RouteBlock:
+        """A new block with the first `rows` of another."""
+        head = RouteBlock(parent)
+        head.extend(block[: rows * self._row_bytes])
+        return head
+
     def read(self, blocks: list[RouteBlock], start: int, end: int) -> ExpertIds:
         first, skip = divmod(start, self._page_size)
         data = b"".join(blocks[first : -(-end // self._page_size)])

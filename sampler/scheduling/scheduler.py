@@ -74,6 +74,7 @@ class Scheduler:
                 )
             if earlier:
                 sequence.continues, sequence.place = True, earlier.place
+                sequence.cache.earlier_tokens = earlier.length - 1
         self._priorities.assign(call)
         if call and self.jobs:
             first = min(self.running or self.waiting[:1], key=_PRIORITY)
@@ -151,10 +152,10 @@ class Scheduler:
             if sequence.scoring:
                 continue
             self.totals.generated_tokens += 1
-            if token in sequence.stops:
-                self.finish(sequence, "stop")
-            elif len(output) == sequence.max_new_tokens:
-                self.finish(sequence, "length")
+            if token in sequence.stops or len(output) == sequence.max_new_tokens:
+                if sequence.status is _RUNNING:
+                    self.kv_cache.commit_end(sequence.cache, len(sequence.prompt) + len(output) - 1)
+                self.finish(sequence, "stop" if token in sequence.stops else "length")
             elif sequence.job.on_deltas:
                 index, sample = sequence.request_index, sequence.sample_index
                 self._deltas[sequence.job].append(

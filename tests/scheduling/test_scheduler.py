@@ -48,6 +48,13 @@ def test_random_arrivals_cancellations_and_preemptions_leak_no_page_and_spoil_no
             simulation.settle()
             scheduler.reset_cache()
             simulation.version += 1
+        elif event < 0.4 and jobs and simulation.done[job := rng.choice(list(jobs)[-4:])]:
+            completion = rng.choice(simulation.done[job][-2:])
+            request = jobs[job][completion.request_index]
+            if isinstance(request, GroupRequest) and len(request.prompt) < 20:
+                request = next_turn(request, completion, [2] * rng.randrange(3))
+                request = replace(request, n=rng.choice([1, 3]), max_new_tokens=2)
+                jobs[simulation.submit(request)] = [request]
         simulation.step()
         simulation.check_pages()
     simulation.drain()
@@ -169,8 +176,8 @@ def test_an_episode_keeps_its_place_and_its_pages_in_a_busy_pool():
         for _ in range(12):  # Its turn, and a tool's delay.
             simulation.step()
         [completion] = simulation.done[job]
-        # New to it are the tool's 3 tokens, the last one drawn, and at most a page before that.
-        assert turn == 0 or completion.cached_tokens >= len(request.prompt) - 3 - 1 - 4
+        # Only the tool's 3 tokens and the last one drawn have no KV yet.
+        assert turn == 0 or completion.cached_tokens == len(request.prompt) - 3 - 1
         job = simulation.submit(request := next_turn(request, completion, [2] * 3))
         if turn == 0:
             crowd = [
@@ -193,7 +200,7 @@ def test_an_episode_outlives_a_colder_sequence_that_ended_after_it():
     third = next_turn(second, run(second), [2] * 4)
     for token in (3, 4):
         run(GroupRequest(prompt=[token] * 90, seed=0, max_new_tokens=1))
-    assert run(third).cached_tokens == 40
+    assert run(third).cached_tokens == 41
 
 
 def test_the_last_of_a_batch_take_turns_so_that_few_run_alone(monkeypatch):
@@ -252,7 +259,7 @@ def test_a_next_turn_finds_the_last_one_cached_with_its_routes(layout):
     second = GroupRequest(prompt=[*history, 1], seed=0, max_new_tokens=3, routes=True)
     tokens_by_sample(simulation, job := simulation.submit(second))
     [completion] = simulation.done[job]
-    assert completion.cached_tokens == 48
+    assert completion.cached_tokens == 50
     check_record(second, completion)
 
 
