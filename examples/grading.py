@@ -29,6 +29,9 @@ _BRACES = _braces(6)
 _SYMBOL = rf"\\(?:[dt]?frac|sqrt|binom)(?:\[\d\])?(?:{_BRACES})+|\\pi\b"
 _TERM = rf"(?:{_SCIENTIFIC}|{_SYMBOL})"
 _JOINT = r"(?: ?[/^] ?| ?(?:\\times|\\cdot|[*x\N{MULTIPLICATION SIGN}]) ?(?=10\^))"
+# The question may ask for the number with or without its scale, so both readings count.
+_POWERS_OF_TEN = {"%": -2, "thousand": 3, "million": 6, "billion": 9}
+_SCALE = r" ?\\?%|\s+(?:thousand|million|billion)\b"
 
 _BOXED = re.compile(rf"\\(?:boxed|fbox)\s*({_BRACES})")
 # Maths between delimiters, or a number, fraction, power or root in prose.
@@ -36,11 +39,13 @@ _MATHS = re.compile(
     r"\$\$(.{1,500}?)\$\$|\\\[(.{1,500}?)\\\]|\\\((.{1,500}?)\\\)"
     r"|(?<!\d)\$(?!\s)([^$\n]{1,500})(?<![\s-])\$(?!-?\d)"
     r"|[A-Za-z]\^(?:\d|\{-?\d\})"  # The exponent of a unit, as in m^2, is no answer.
+    rf"|((?:{_SIGN})?{NUMBER}(?:{_SCALE}))"
     rf"|((?:{_SIGN})?{_TERM}(?:{_JOINT}(?:-?{_TERM}|{_BRACES})|{_SYMBOL})*(?:\\?%)?)",
     re.DOTALL,
 )
 _WITH_UNIT = re.compile(
-    rf"\s*\$?([-+]?{_SCIENTIFIC})( ?\\?%)?(?:[\s.]|\\[ ,\\]|(?<=\s)[A-Za-z]{{3,}}|\\end{_BRACES})*+"
+    rf"\s*\$?([-+]?{_SCIENTIFIC})({_SCALE})?"
+    rf"(?:[\s.]|\\[ ,\\]|(?<=\s)[A-Za-z]{{3,}}|\\end{_BRACES})*+"
 )
 _RESPELLINGS = [
     (r"[\N{MINUS SIGN}\N{EN DASH}]", "-"),
@@ -50,6 +55,10 @@ _RESPELLINGS = [
     (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
     (r"√(\d+)", r"\\sqrt{\1}"),
     ("π", r"\\pi "),
+    # Otherwise `x <= 5` would pass for an equation whose result is 5.
+    ("<=", r"\\le "),
+    (">=", r"\\ge "),
+    (r"(?<=[\sA-Za-z])!=", r"\\ne "),
 ]
 
 
@@ -62,7 +71,8 @@ def is_correct(completion: str, answer: Decimal | str) -> bool:
     result = re.sub(r"\\(?:text|math)[a-z]*\{([^{}]*)\}", r" \1", given.rpartition("=")[2])
     if plain := _WITH_UNIT.fullmatch(result):
         number = Decimal(plain[1].replace(",", ""))
-        return _same(number, answer) or (bool(plain[2]) and _same(number.scaleb(-2), answer))
+        power = _POWERS_OF_TEN[plain[2].strip().lstrip("\\")] if plain[2] else 0
+        return _same(number, answer) or _same(number.scaleb(power), answer)
     return are_equivalent(f"{answer:f}", _for_parser(given))
 
 
