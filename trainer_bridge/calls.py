@@ -243,6 +243,7 @@ def _limits(rollouts: list[Rollout], given: Any, continues: list[bool]) -> list[
 class Scoring:
     requests: list[pb.ScoreRequest]
     timeout: float | None
+    progress: bool
 
     def messages(self, owner: str) -> Iterator[pb.ScoreRequest]:
         if self.requests:
@@ -257,6 +258,7 @@ def scoring(
     timeout: float | None = None,
     *,
     top_logprobs: int = 0,
+    progress: bool = False,
 ) -> Scoring:
     """A sequence is token ids, or a rollout whose `token_ids` are scored after its prompt.
     `temperature=None` takes each rollout's own. `routes` forces the experts: one array [length - 1,
@@ -278,7 +280,7 @@ def scoring(
             requests[index].route_shape.CopyFrom(shape)
             requests[index].routes = data
             _check_size(f"the routes of sequence {index}", requests[index])
-    return Scoring(requests, arguments.timeout(timeout))
+    return Scoring(requests, arguments.timeout(timeout), arguments.flag("progress", progress))
 
 
 def _score_request(name: str, sequence: Any, temperature: Any, k: int) -> pb.ScoreRequest:

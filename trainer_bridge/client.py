@@ -1,7 +1,7 @@
 """The blocking client."""
 
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
@@ -14,6 +14,7 @@ from sampler_protos.v1 import sampler_pb2 as pb
 from trainer_bridge import arguments, calls
 from trainer_bridge.connection import CONTROL_SECONDS, Connection, connection
 from trainer_bridge.generation import Generation, View, as_it_is, needing_own_abort
+from trainer_bridge.progress import progress
 from trainer_bridge.route_memory import RouteMemory
 from trainer_bridge.signatures import takes
 from trainer_bridge.streams import Stream
@@ -141,8 +142,16 @@ class SamplerClient:
 
 
 def read_scores(call: calls.Scoring, responses: Any) -> list[Score]:
-    with _reading(responses):
-        return codec.read_scores(call.requests, responses)
+    def counted(show: Callable[[int], None]) -> Iterator[pb.ScoreResponse]:
+        done = 0
+        for response in responses:
+            done += sum(not part.more for part in response.parts)
+            show(done)
+            yield response
+
+    bar = progress("Scores", len(call.requests)) if call.progress else nullcontext()
+    with _reading(responses), bar as show:
+        return codec.read_scores(call.requests, counted(show) if show else responses)
 
 
 @contextmanager

@@ -91,7 +91,8 @@ class MismatchWatchdog:
         """Takes `token_logprobs`' result, and the version of the weights that computed it."""
         if self._warned:
             return
-        # After a sync in mid-rollout, later tokens still attend to the old weights' KV cache.
+        # After a sync in mid-rollout, replay forces the old weights' routes on the earlier
+        # positions. That changes the later tokens' logprobs too.
         stale = batch.rollout_index[batch.completion_mask & (batch.versions != version)]
         fresh = batch.completion_mask & ~torch.isin(batch.rollout_index, stale.unique())
         # A low temperature magnifies the logits' rounding.

@@ -120,6 +120,8 @@ def test_a_progress_bar_counts_rollouts_on_a_terminal(client, monkeypatch):
     assert not terminal.getvalue()
     client.extend(group, ["goats", None, "sheep"], progress=True)
     assert "3/3" in terminal.getvalue()
+    assert len(client.score(group[:2], progress=True)) == 2
+    assert "2/2" in terminal.getvalue()
 
 
 def follow(items):

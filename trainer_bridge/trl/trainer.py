@@ -301,8 +301,14 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
 
 
 def _stop_strings(generation_kwargs: dict[str, Any]) -> list[str]:
-    values = [generation_kwargs.get(key) or [] for key in _STOP_KEYS]
-    return [stop for value in values for stop in ([value] if isinstance(value, str) else value)]
+    stops: list[str] = []
+    for key in _STOP_KEYS:
+        value = generation_kwargs.get(key) or []
+        strings = value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(string, str) and string for string in strings):
+            raise ValueError(f"generation_kwargs[{key!r}] must be non-empty strings, not {value!r}")
+        stops += strings
+    return stops
 
 
 def _completions(values: Tensor, batch: Batch, width: int) -> Tensor:

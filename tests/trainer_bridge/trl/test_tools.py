@@ -147,6 +147,8 @@ def test_a_stop_string_ends_any_turn(make_trainer, key):
     [
         ({"generation_kwargs": {"stop": "1", "seed": 1}}, r"support generation_kwargs\['seed'\]$"),
         ({"generation_kwargs": {"stop": "1"}, "mask_truncated_completions": True}, "stop strings"),
+        ({"generation_kwargs": {"stop": 5}}, r"\['stop'\] must be non-empty strings, not 5"),
+        ({"generation_kwargs": {"stop_strings": ["1", ""]}}, "must be non-empty strings"),
         ({"max_completion_length": None}, "tools with max_completion_length=None"),
     ],
 )
