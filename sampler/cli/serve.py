@@ -1,4 +1,4 @@
-"""Serve a model over gRPC."""
+"""Serve a model over gRPC, and optionally over HTTP."""
 
 import argparse
 import math
@@ -21,10 +21,13 @@ from sampler.model.hub import hub_name
 from sampler.options import EngineOptions
 from sampler.process import without_collections
 from sampler.serving.access import Access, read_tls, read_token
+from sampler.serving.gateway import GatewayOptions
 from sampler.serving.server import ServerOptions, serve
 from sampler_kernels.formats import EXPERT_FORMATS
 
-Options = TypeVar("Options", EngineOptions, FleetOptions, Access, QueueLimits, ServerOptions)
+Options = TypeVar(
+    "Options", EngineOptions, FleetOptions, Access, GatewayOptions, QueueLimits, ServerOptions
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,6 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("--tls-cert", "PEM certificate chain", type=Path)
     flag("--tls-key", "its PEM private key", type=Path)
     flag("--allow-unauthenticated", "listen beyond loopback without a token", action="store_true")
+
+    flag = _group(parser, "HTTP gateway", GatewayOptions)
+    flag("--http-port", "also speak OpenAI's, vLLM's and SGLang's APIs; 0 picks a port", type=int)
 
     flag = _group(parser, "limits", QueueLimits)
     flag("--max-queued-rollouts", "unfinished rollouts, over all calls", type=_count)
@@ -108,6 +114,7 @@ def run(args: argparse.Namespace) -> int:
         ServerOptions,
         args,
         access=_options(Access, args, token=read_token(args.token_file), tls=tls),
+        gateway=_options(GatewayOptions, args),
         limits=_options(QueueLimits, args),
         time_ranks=args.metrics_port is not None and args.expert_parallel > 1,
         more_services=() if is_fleet else ("moe_sampler.v1.Placement",),

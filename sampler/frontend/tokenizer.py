@@ -23,7 +23,7 @@ class Tokenizer:
         """Byte-fallback tokens that continue a character."""
 
     @cached_property
-    def _newline(self) -> list[int]:
+    def newline(self) -> list[int]:
         return self.encode("\n", add_special_tokens=False)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -34,8 +34,8 @@ class Tokenizer:
     def encode_continuation(self, text: str) -> list[int]:
         """Text that follows other tokens: without the space that SentencePiece would put first."""
         ids = self.encode("\n" + text, add_special_tokens=False)
-        if ids[: len(self._newline)] == self._newline:
-            return ids[len(self._newline) :]
+        if ids[: len(self.newline)] == self.newline:
+            return ids[len(self.newline) :]
         return self.encode(text, add_special_tokens=False)
 
     def decode(self, sequences: Sequence[list[int]], *, special_tokens: bool = False) -> list[str]:

@@ -45,9 +45,13 @@ def read_token(file: Path | None) -> str | None:
     return token
 
 
+def is_loopback(access: Access) -> bool:
+    return all(ipaddress.ip_address(address[0]).is_loopback for _, address in _resolve(access))
+
+
 def check_exposure(access: Access) -> None:
     """Refuses to let other machines in without a token, unless that was asked for."""
-    if all(ipaddress.ip_address(address[0]).is_loopback for _, address in _resolve(access)):
+    if is_loopback(access):
         return
     if access.token is None and not access.allow_unauthenticated:
         raise StartupError(
@@ -61,17 +65,43 @@ def check_exposure(access: Access) -> None:
 def listen(server: grpc.aio.Server, access: Access) -> str:
     """Binds the port, and returns HOST:PORT."""
     check_exposure(access)
-    host = f"[{access.host.strip('[]')}]" if ":" in access.host else access.host
-    address = f"{host}:{access.port}"
+    # gRPC does not say why a bind failed, and is content with any one of a name's addresses.
+    check_port(access)
+    address = join_address(access.host, access.port)
     try:
-        _probe(access)
         if access.tls:
-            credentials = grpc.ssl_server_credentials([access.tls])
-            return f"{host}:{server.add_secure_port(address, credentials)}"
-        return f"{host}:{server.add_insecure_port(address)}"
-    except (OSError, RuntimeError) as error:
-        cause = getattr(error, "strerror", error)
-        raise StartupError(f"cannot listen at {address}: {cause}") from None
+            port = server.add_secure_port(address, grpc.ssl_server_credentials([access.tls]))
+        else:
+            port = server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise StartupError(f"cannot listen at {address}: {error}") from None
+    return join_address(access.host, port)
+
+
+def bind(access: Access) -> list[socket.socket]:
+    """A listening socket for each of the host's addresses, all with the same port."""
+    addresses, sockets = _resolve(access), list[socket.socket]()
+    for family, (host, port, *scope) in addresses:
+        port = sockets[0].getsockname()[1] if sockets else port
+        try:
+            sockets.append(socket.create_server((host, port, *scope), family=family))
+        except OSError as error:
+            # "localhost" names ::1 even where IPv6 is off.
+            if len(addresses) == 1 or error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                for each in sockets:
+                    each.close()
+                address, cause = join_address(access.host, port), os.strerror(error.errno or 0)
+                raise StartupError(f"cannot listen at {address}: {cause}") from None
+    return sockets
+
+
+def check_port(access: Access) -> None:
+    for each in bind(access):
+        each.close()
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class RequireToken(grpc.aio.ServerInterceptor):
@@ -98,19 +128,7 @@ def _resolve(access: Access) -> list[tuple[socket.AddressFamily, Any]]:
         found = socket.getaddrinfo(access.host.strip("[]"), access.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise StartupError(f"cannot resolve the host {access.host!r}: {error}") from None
-    return [(family, address) for family, _, _, _, address in found]
-
-
-def _probe(access: Access) -> None:
-    """gRPC does not say why a bind failed, and is content with any one of a name's addresses."""
-    addresses = _resolve(access)
-    for family, address in addresses:
-        try:
-            socket.create_server(address, family=family).close()
-        except OSError as error:
-            # "localhost" names ::1 even where IPv6 is off.
-            if len(addresses) == 1 or error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
-                raise OSError(error.errno, os.strerror(error.errno or 0)) from None
+    return list(dict.fromkeys((family, address) for family, _, _, _, address in found))
 
 
 def read_tls(cert: Path | None, key: Path | None) -> tuple[bytes, bytes] | None:

@@ -10,11 +10,9 @@ from sampler.serving import service
 
 NAME: str = health.SERVICE_NAME
 STATES = ("loading", "serving", "updating", "asleep", "needs_weights", "draining", "failed")
-_SERVING_IN = {
-    # The whole server. It stays healthy asleep, or a supervisor would restart it mid-training.
-    "": ("serving", "updating", "asleep", "needs_weights"),
-    **{f"state/{state}": (state,) for state in STATES},
-}
+LIVE_STATES = ("serving", "updating", "asleep", "needs_weights")
+"""It stays healthy asleep, or a supervisor would restart it mid-training."""
+_SERVING_IN = {"": LIVE_STATES, **{f"state/{state}": (state,) for state in STATES}}
 
 
 class Health(health.aio.HealthServicer):  # type: ignore[misc]

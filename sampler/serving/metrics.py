@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from sampler.api import EngineClient
 from sampler.errors import StartupError
 from sampler.serving.health import STATES
+from sampler_protos.types import Status
 from sampler_protos.v1 import sampler_pb2 as pb
 
 _log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ _PER_REPLICA: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], str
 class Metrics(Collector):
     """Reads the status when scraped, so that nothing is counted on the step loop's thread."""
 
-    def __init__(self, status: Callable[[], pb.StatusResponse]) -> None:
+    def __init__(self, status: Callable[[], pb.StatusResponse | Status]) -> None:
         self._status = status
         self._rank_speeds: dict[int, list[float]] = {}
         self.registry = prometheus_client.CollectorRegistry()

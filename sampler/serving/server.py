@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import grpc
 import psutil
@@ -20,6 +21,7 @@ from sampler.frontend.frontend import Frontend
 from sampler.frontend.limits import QueueLimits
 from sampler.serving import health, service, weights
 from sampler.serving.access import Access, RequireToken, listen
+from sampler.serving.gateway import GatewayOptions, GatewayProcess
 from sampler.serving.metrics import Metrics, log_status
 from sampler.serving.service import SamplerService
 from sampler_protos.channels import create_server
@@ -37,6 +39,7 @@ _FAREWELL_SECONDS = 5.0
 class ServerOptions:
     access: Access = field(default_factory=Access)
     limits: QueueLimits = field(default_factory=QueueLimits)
+    gateway: GatewayOptions = field(default_factory=GatewayOptions)
     read_only: bool = False
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = None
@@ -79,6 +82,9 @@ async def _serve(model: str, load: Load, options: ServerOptions) -> int:
     sampler.add_to(server)
     names = [service.NAME, weights.NAME, health.NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection([*names, *options.more_services], server)
+    gateway = None
+    if options.gateway.http_port is not None:
+        gateway = GatewayProcess(options.gateway, options.access, server)
     await server.start()
     upkeep = [asyncio.create_task(checks.run())]
     try:
@@ -94,19 +100,27 @@ async def _serve(model: str, load: Load, options: ServerOptions) -> int:
             upkeep.append(asyncio.create_task(log_status(sampler.status, options.log_interval)))
         if options.time_ranks:
             upkeep.append(asyncio.create_task(metrics.time_ranks(frontend.engine)))
+        crashed = asyncio.create_task(frontend.run())
+        endings: list[asyncio.Task[Any]] = [crashed, signalled]
+        if gateway:
+            _log.info("HTTP at %s", await gateway.start(frontend.info))
+            endings.append(asyncio.create_task(gateway.wait()))
         print(f"Serving {model} at {address}", flush=True)
 
-        crashed = asyncio.create_task(frontend.run())
-        await asyncio.wait([crashed, signalled], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        if lost_gateway := not (crashed.done() or signalled.done()):
+            _log.error("The HTTP gateway exited with status %d", endings[-1].result())
         if not crashed.done():
             await _drain(sampler, frontend, options.drain_seconds, lambda: not signals.locked())
         if crashed.done():
             sampler.ending = "failed"
             _log.error("The engine failed", exc_info=crashed.result())
         await checks.refresh()
-        return int(crashed.done())
+        return int(crashed.done() or lost_gateway)
     finally:
         await server.stop(_FAREWELL_SECONDS)
+        if gateway:
+            await gateway.stop(_FAREWELL_SECONDS)
         for task in upkeep:
             task.cancel()
         if sampler.frontend:

@@ -1,0 +1,150 @@
+"""The gateway's guards, and its life as a child of the server."""
+
+import json
+import signal
+import socket
+import ssl
+from contextlib import closing
+
+import pytest
+
+from tests.gateway.cases import PROMPT, Http, accepted, finish, gateway, http_url
+from tests.processes import run_python
+from tests.servers import failed_start, serve, wait_until, wait_until_gone, write_certificates
+from tests.tiny import save_tiny
+
+pytest.importorskip("fastapi")
+
+ENDLESS = {"prompt": PROMPT, "max_tokens": 8000, "ignore_eos": True, "return_token_ids": True}
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://page.example", "Content-Type": "text/plain"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Host": "rebound.example:8000"},
+        {"Host": "127.0.0.1.rebound.example"},
+    ],
+)
+def test_what_a_web_page_could_send_is_refused(served, headers):
+    assert served.http.request("/v1/completions", {"prompt": [5]}, headers=headers).status == 403
+    assert served.http.request("/v1/models", method="GET", headers=headers).status == 403
+
+
+@pytest.mark.parametrize(
+    "headers", [{"Host": "localhost:8000"}, {"Host": "[::1]:8000"}, {"Sec-Fetch-Site": "none"}]
+)
+def test_loopback_names_and_a_typed_address_are_let_in(served, headers):
+    assert served.http.request("/health", method="GET", headers=headers).status == 200
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"[" * 10**6, "recursion limit"),
+        (b'{"prompt": [5], "temperature": NaN}', "not valid JSON"),
+        (b'{"prompt": "\\ud800"}', "not valid JSON"),
+        (b'{"prompt": "\xff"}', "not valid JSON"),
+        (b"[5]", "must be a JSON object"),
+        (b"", "prompt: Field required"),
+        (b'{"prompt": [%b]}' % b",".join([b"null"] * 10**5), "prompt: must be text"),
+        (json.dumps({"prompt": [5], "x" * 10**6: 1}).encode(), "xxx is not supported"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_body_gets_a_short_answer(served, body, cause):
+    reply = served.http.request("/v1/completions", body)
+    assert reply.status == 400 and cause in reply.json["error"]["message"]
+    assert len(reply.text) < 2500
+
+
+def test_an_oversized_body_is_refused_unread_or_as_it_comes(served):
+    announced = served.http.request("/v1/completions", headers={"Content-Length": str(2**40)})
+    chunked = served.http.request("/v1/completions", (b" " * 2**20 for _ in range(17)))
+    assert announced.status == chunked.status == 413
+
+
+def test_an_unknown_route_is_named(served):
+    assert served.http.refusal("/v1/embeddings", 404)["message"] == "Not Found: POST /v1/embeddings"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_disconnects_frees_its_work(served, stream):
+    before = served.client.status().generated_tokens
+    with served.generating("/v1/completions", ENDLESS | {"stream": stream}):
+        pass
+    served.wait_until_idle()
+    assert served.client.status().generated_tokens - before < 4000
+
+
+def test_metrics_count_requests_and_carry_the_servers(served):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    def metrics():
+        families = text_string_to_metric_families(
+            served.http.request("/metrics", method="GET").text
+        )
+        return {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}
+
+    before = metrics()
+    served.http.post("/v1/completions", prompt=PROMPT, max_tokens=3, ignore_eos=True)
+    growth = {key: value - before.get(key, 0) for key, value in metrics().items()}
+    assert growth["moe_sampler_http_requests_total", "/v1/completions", "200"] == 1
+    assert growth[("moe_sampler_generated_tokens_total",)] == 3
+    assert before["vllm:cache_config_info", "16384"] == 1
+
+
+def test_with_a_token_and_tls_it_needs_both_and_drains_with_the_server(tmp_path):
+    """This model has no tokenizer."""
+    save_tiny(tmp_path, "granitemoe", max_position_embeddings=8192)
+    write_certificates(tmp_path)
+    flags = ["--tls-cert", tmp_path / "cert.pem", "--tls-key", tmp_path / "key.pem"]
+    flags += ["--http-port", 0, "--kv-tokens", 8192, "--drain-seconds", 600]
+    with serve(tmp_path, *flags, env={"MOE_SAMPLER_TOKEN": "correct-horse"}) as server:
+        url, tls = http_url(server), ssl.create_default_context(cafile=tmp_path / "ca.pem")
+        for headers in {}, {"Authorization": "Bearer wröng"}:
+            assert Http(url, headers, tls).request("/health", method="GET").status == 401
+        with pytest.raises(ConnectionError):
+            Http(url).get("/health")
+        http = Http(url, {"Authorization": "Bearer correct-horse", "Host": "sampler.example"}, tls)
+        assert "no tokenizer" in http.refusal("/v1/completions", prompt="text")["message"]
+
+        with closing(http.start("/v1/completions", ENDLESS)) as connection:
+            wait_until(lambda: "running 1.0" in http.request("/metrics", method="GET").text)
+            children = server.children()
+            server.process.terminate()
+            wait_until(lambda: http.request("/health", method="GET").status == 503)
+            assert "stopping" in http.refusal("/v1/completions", 503, prompt=PROMPT)["message"]
+            server.process.terminate()
+            [choice] = accepted(finish(connection))["choices"]
+        assert choice["finish_reason"] == "abort" and choice["token_ids"]
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log
+        wait_until_gone(children)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["server", "gateway"])
+def test_the_two_processes_end_together(folder, victim, tmp_path_factory):
+    temporary = tmp_path_factory.mktemp("t")
+    with gateway(folder, plain=True, env={"TMPDIR": str(temporary)}) as served:
+        [child], process = served.server.children(), served.server.process
+        assert list(temporary.glob("moe-sampler-*/grpc"))
+        (process if victim == "server" else child).kill()
+        assert process.wait(60) == (-signal.SIGKILL if victim == "server" else 1)
+        wait_until_gone([child])
+        assert ("The HTTP gateway exited" in served.server.log) == (victim == "gateway")
+        assert not list(temporary.glob("moe-sampler-*"))
+
+
+def test_a_port_that_is_taken_is_refused_before_the_model_loads(folder):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        [line] = failed_start(folder, "--http-port", port)
+    assert line.endswith(f"cannot listen at 127.0.0.1:{port}: Address already in use")
+
+
+def test_the_server_itself_imports_no_http_library():
+    code = "import sys, sampler.cli.serve; print({'fastapi', 'uvicorn'} & sys.modules.keys())"
+    assert run_python("-c", code, plain=True).stdout == "set()\n"
