@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -45,6 +46,8 @@ def follow_parent(
     def wait() -> None:
         for message in messages:  # Until the pipe closes.
             on_message(message)
+        # Needs no GIL, which torch keeps while it waits for a file that `clean_up` has removed.
+        signal.alarm(2)
         clean_up(settings)
         os._exit(1)
 
