@@ -24,7 +24,8 @@ def kernel_tile(decoder: Decoder, tokens: int) -> int:
     spec = decoder.spec
     if decoder.kernels.moe_name != "triton":
         return _TORCH_TILE
-    gemm = Gemm(spec.expert_size, spec.hidden_size, True, spec.num_experts, spec.top_k)
+    stored_as = decoder.weights.expert_format
+    gemm = Gemm(spec.expert_size, spec.hidden_size, True, spec.num_experts, spec.top_k, stored_as)
     return choose_tile(gemm, row_bucket(tokens), decoder.weights.norm.dtype).rows
 
 

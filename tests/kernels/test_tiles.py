@@ -75,15 +75,18 @@ def test_tile_choice_respects_tensor_memory(own_table, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_tune_stores_a_table_that_serving_reads(tmp_path, monkeypatch):
+@pytest.mark.parametrize("expert_dtype", ["auto", "bf12"])
+def test_tune_stores_a_table_that_serving_reads(tmp_path, monkeypatch, expert_dtype):
     from sampler.cli.main import main
-    from tests.tiny import tiny_model
+    from tests.tiny import sizes_for, tiny_model
 
     monkeypatch.setenv("MOE_SAMPLER_TUNING_DIR", str(tmp_path))
     monkeypatch.setattr(tiles, "ROW_BUCKETS", (16,))
     monkeypatch.setattr("os.cpu_count", lambda: 2)
-    tiny_model("mixtral").config.save_pretrained(tmp_path)
-    assert main(["tune", str(tmp_path), "--breadth", "1"]) == 0
+    tiny_model("mixtral", **sizes_for(expert_dtype)).config.save_pretrained(tmp_path)
+    assert main(["tune", str(tmp_path), "--breadth", "1", "--expert-dtype", expert_dtype]) == 0
     path = tiles.table_paths(tiles.current_gpu())[1]
     assert json.loads(path.read_text())["version"] == 1
-    assert len(tiles.read_table(path)) == 5
+    table = tiles.read_table(path)
+    assert len(table) == 5
+    assert sum(gemm.endswith("bf12") for gemm in table) == 2 * (expert_dtype == "bf12")
