@@ -10,6 +10,9 @@ from sampler_kernels.launch import await_inputs, cdiv, jit, launch, next_power_o
 from sampler_kernels.operands import ExpertExtras, Mix, Routing
 from sampler_kernels.tiles import Gemm, Tile, choose_tile, current_gpu, row_bucket
 
+PREFETCHED_COLS = 32
+"""For each multiprocessor."""
+
 
 def experts(
     x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, extras: ExpertExtras | None = None
@@ -48,16 +51,17 @@ def grouped_gemm(
     used = min(count, tokens * top_k)
     row_tiles = min(used + (tokens * top_k - used) // tile.rows, used * -(-tokens // tile.rows))
     col_tiles = cdiv(gemm.cols, tile.cols)
-    # Memory is idle while the router runs. If most experts are likely to be used, the first
-    # programs guess that row tile i is expert i's, and prefetch its weights.
-    prefetchers = min(count * col_tiles, current_gpu().multiprocessors // 2) if used == count else 0
+    # Memory is idle while the kernel before ends. If most experts are likely to be used, the
+    # first programs guess that row tile i is expert i's, and prefetch its weights.
+    prefetchers = current_gpu().multiprocessors * PREFETCHED_COLS // tile.cols
+    prefetchers = min(count * col_tiles, prefetchers) if used == count else 0
     launch(
         _grouped_gemm, (row_tiles * col_tiles,),
         x.contiguous(), out, routing.counts, routing.pairs, scales, bias, input_gates, tokens,
         weight.view(torch.uint8), prefetchers, ROW_BYTES=stored_depth * weight.itemsize,
         EXPERTS=gemm.experts, EXPERT_BLOCK=next_power_of_2(gemm.experts),
         COUNT_STRIDE=routing.counts.stride(0), PAIRS_PER_ROW=top_k if x.dim() == 2 else 1,
-        ALPHA=alpha, LIMIT=limit, **tile_arguments(weight, gemm, tile),
+        ALPHA=alpha, LIMIT=limit, HALVE=tile.halve, **tile_arguments(weight, gemm, tile),
     )  # fmt: skip
     return out
 
@@ -104,6 +108,7 @@ def _grouped_gemm(
     PAIRS_PER_ROW: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
+    HALVE: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
     GATED: tl.constexpr,
@@ -118,12 +123,13 @@ def _grouped_gemm(
     col_tiles = tl.cdiv(COLS, TILE_COLS)
     row_tile, first_col = tl.program_id(0) // col_tiles, tl.program_id(0) % col_tiles * TILE_COLS
     cols = first_col + tl.arange(0, TILE_COLS)
-    if OVERLAP and GATED:  # noqa: SIM102
+    if OVERLAP:  # noqa: SIM102
         if tl.program_id(0) < prefetchers:
-            rows = (row_tile * 2 * COLS + tl.minimum(cols, COLS - 1)).to(tl.int64)
+            rows = (row_tile * (1 + GATED) * COLS + tl.minimum(cols, COLS - 1)).to(tl.int64)
             lines = rows[:, None] * ROW_BYTES + tl.minimum(128 * tl.arange(0, 8), ROW_BYTES - 1)
             prefetch(weight_bytes + lines)
-            prefetch(weight_bytes + lines + COLS * ROW_BYTES)
+            if GATED:
+                prefetch(weight_bytes + lines + COLS * ROW_BYTES)
     await_inputs(OVERLAP)
 
     # Row tiles are numbered expert by expert. Each program finds its expert from the counts,
@@ -135,16 +141,22 @@ def _grouped_gemm(
     if expert >= EXPERTS:
         return
 
-    places = (row_tile - tiles_before) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    pair = tl.load(pairs + expert.to(tl.int64) * tokens + places, places < tokens, 0)
-    live = places < tl.load(counts + expert * COUNT_STRIDE)
-    total, up = gemm_tile(
-        x, pair // PAIRS_PER_ROW, live, weight, second_plane, expert, first_col,
-        COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA, HOPPER,
-    )  # fmt: skip
+    first, count = (row_tile - tiles_before) * TILE_ROWS, tl.load(counts + expert * COUNT_STRIDE)
+    halved = count - first <= TILE_ROWS // 2 if HALVE else 0
     weight_rows, inside = expert * (COLS * (1 + GATED)) + cols, cols < COLS
-    total = _epilogue(total, scales, bias, input_gates, weight_rows, inside, pair, live)
-    if GATED:
-        up = _epilogue(up, scales, bias, input_gates, weight_rows + COLS, inside, pair, live)
-        total = swiglu(total, up, ALPHA, LIMIT)
-    tl.store(out + pair.to(tl.int64)[:, None] * COLS + cols, total, live[:, None] & inside)
+    # The body is compiled once for each height of tile, and a program runs one of them.
+    for HALVED in tl.static_range(1 + HALVE):
+        if halved == HALVED:
+            places = first + tl.arange(0, TILE_ROWS >> HALVED)
+            pair = tl.load(pairs + expert.to(tl.int64) * tokens + places, places < tokens, 0)
+            live = places < count
+            total, up = gemm_tile(
+                x, pair // PAIRS_PER_ROW, live, weight, second_plane, expert, first_col,
+                COLS, DEPTH, GATED, TILE_ROWS >> HALVED, TILE_COLS, TILE_DEPTH, SWAP, TMA, HOPPER,
+            )  # fmt: skip
+            total = _epilogue(total, scales, bias, input_gates, weight_rows, inside, pair, live)
+            if GATED:
+                up_rows = weight_rows + COLS
+                up = _epilogue(up, scales, bias, input_gates, up_rows, inside, pair, live)
+                total = swiglu(total, up, ALPHA, LIMIT)
+            tl.store(out + pair.to(tl.int64)[:, None] * COLS + cols, total, live[:, None] & inside)

@@ -35,6 +35,8 @@ class Tile:
     swap: bool = False
     """Swap-AB: tensor cores need 64 rows on the left, so the weights go there, not the tokens."""
     tma: bool = False
+    halve: bool = False
+    """An expert's last tile runs with half the rows, if those hold what is left of its tokens."""
 
     def shared_bytes(self, gemm: "Gemm") -> int:
         return int(self.stages * self.depth * (2 * self.rows + self.cols * gemm.bytes_per_output))
@@ -209,7 +211,7 @@ def read_table(path: Path) -> Table:
 
 def _checked(tile: Tile) -> Tile:
     sizes = {16, 32, 64, 128, 256}
-    sized = {tile.rows, tile.cols, tile.depth} <= sizes
+    sized = {tile.rows, tile.rows >> tile.halve, tile.cols, tile.depth} <= sizes
     if not (sized and tile.warps in (1, 2, 4, 8) and tile.stages in range(1, 17)):
         raise ValueError(f"{tile} is not a valid tile")
     return tile

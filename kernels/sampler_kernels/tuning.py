@@ -76,7 +76,7 @@ def tune(problems: Sequence[Problem], breadth: int) -> Iterator[tuple[Problem, l
         compile_all(first)
         for problem, tiles in first.items():
             timings[problem] = _time_exact_tiles(problem, tiles)
-        second = {problem: _variants(timings[problem][:3]) for problem in problems}
+        second = {problem: _variants(problem.gemm, timings[problem][:3]) for problem in problems}
         compile_all(second)
     for problem, tiles in second.items():
         yield problem, _fastest_first(timings[problem] + _time_exact_tiles(problem, tiles))
@@ -103,7 +103,7 @@ def graph_microseconds(launches: Sequence[Callable[[], object]]) -> float:
     return float(1000 * best / len(launches))
 
 
-def _variants(winners: list[Timing]) -> list[Tile]:
+def _variants(gemm: Gemm, winners: list[Timing]) -> list[Tile]:
     variants = []
     for _, tile in winners:
         if tile.tma:
@@ -112,6 +112,10 @@ def _variants(winners: list[Timing]) -> list[Tile]:
             variants.append(replace(tile, warps=8))
         if tile.rows * tile.cols <= 16 * 32:
             variants.append(replace(tile, warps=2))
+        if gemm.experts > 1 and tile.rows >= 64:
+            variants.append(replace(tile, halve=True))
+        if gemm.experts > 1 and gemm.gated and tile.rows <= 32:  # Longer reads of fewer rows.
+            variants += [replace(tile, cols=32, depth=256, stages=stages) for stages in (3, 4)]
     return variants
 
 

@@ -6,11 +6,13 @@ import torch
 from sampler_kernels import combine_ref, experts_ref, router_ref
 from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from sampler_kernels.operands import ClampedSwiglu, ExpertExtras, Mix
+from sampler_kernels.tiles import Tile
 from sampler_kernels.variants import Gating
 from tests.kernels.operands import DEVICE, DTYPES, HALF, assert_close, ints, normal
 
 route = pytest.importorskip("sampler_kernels.router").route
 experts = pytest.importorskip("sampler_kernels.experts").experts
+grouped_gemm = pytest.importorskip("sampler_kernels.experts").grouped_gemm
 combine = pytest.importorskip("sampler_kernels.combine").combine
 
 
@@ -95,6 +97,20 @@ def test_experts_with_extras_match_float64(dtype, kind):
     assert_close(combine(experts(x, routing, *weights, extras)), expected)
 
 
+@pytest.mark.parametrize("name", ["auto", "bf12"])
+def test_a_halved_last_tile_leaves_out_no_token(name):
+    counts = [1, 16, 17, 0, 32, 33, 48, 49]
+    routes = ints(range(8), torch.int16).repeat_interleave(ints(counts))[:, None]
+    x, (router, gate_up, _) = normal(len(routes), 64), layer(8, 64, 32)
+    routing = route(x, router, routes, ints(range(len(x))), Gating())
+    values, scales = format_named(name).pack(gate_up)
+    extras, tile = ExpertExtras(gate_up_scales=scales), Tile(32, 32, 64, 4, 2, True, halve=True)
+    out = grouped_gemm(x, routing, values, extras, gated=True, tile=tile)
+    own = format_named(name).round(gate_up).double()[routes[:, 0].long()]
+    gate, up = (own @ x.double()[..., None]).mT.chunk(2, -1)
+    assert_close(out, gate * gate.sigmoid() * up)
+
+
 def test_one_expert_can_take_every_token():
     x, weights, routes = normal(70, 64), layer(4, 64, 32), ints([[3]] * 70, torch.int16)
     assert_close(run_layer(x, weights, routes)[0], reference_layer(x, weights, routes))
@@ -139,7 +155,7 @@ def test_a_token_has_the_same_bits_in_any_batch(count, top_k, hidden, inner):
     x, weights, routes = normal(4096, hidden), layer(count, hidden, inner), free(4096, top_k)
     whole, _ = run_layer(x, weights, routes)
     assert_close(whole[:64], reference_layer(x[:64], weights, routes[:64]))
-    for tokens in (1, 13, 256, 500):
+    for tokens in (1, 13, 256, 500, 1024):
         own = free(tokens, top_k)
         assert torch.equal(run_layer(x[-tokens:], weights, own)[0], whole[-tokens:])
         assert torch.equal(own, routes[-tokens:])

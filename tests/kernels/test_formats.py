@@ -42,5 +42,5 @@ def test_a_token_has_the_bits_of_the_rounded_weights_in_any_batch(name, shape):
         return experts.experts(x, routing, *arguments).terms
 
     whole = terms(x, *map(expert_format.round, weights))
-    for tokens in (1, 13, 100, 256, 500, 4096):
+    for tokens in (1, 13, 100, 256, 500, 1024, 4096):
         assert torch.equal(terms(x[-tokens:], *values, extras), whole[-tokens:])

@@ -34,6 +34,7 @@ def test_a_version_1_table_opens_and_overrides_the_shipped_one_tile_by_tile(own_
     [
         ('"version": 1', '"version": 2', "version 2"),
         ('"rows": 32', '"rows": 33', "not a valid tile"),
+        ('"rows": 32', '"rows": 16, "halve": true', "not a valid tile"),
         ('"stages": 2', '"stages": "2"', "not a valid tile"),
         ('"rows"', '"lines"', "lines"),
         ('"tiles"', '"tile"', "tiles"),
