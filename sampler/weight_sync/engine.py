@@ -5,6 +5,7 @@ import math
 import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import accumulate
@@ -66,6 +67,8 @@ class EngineWeights:
         self._receiver = Receiver(runner.device, self.info.weight_bytes)
         # One core cannot store chunks as fast as gRPC brings them, and more than two gain nothing.
         self._threads = 2 if runner.device.type == "cuda" and torch.get_num_threads() >= 4 else 1
+        self._checker = ThreadPoolExecutor(1, "finite check")
+        self._check: Future[None] | None = None
         self._scan(runner.weights.norm.new_zeros(8).view(torch.uint8))  # Compiles its kernel.
 
     @plain_memory_errors()
@@ -114,10 +117,16 @@ class EngineWeights:
             checksum, suspects = self._scan(content)
             if checksum != chunk.checksum:
                 raise ChecksumError("a chunk does not match its checksum")
+        check = self._rank.assembly.check_finite
+        if content.is_cpu:  # Its memory is not used again, so the next chunk need not wait.
+            self._finish_check()
+            self._check = self._checker.submit(cpu_threads(1)(check), content, start)
+        else:
             for low, high in suspects:
-                self._rank.assembly.check_finite(content[low:high], start + low)
+                check(content[low:high], start + low)
 
     def verify(self) -> None:
+        self._finish_check()
         self._rank.assembly.verify()
 
     def commit(self, version: int) -> None:
@@ -132,7 +141,7 @@ class EngineWeights:
             self._lose(
                 "an update failed while writing the weights in place; call sync_weights() again"
             )
-        self.updating = False
+        self.updating, self._check = False, None
         self._receiver.close(self._committed)
         self._on_ranks(self._rank.end, self._staging == "gpu" or self._executor.size > 1)
         if self.asleep:
@@ -195,13 +204,19 @@ class EngineWeights:
         if not (content.is_cuda and self._runner.decoder.kernels.triton):
             return chunks.checksum(content, self._threads), [(0, len(content))]
         # A second pass would slow a sync between GPUs by a tenth.
-        from sampler_kernels.scan import fold_and_flag
+        from sampler_kernels.scan import FLAGS, fold_and_flag
 
-        dtype, size = self._runner.weights.norm.dtype, 8 * chunks.WIDE_LANES
-        sums, flags = fold_and_flag(content.view(torch.int64), chunks.WIDE_LANES, dtype)
-        checksum = chunks.checksum(sums.view(torch.uint8))
-        rows = [row for row, flag in enumerate(flags.tolist()) if flag]
-        return checksum, [(row * size, (row + 1) * size) for row in rows]
+        dtype = self._runner.weights.norm.dtype
+        sums, flags, span = fold_and_flag(content.view(torch.int64), chunks.WIDE_LANES, dtype)
+        # One wait for both, since each wait hands the GPU to the trainer's process.
+        both = torch.cat([flags, chunks.fold(sums, chunks.LANES)]).cpu()
+        flagged, size = int(both[0]), 8 * span
+        suspects = [(i * size, (i + 1) * size) for i in range(FLAGS) if flagged >> i & 1]
+        return chunks.checksum(both[1:].view(torch.uint8)), suspects
+
+    def _finish_check(self) -> None:
+        if self._check:
+            self._check.result()
 
     def _lose(self, reason: str) -> None:
         log.warning("Not serving: %s", reason)

@@ -77,7 +77,9 @@ def is_sharded(tensor: Tensor) -> bool:
 def refuse_fsdp1(model: nn.Module) -> None:
     """Its `state_dict` is a collective, which hangs if one rank calls it."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp and any(isinstance(m, fsdp.FullyShardedDataParallel) for m in model.modules()):
+    if not (fsdp and torch.distributed.is_initialized()):  # Spares most syncs the search.
+        return
+    if any(isinstance(m, fsdp.FullyShardedDataParallel) for m in model.modules()):
         raise invalid(
             "FSDP1 (FullyShardedDataParallel) models are not supported; use FSDP2 (fully_shard), "
             "or gather a full state dict on all ranks and sync it from one"

@@ -17,8 +17,8 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 # Four times a prime: rows stay aligned for vector loads, yet data that moves by a row, an expert
 # or any power of two lands in other lanes.
-_LANES = 4 * 4093
-WIDE_LANES = 64 * _LANES
+LANES = 4 * 4093
+WIDE_LANES = 64 * LANES
 """Summing into these first changes no checksum."""
 
 # Received bytes are only ever read.
@@ -33,12 +33,12 @@ def checksum(chunk: Tensor, threads: int = 1) -> int:
     """Reads the uint8 `chunk` once, on its own device, and waits for that device's stream."""
     with cpu_threads(threads):
         # In one step, torch would take an eighth of the chunk as scratch memory on a GPU.
-        lanes = _fold(_fold(chunk.view(torch.int64), WIDE_LANES), _LANES)
+        lanes = fold(fold(chunk.view(torch.int64), WIDE_LANES), LANES)
         # Memory that NumPy has seen can never be resized, as sleep does.
         return zlib.crc32(lanes.to("cpu", copy=True).numpy().data)
 
 
-def _fold(words: Tensor, lanes: int) -> Tensor:
+def fold(words: Tensor, lanes: int) -> Tensor:
     """The sums of the words that are a multiple of `lanes` apart."""
     rows, rest = divmod(len(words), lanes)
     if not rows:
