@@ -165,6 +165,8 @@ class EngineInfo:
     platform: str
     """The hardware and software on which a rollout's bits depend."""
     weights: WeightsInfo
+    has_experts: Sequence[bool] = ()
+    """For each layer."""
 
     def empty_completion(self, request: Request, index: int, sample: int) -> Completion:
         """A sample that was aborted before any engine had started on it."""

@@ -70,6 +70,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     flag = _group(parser, "HTTP gateway", GatewayOptions)
     flag("--http-port", "also speak OpenAI's, vLLM's and SGLang's APIs; 0 picks a port", type=int)
+    flag(
+        "--weights-root", "HTTP clients may load weights from under here", type=Path, metavar="DIR"
+    )
+    flag("--routed-experts", "return routes from vLLM's token API", choices=["npy", "object"])
 
     flag = _group(parser, "limits", QueueLimits)
     flag("--max-queued-rollouts", "unfinished rollouts, over all calls", type=_count)
@@ -94,6 +98,8 @@ def run(args: argparse.Namespace) -> int:
 
     if args.read_only and args.rebalance_seconds:
         raise StartupError("--read-only refuses moves, so it cannot go with --rebalance-seconds")
+    if args.http_port is None and (args.weights_root or args.routed_experts):
+        raise StartupError("--weights-root and --routed-experts need --http-port")
     tls = read_tls(args.tls_cert, args.tls_key)
 
     def load_engine(server: grpc.aio.Server, loop: AbstractEventLoop) -> EngineClient:

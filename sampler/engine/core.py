@@ -56,6 +56,7 @@ class Engine:
             kv_tokens=runner.kv_cache.num_tokens,
             num_experts=spec.num_experts,
             moe_layers=len(spec.moe_layers),
+            has_experts=[layer in spec.moe_layers for layer in range(spec.layers)],
             top_k=spec.top_k,
             platform=describe_platform(runner.device),
             weights=self.weights.info,

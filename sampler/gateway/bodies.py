@@ -122,21 +122,26 @@ class Sampling(Body):
     )
 
 
-def body_of(kind: type[B]) -> Any:
-    """A dependency that parses the request's body. An empty one counts as `{}`."""
+async def parse(request: Request, kind: type[B]) -> B:
+    """An empty body counts as `{}`."""
+    try:
+        # This parser gives up at a nesting depth of 200.
+        fields = from_json(await request.body() or b"{}", allow_inf_nan=False)
+    except ValueError as error:
+        raise Refusal(f"the body is not valid JSON: {error}") from None
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise refusal_for(error.errors()[0]) from None
 
-    async def parse(request: Request) -> B:
-        try:
-            # This parser gives up at a nesting depth of 200.
-            fields = from_json(await request.body() or b"{}", allow_inf_nan=False)
-        except ValueError as error:
-            raise Refusal(f"the body is not valid JSON: {error}") from None
-        try:
-            return kind.model_validate(fields)
-        except ValidationError as error:
-            raise refusal_for(error.errors()[0]) from None
 
-    return Depends(parse)
+def body_of(kind: type[Body]) -> Any:
+    """`parse`, as a handler's dependency."""
+
+    async def body(request: Request) -> Body:
+        return await parse(request, kind)
+
+    return Depends(body)
 
 
 def refusal_for(problem: Any) -> Refusal:

@@ -86,7 +86,7 @@ def response_template(core: Core) -> Json | None:
     from transformers.cli.serving.utils import get_response_template
 
     # Some releases take the config, and others the model that holds it.
-    config: Any = SimpleNamespace(model_type=core.computation["model_type"])
+    config: Any = SimpleNamespace(model_type=core.model_type)
     config.config = config
     return get_response_template(core.vocabulary.tokenizer.pretrained, config)
 

@@ -16,18 +16,23 @@ from sampler.frontend import limits
 from sampler.frontend.chat import Chat
 from sampler.gateway.bodies import Sampling
 from sampler.gateway.errors import Refusal
-from sampler.gateway.gate import Gate, Ticket
+from sampler.gateway.gate import Gate, PauseMode, Ticket
 from sampler.gateway.text import TextStream, Vocabulary
+from sampler.gateway.updates import Updates
 from sampler.serving.gateway import GatewaySettings
 from trainer_bridge import AsyncSamplerClient, Rollout, Score, Status, TokenDelta
 from trainer_bridge.streams import AsyncStream
+
+
+def new_name() -> str:
+    return uuid.uuid4().hex
 
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
     prompts: list[list[int]]
     sampling: Sampling
-    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    name: str = field(default_factory=new_name)
     stream: bool = False
     top_logprobs: int = 0
     prompt_logprobs: int | None = None
@@ -76,10 +81,29 @@ class Core:
     ) -> None:
         """Blocks while the tokenizer loads."""
         self.client, self.settings, self.info = client, settings, settings.info
-        self.model, self.read_only = status.model, status.read_only
-        self.computation = {k: json.loads(v) for k, v in self.info.weights.computation.items()}
+        self.model = status.model
+        self.model_type: str = json.loads(self.info.weights.computation["model_type"])
         self.vocabulary = Vocabulary(self.info)
         self.gate = Gate()
+        self.updates = Updates(settings, self.gate, status.read_only)
+
+    async def pause(self, mode: PauseMode) -> None:
+        self.updates.forget_failure()
+        await self.gate.pause(mode)
+
+    async def resume(self) -> None:
+        """First commits the weights that were broadcast during the pause."""
+        try:
+            await self.updates.finish()
+        finally:
+            self.gate.resume()
+
+    async def wake(self, tags: list[str]) -> None:
+        """Clients wake the weights alone to update them, which the server can do asleep."""
+        if unknown := set(tags) - {"weights", "kv_cache", "cuda_graph", "scheduling"}:
+            raise Refusal(f"there is no tag {min(unknown)!r:.100}", param="tags")
+        if set(tags) != {"weights"}:
+            await self.client.wake()
 
     def check_model(self, name: str | None) -> None:
         """Another name may be an adapter's, for which the base model must not answer."""
@@ -107,6 +131,8 @@ class Core:
     async def pieces(self, call: Call) -> AsyncGenerator[Piece, None]:
         """Closing it frees the call's work."""
         sampling, sent, texts = call.sampling, Counter[int](), dict[int, TextStream]()
+        has_routes = call.routes_from is None or self.info.moe_layers
+        limits.require(has_routes, "this model has no experts, and so no routes")
         with self.gate.admit(call.name, sum(map(len, call.prompts))) as ticket:
             scores = await self._score(call, ticket)
             async with aclosing(self._progress(call, ticket)) as progress:

@@ -93,9 +93,9 @@ class Gate:
         for ticket in self._tickets:
             ticket.may_start.set()
 
-    async def abort(self, prefix: str = "") -> None:
-        """Ends the requests whose names begin so. They return what they have."""
-        tickets = [ticket for ticket in self.open_requests if ticket.name.startswith(prefix)]
+    async def abort(self, name: str | None = None) -> None:
+        """Ends the requests of that name, or all. They return what they have."""
+        tickets = [ticket for ticket in self.open_requests if name in (None, ticket.name)]
         for ticket in tickets:
             ticket.aborted = True
             ticket.may_start.set()

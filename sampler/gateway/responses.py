@@ -10,6 +10,8 @@ from starlette.responses import Response, StreamingResponse
 from sampler.gateway.errors import error_body
 
 Json = dict[str, Any]
+SUCCESS: Json = {"success": True, "message": "Done"}
+"""What SGLang's controls answer."""
 
 
 def json_response(content: object, status: int = 200) -> Response:

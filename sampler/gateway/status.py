@@ -1,6 +1,7 @@
-"""Health and metrics."""
+"""What the server says about itself: health, settings and metrics."""
 
 from collections.abc import Iterator
+from importlib.metadata import version
 
 import prometheus_client
 from fastapi import APIRouter, Response
@@ -9,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from sampler.errors import UnavailableError
 from sampler.gateway.core import Served
-from sampler.gateway.responses import json_response
+from sampler.gateway.responses import Json
 from sampler.serving.health import LIVE_STATES
 from sampler.serving.metrics import Metrics
 from trainer_bridge import Status
@@ -25,10 +26,45 @@ def count_request(route: str, status: int) -> None:
 
 
 @router.get("/health")
-async def health(core: Served) -> Response:
+async def health(core: Served) -> Json:
     if (state := (await core.client.status()).state) not in LIVE_STATES:
         raise UnavailableError(f"the server's state is {state}")
-    return json_response({"state": state})
+    return {"state": state}
+
+
+@router.get("/health_generate")
+async def ready(core: Served) -> Json:
+    if (state := (await core.client.status()).state) not in ("serving", "updating"):
+        raise UnavailableError(f"the server's state is {state}")
+    return {"state": state}
+
+
+@router.get("/version")
+async def package_version() -> Json:
+    return {"version": version("moe-sampler")}
+
+
+@router.get("/server_info")
+@router.get("/get_server_info")
+async def server_info(core: Served) -> Json:
+    """The settings that SGLang's and vLLM's clients check, under the names that they use."""
+    info = core.info
+    model_config = {
+        "model": core.model,
+        "dtype": f"torch.{info.weights.dtype}",
+        "max_model_len": info.max_model_len,
+        "logprobs_mode": "processed_logprobs",
+    }
+    return {
+        "model_path": core.model,
+        "dtype": info.weights.dtype,
+        "context_length": info.max_model_len,
+        # It takes one rank of an update's group, whatever its own ranks and replicas.
+        **dict.fromkeys(["tp_size", "pp_size", "dp_size", "ep_size"], 1),
+        "enable_return_routed_experts": info.moe_layers > 0,
+        "enable_memory_saver": False,
+        "vllm_config": {"model_config": model_config},
+    }
 
 
 @router.get("/metrics")

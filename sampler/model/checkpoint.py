@@ -32,7 +32,7 @@ class Checkpoint:
 
     def _read_spec(self) -> ModelSpec:
         model_type = _read_json(self.folder / "config.json").get("model_type")
-        self._prefix = text_prefix(model_type)
+        self.prefix = text_prefix(model_type)
         try:
             whole: Any = AutoConfig.from_pretrained(self.folder)
         except Exception as error:  # transformers' validators raise classes of their own
@@ -50,8 +50,8 @@ class Checkpoint:
                 for path in self._weight_files():
                     reader = stack.enter_context(safe_open(path, "pt"))
                     for key in reader.keys():  # noqa: SIM118
-                        if key.startswith(self._prefix):
-                            slices[key.removeprefix(self._prefix)] = reader.get_slice(key)
+                        if key.startswith(self.prefix):
+                            slices[key.removeprefix(self.prefix)] = reader.get_slice(key)
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from error
             try:
@@ -60,10 +60,7 @@ class Checkpoint:
                 raise StartupError(f"{self.folder} does not fit its config: {error}") from error
 
     def _weight_files(self) -> list[Path]:
-        names = ["model.safetensors"]
-        # As in transformers, a single file wins over an index left by an earlier save.
-        if (self.folder / INDEX).exists() and not (self.folder / names[0]).exists():
-            names = _indexed_files(self.folder / INDEX)
+        names = weight_file_names(self.folder)
         if self._hub_name:
             hub.fetch_files(self._hub_name, self.folder, names)
         if missing := [name for name in names if not (self.folder / name).exists()]:
@@ -72,6 +69,13 @@ class Checkpoint:
                 "--random-weights serves a config without them"
             )
         return [self.folder / name for name in names]
+
+
+def weight_file_names(folder: Path) -> list[str]:
+    # As in transformers, a single file wins over an index left by an earlier save.
+    if (folder / INDEX).exists() and not (folder / "model.safetensors").exists():
+        return _indexed_files(folder / INDEX)
+    return ["model.safetensors"]
 
 
 def _copy_tensors(slices: dict[str, Any], weight_map: WeightMap, quiet: bool) -> None:

@@ -19,6 +19,11 @@ from sampler.serving.access import Access, check_port
 @dataclass(frozen=True, kw_only=True)
 class GatewayOptions:
     http_port: int | None = None
+    weights_root: Path | None = None
+    routed_experts: str | None = None
+    """The form in which vLLM's token API returns routes, if it does."""
+    device: str = "auto"
+    """The engine's, on which NCCL's broadcasts are received."""
     tls_cert: Path | None = None
     tls_key: Path | None = None
 

@@ -2,14 +2,17 @@
 
 import http.client
 import json
+from base64 import b64decode
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
+from subprocess import PIPE
 from urllib.parse import urlsplit
 
 import numpy as np
 import torch
 
+from tests.processes import start_python
 from tests.servers import serve, wait_until
 from tests.serving.tokenizer import VOCAB_SIZE, byte_level_tokenizer
 from tests.tiny import tiny_model
@@ -18,6 +21,7 @@ from trainer_bridge import SamplerClient
 MAX_MODEL_LEN = 8192
 LAYERS, MOE_LAYERS, TOP_K = 3, [0, 2], 2
 PROMPT = [(7 * position + 5) % 200 + 4 for position in range(20)]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 CHAT = [{"role": "user", "content": "how many sheep remain?"}]
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }}\n{% endfor %}"
@@ -137,12 +141,22 @@ class Gateway:
     def wait_until_idle(self):
         wait_until(lambda: not self.client.status().queued_tokens)
 
+    def wait_for_tokens(self, before):
+        wait_until(lambda: self.client.status().generated_tokens >= before + 6)
+
+    def resume_briefly(self):
+        """Ends a pause, and aborts the requests once they have drawn some more tokens."""
+        before = self.client.status().generated_tokens
+        self.http.post("/resume")
+        self.wait_for_tokens(before)
+        self.http.post("/abort_request", abort_all=True)
+
     @contextmanager
     def generating(self, path, body):
         """A connection whose request has drawn its first tokens."""
         before = self.client.status().generated_tokens
         with closing(self.http.start(path, body)) as connection:
-            wait_until(lambda: self.client.status().generated_tokens >= before + 3)
+            self.wait_for_tokens(before)
             yield connection
 
 
@@ -164,7 +178,23 @@ def assert_close(logprobs, expected):
     np.testing.assert_allclose(logprobs, expected, rtol=0, atol=1e-4)
 
 
+def int32_routes(meta_info):
+    return np.frombuffer(b64decode(meta_info["routed_experts"]), "<i4").reshape(-1, LAYERS, TOP_K)
+
+
 def assert_routes(routes, expected):
     """HTTP clients get a row for the dense layer too."""
     assert routes.shape == (len(expected), LAYERS, TOP_K)
     assert np.array_equal(routes[:, MOE_LAYERS], expected) and not routes[:, 1].any()
+
+
+@contextmanager
+def stalled_trainer(served, folder, version, moment, backend="gloo", env=LOOPBACK):
+    """A process that is half way through an update, and goes on after a line of input."""
+    command = "tests.gateway.sglang_trainer", served.http.url, folder, backend, version, moment
+    with start_python("-m", *command, env=env, stdin=PIPE, stdout=PIPE) as process:
+        try:
+            assert "halfway\n" in iter(process.stdout.readline, "")
+            yield process
+        finally:
+            process.kill()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gateway.cases import chat_model, chat_tokenizer, gateway
+from tests.gateway.cases import LOOPBACK, chat_model, chat_tokenizer, gateway
 
 
 @pytest.fixture(scope="package")
@@ -25,7 +25,8 @@ def folder(tmp_path_factory, model, tokenizer):
 
 @pytest.fixture(scope="package")
 def shared(folder):
-    with gateway(folder) as running:
+    flags = "--weights-root", folder.parent, "--routed-experts", "object"
+    with gateway(folder, *flags, env=LOOPBACK) as running:
         yield running
 
 

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from tests.gateway.cases import CHAT, MAX_MODEL_LEN, PROMPT, SCRIPT, assert_close
 from tests.tiny import reference
@@ -89,6 +90,24 @@ def test_an_echo_scores_the_prompt_as_transformers_does(complete, model, tokeniz
     assert_close(choice.logprobs.token_logprobs[1:], expected)
     pairs = zip(choice.prompt_logprobs[1:], ids[1:], strict=True)
     assert_close([entries[str(token)]["logprob"] for entries, token in pairs], expected)
+
+
+def test_the_likeliest_tokens_are_those_of_transformers(complete, chat, model):
+    as_ids = IDS | {"return_tokens_as_token_ids": True}
+    [choice] = complete(logprobs=8, echo=True, extra=as_ids | {"prompt_logprobs": 8}).choices
+    expected = torch.tensor(reference(model, PROMPT + choice.token_ids).logits[:-1]).log_softmax(-1)
+    for top, row in zip(choice.logprobs.top_logprobs[1:], expected, strict=True):
+        assert list(top)[:8] == [f"token_id:{token}" for token in row.topk(8).indices]
+        assert_close(list(top.values()), row[[int(name[9:]) for name in top]])
+    best = {token: entry["rank"] for token, entry in choice.prompt_logprobs[1].items()}
+    assert best[str(expected[0].argmax().item())] == 1 and str(PROMPT[1]) in best
+
+    chunks = chat(
+        logprobs=True, top_logprobs=5, stream=True, max_tokens=4, extra=IDS | {"top_k": 2}
+    )
+    entries = [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content]
+    assert [len(entry.top_logprobs) for entry in entries] == [2] * 4
+    assert_close([sum(np.exp(top.logprob) for top in e.top_logprobs) for e in entries], 1)
 
 
 def joined(chunks, index):

@@ -1,17 +1,20 @@
 """The gateway's guards, and its life as a child of the server."""
 
+import io
 import json
 import signal
 import socket
 import ssl
+from base64 import b64decode
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from tests.gateway.cases import PROMPT, Http, accepted, finish, gateway, http_url
 from tests.processes import run_python
 from tests.servers import failed_start, serve, wait_until, wait_until_gone, write_certificates
-from tests.tiny import save_tiny
+from tests.tiny import assert_same_routes, reference, save_tiny
 
 pytest.importorskip("fastapi")
 
@@ -98,9 +101,10 @@ def test_metrics_count_requests_and_carry_the_servers(served):
 
 def test_with_a_token_and_tls_it_needs_both_and_drains_with_the_server(tmp_path):
     """This model has no tokenizer."""
-    save_tiny(tmp_path, "granitemoe", max_position_embeddings=8192)
+    model = save_tiny(tmp_path, "granitemoe", max_position_embeddings=8192)
     write_certificates(tmp_path)
     flags = ["--tls-cert", tmp_path / "cert.pem", "--tls-key", tmp_path / "key.pem"]
+    flags += ["--read-only", "--routed-experts", "npy"]
     flags += ["--http-port", 0, "--kv-tokens", 8192, "--drain-seconds", 600]
     with serve(tmp_path, *flags, env={"MOE_SAMPLER_TOKEN": "correct-horse"}) as server:
         url, tls = http_url(server), ssl.create_default_context(cafile=tmp_path / "ca.pem")
@@ -110,6 +114,12 @@ def test_with_a_token_and_tls_it_needs_both_and_drains_with_the_server(tmp_path)
             Http(url).get("/health")
         http = Http(url, {"Authorization": "Bearer correct-horse", "Host": "sampler.example"}, tls)
         assert "no tokenizer" in http.refusal("/v1/completions", prompt="text")["message"]
+        assert "--read-only" in http.refusal("/update_weights", 403, weight_dir=".")["message"]
+        [choice] = http.post(
+            "/inference/v1/generate", token_ids=PROMPT, sampling_params={"max_tokens": 1}
+        )["choices"]
+        routes = np.load(io.BytesIO(b64decode(choice["routed_experts"])))
+        assert_same_routes(routes, reference(model, PROMPT + choice["token_ids"]))
 
         with closing(http.start("/v1/completions", ENDLESS)) as connection:
             wait_until(lambda: "running 1.0" in http.request("/metrics", method="GET").text)
@@ -122,6 +132,20 @@ def test_with_a_token_and_tls_it_needs_both_and_drains_with_the_server(tmp_path)
         assert choice["finish_reason"] == "abort" and choice["token_ids"]
         assert server.process.wait(60) == 0 and "Traceback" not in server.log
         wait_until_gone(children)
+
+
+def test_a_paused_request_returns_what_it_has_when_the_server_stops(folder):
+    with gateway(folder) as served, served.generating("/v1/completions", ENDLESS) as connection:
+        assert (
+            "--weights-root"
+            in served.http.refusal("/update_weights", 403, weight_dir=".")["message"]
+        )
+        served.http.post("/pause?mode=keep")
+        served.wait_until_idle()
+        served.server.process.terminate()
+        [choice] = accepted(finish(connection))["choices"]
+        assert choice["finish_reason"] == "abort" and len(choice["token_ids"]) >= 3
+        assert served.server.process.wait(60) == 0
 
 
 @pytest.mark.slow

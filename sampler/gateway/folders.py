@@ -1,0 +1,49 @@
+"""Reads a checkpoint that a client names, and nothing outside `--weights-root`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from sampler.errors import InvalidRequestError, StartupError
+from sampler.model.checkpoint import INDEX, Checkpoint, weight_file_names
+from sampler_specs.computation import differences
+
+
+def read_weights(path: str, root: Path, served: Mapping[str, str]) -> dict[str, Tensor]:
+    """Mapped, not copied. A config.json is optional, and must describe the `served` computation."""
+    try:
+        if not (folder := _within(root, Path(path))).is_dir():
+            raise InvalidRequestError(f"{path}: no such folder")
+        for name in "config.json", "generation_config.json", INDEX:
+            _within(root, folder / name)
+        prefix = _check_config(folder, served) if (folder / "config.json").exists() else ""
+        weights: dict[str, Tensor] = {}
+        for name in weight_file_names(folder):
+            if not (file := _within(root, folder / name)).is_file():
+                raise InvalidRequestError(f"{path} has no {name}; weights must be safetensors")
+            with safe_open(file, "pt") as reader:
+                keys = [key for key in reader.keys() if key.startswith(prefix)]  # noqa: SIM118
+                weights |= {key.removeprefix(prefix): reader.get_tensor(key) for key in keys}
+    except (OSError, ValueError, RuntimeError, SafetensorError, StartupError) as error:
+        raise InvalidRequestError(f"cannot read {path}: {error}") from None
+    return weights
+
+
+def _within(root: Path, path: Path) -> Path:
+    if not (resolved := path.resolve()).is_relative_to(root.resolve()):
+        raise InvalidRequestError(
+            f"{path} is outside --weights-root {root}, once links are resolved"
+        )
+    return resolved
+
+
+def _check_config(folder: Path, served: Mapping[str, str]) -> str:
+    """Returns the prefix of the language model's tensors."""
+    checkpoint = Checkpoint(str(folder))
+    if found := differences(checkpoint.config, served):
+        raise InvalidRequestError(
+            f"the model in {folder} does not compute what the sampler does: {'; '.join(found)}"
+        )
+    return checkpoint.prefix
