@@ -139,7 +139,7 @@ def test_losses_moves_stops_and_aborts_lose_repeat_or_spoil_no_rollout(seed, mon
                     each.speed = rng.choice([0.3, 1, 3])
 
         for tick in range(2000):
-            if tick < 250:
+            if tick < (250 if any(each.history.moved_rollouts for each in replicas) else 1000):
                 disturb(rng.random())
             elif not any(each.rollouts or each.engine.inbound for each in replicas):
                 break
