@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import subprocess
@@ -25,6 +26,7 @@ TRAINERS_LIBRARIES = [
     "datasets",
     "matplotlib.figure",
     "peft",
+    "torch._dynamo.backends.common",
     "torch.distributed.fsdp",
     "torch.distributed.run",
     "trl.trainer.grpo_trainer",
@@ -88,10 +90,7 @@ def pytest_collection():
 
 def pytest_collection_finish():
     gc.freeze()  # A full collection of torch and transformers stalls a test for half a second.
-
-
-def pytest_sessionfinish():
-    gc.unfreeze()
+    atexit.register(gc.unfreeze)  # Or Triton's bindings report their objects as leaked.
 
 
 @pytest.fixture

@@ -30,6 +30,8 @@ PRELOADED = [
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
+    "transformers.models.qwen3_moe.modeling_qwen3_moe",
+    "rich._emoji_codes",
     "rich.progress",
     "pytest",
 ]
@@ -111,4 +113,5 @@ if __name__ == "__main__":
             importlib.import_module(name)
     speed_up_interpreter()
     gc.freeze()  # A collection would copy every page that a fork shares with this process.
+    gc.set_threshold(20_000)  # At the default of 700, collections take 4% of the tests' time.
     become(*serve())

@@ -71,6 +71,7 @@ def test_biases_are_merged_too():
     torch.testing.assert_close(sent, dict(model.merge_and_unload().state_dict()))
 
 
+@pytest.mark.filterwarnings("ignore:`lora_bias=True` was passed")
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
