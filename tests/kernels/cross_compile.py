@@ -68,6 +68,8 @@ def launch_everything(tokens):
     extras = ExpertExtras(x, x, weight, weight, ClampedSwiglu(1.702, 7.0), scale_input=True)
     experts.grouped_gemm(x, routing, new(60, 256, 256, dtype=FP8.values_dtype), extras, gated=True)
     experts.grouped_gemm(x, routing, new(60, 256, 96, dtype=BF12.values_dtype), extras, gated=True)
+    halved = Tile(32, 64, 64, 4, 2, swap=True, halve=True)
+    experts.grouped_gemm(x, routing, new(60, 256, 256), extras, gated=True, tile=halved)
     scan.fold_and_flag(new(64, dtype=torch.int64), 1047808, torch.bfloat16)
     draws = Draws(ids.long(), floats, floats, ids, ids)
     top_logprobs.top_logprobs(new(tokens, 8192, dtype=torch.float32), draws, True, 5)  # It samples.
