@@ -117,6 +117,8 @@ class SamplerTimer:
         counts |= {counter: round(rise(counter) / repeats) for counter in _COUNTERS} | {
             "rows_per_step": round(rise("computed_tokens") / rise("steps"), 1),
             "new_tokens_per_step": round(rise("generated_tokens") / rise("steps"), 1),
+            "drafted_share": round(rise("drafted_tokens") / rise("generated_tokens"), 3),
+            "accepted_share": round(rise("accepted_tokens") / rise("generated_tokens"), 3),
             "recomputed_share": round(rise("recomputed_tokens") / rise("generated_tokens"), 4),
             "client_cores": round(cpu_share, 2),
         }

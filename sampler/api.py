@@ -199,6 +199,8 @@ class Totals:
     cached_tokens: int = 0
     recomputed_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass(kw_only=True)

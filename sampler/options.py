@@ -27,6 +27,8 @@ class EngineOptions:
     """Sequences in one step."""
     max_step_tokens: int | None = None
     """Tokens in one step, which sets the prefill chunk; by default 8704 on a GPU, 1024 on a CPU."""
+    draft_tokens: int | None = None
+    """The most drafts for a sequence in a step; by default as many as pay."""
     prefix_cache: bool = True
     cuda_graphs: bool = True
     expert_parallel: int = 1

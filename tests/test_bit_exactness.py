@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks.shapes import shortened
 from sampler.api import GroupRequest, Sampling, ScoreRequest
+from tests.drafts.oracle import Oracle
 from tests.engines import all_routes, random_tokens, run, start_engine
 from tests.gpu import free_cached_memory
 from tests.servers import Shared
@@ -137,6 +138,14 @@ def test_padded_graphs_give_each_sample_its_own_result(engine, alone, size):
     assert_same_bits(run(engine, replace(PROBES[2], n=size))[:4], alone[8 : 8 + min(size, 4)])
 
 
+def test_auto_drafts_a_repeated_call_from_its_first_run(engine, alone):
+    run(engine, *PROBES)
+    before = engine.status().accepted_tokens
+    for _ in range(2):
+        assert_same_bits(run(engine, *PROBES), alone)
+    assert engine.status().accepted_tokens - before > 1000
+
+
 def test_a_pool_full_of_nan_changes_nothing(engine, alone):
     engine.suspend()
     engine.call(lambda: engine.runner.kv_cache.memory.fill_(255))
@@ -158,7 +167,7 @@ def test_nothing_is_compiled_once_the_engine_is_ready(engine, monkeypatch):
 
 
 def test_chunked_against_whole(start_instead, alone):
-    with start_instead(max_step_tokens=75) as engine:
+    with start_instead(max_step_tokens=75, draft_tokens=0) as engine:
         assert_same_bits(run(engine, *PROBES), alone)
 
 
@@ -167,6 +176,18 @@ def test_preempted_against_not(start_instead, alone):
         completions = run(engine, *PROBES)
         assert engine.status().preemptions > 2 and engine.status().recomputed_tokens > 0
         assert_same_bits(completions, alone)
+
+
+def test_drafts_on_against_off(start_instead, alone, monkeypatch):
+    oracle = Oracle(PROBES, alone, "cuda")
+    monkeypatch.setattr("sampler.worker.drafts.SuffixDrafter", lambda *_: oracle)
+    with start_instead(draft_tokens=5, kv_tokens=6000, max_running=16) as engine:
+        for accuracy, low, high in (1, 0.8, 0.84), (0, 0, 0), (0.6, 0.5, 0.65):
+            oracle.set_accuracy(accuracy)
+            before = engine.status()
+            assert_same_bits(run(engine, *PROBES), alone)
+            assert low <= (engine.status().accepted_tokens - before.accepted_tokens) / 4800 <= high
+        assert engine.status().preemptions > 0
 
 
 def test_graphs_on_against_off(start_instead, alone):

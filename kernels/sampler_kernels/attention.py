@@ -150,6 +150,7 @@ def _attend(
         table, part = work + tl.load(item + 2), tl.load(item + 5)
         first, end = tl.load(item + 3), tl.load(item + 4)
         position = tl.load(positions + row, live, end)
+        end = tl.minimum(end, tl.max(tl.where(live, position, 0)) + 1)  # Drafts may end sooner.
         # Rows may share keys beyond the item's end, but never see beyond their own position.
         last_seen = tl.minimum(position, end - 1)
         seen_by_all = tl.min(last_seen) + 1

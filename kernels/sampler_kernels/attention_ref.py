@@ -15,6 +15,23 @@ def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype) -> Ints:
     return spans.pages
 
 
+def _with_drafts_apart(batch: AttentionBatch) -> Spans:
+    """Makes each row of the drafting spans a span of its own, which reads no later row's key."""
+    spans = batch.spans
+    if not spans.drafting:
+        return spans
+    plain = len(spans.counts) - spans.drafting
+    first, counts = int(spans.counts[:plain].sum()), spans.counts[plain:]
+    starts = batch.positions[first : first + int(counts.sum())].cpu().numpy()
+    return spans._replace(
+        starts=np.append(spans.starts[:plain], starts),
+        counts=np.append(spans.counts[:plain], np.ones_like(starts)),
+        page_offsets=np.append(
+            spans.page_offsets[:plain], spans.page_offsets[plain:].repeat(counts)
+        ),
+    )
+
+
 def attention(
     queries: Tensor,
     k_cache: Tensor,
@@ -24,7 +41,7 @@ def attention(
     extras: AttentionExtras | None = None,
 ) -> Tensor:
     window, chunk, sinks = extras or AttentionExtras()
-    spans, device = batch.spans, queries.device
+    spans, device = _with_drafts_apart(batch), queries.device
     _, kv_heads, _, dim = k_cache.shape
     group = queries.shape[1] // kv_heads
     first_rows, lengths = np.cumsum(spans.counts) - spans.counts, spans.starts + spans.counts

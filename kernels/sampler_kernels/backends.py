@@ -18,7 +18,19 @@ import torch
 from torch import Tensor
 
 from sampler_kernels import attention_ref, experts_ref
-from sampler_kernels.operands import Drawn, Draws, Ints, Mix, Routing, Spans, TopTokens
+from sampler_kernels.operands import (
+    DraftBatch,
+    Drawn,
+    Draws,
+    Guesses,
+    History,
+    Ints,
+    Mix,
+    Routing,
+    Spans,
+    StepRows,
+    TopTokens,
+)
 
 
 class UnsupportedError(Exception):
@@ -52,6 +64,8 @@ class AttentionBackend:
     Such pages are then freed, and are -1 in `spans.pages`. Layers of different kinds get different
     spans, so `plan` is called several times a step.
     """
+    drafts: bool = False
+    """It heeds `Spans.drafting`. Otherwise `--draft-tokens N` is refused, and `auto` is 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +83,10 @@ class Kernels:
     combine: Callable[..., Tensor]
     sample: Callable[[Tensor, Draws, bool], Drawn]
     top_logprobs: Callable[[Tensor, Draws, bool, int], TopTokens]
+    catch_up: Callable[[DraftBatch, Tensor], None]
+    suffix_match: Callable[[DraftBatch, History, int], Guesses]
+    place: Callable[[DraftBatch, Guesses, StepRows], None]
+    verify: Callable[[DraftBatch, Guesses, Tensor], None]
 
     @property
     def exact(self) -> bool:
@@ -108,7 +126,7 @@ def select_kernels(
         function: getattr(
             import_module(f"sampler_kernels.{file}{'' if triton else '_ref'}"), function
         )
-        for file, function in _OPERATIONS.items()
+        for function, file in _OPERATIONS.items()
     }
     return Kernels(
         moe_name=moe, attention_name=attention, triton=triton,
@@ -198,7 +216,7 @@ def _triton_attention(device: torch.device, dtype: torch.dtype) -> AttentionBack
 
     return AttentionBackend(
         plan=plan, attention=attention, exact=True, capturable=True, extras=True,
-        skips_unseen_pages=True,
+        skips_unseen_pages=True, drafts=True,
     )  # fmt: skip
 
 
@@ -212,6 +230,7 @@ def _torch_attention(device: torch.device, dtype: torch.dtype) -> AttentionBacke
         attention=attention_ref.attention,
         extras=True,
         skips_unseen_pages=True,
+        drafts=True,
     )
 
 
@@ -223,10 +242,14 @@ _EXTRAS = {
 }
 _OPERATIONS = {
     "linear": "linear",
-    "norm": "add_norm",
-    "rope": "rope_and_store",
-    "router": "route",
+    "add_norm": "norm",
+    "rope_and_store": "rope",
+    "route": "router",
     "combine": "combine",
-    "sampling": "sample",
+    "sample": "sampling",
     "top_logprobs": "top_logprobs",
+    "catch_up": "drafts",
+    "suffix_match": "suffix_match",
+    "place": "drafts",
+    "verify": "drafts",
 }

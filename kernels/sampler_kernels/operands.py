@@ -16,6 +16,8 @@ PAGE = 64
 DRAW_CHUNK = 1024
 """A draw first picks one chunk of this many tokens, then a token in it."""
 MAX_TOP_LOGPROBS = 128
+VOTERS = 32
+"""Matches in a group's history that can vote on a guess."""
 
 Ints = NDArray[np.int32]
 
@@ -31,6 +33,9 @@ class Spans(NamedTuple):
     pages: Ints
     prompt_lengths: Ints
     """Adjacent spans often share their pages up to this position; 0 if some pages are freed."""
+    drafting: int = 0
+    """So many of the last spans have drafts. Their `starts` are upper bounds, and only
+    `AttentionBatch.positions` says where their rows are."""
 
 
 class AttentionBatch(NamedTuple):
@@ -134,3 +139,66 @@ class TopTokens(NamedTuple):
     """[R, k] int32."""
     logprobs: Tensor
     """[R, k] float32."""
+
+
+class StepRows(NamedTuple):
+    """The inputs of a step that drafts change."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    """[groups of layers, T]."""
+    keys: Tensor
+    """[R]."""
+
+
+class DraftBatch(NamedTuple):
+    """The S sequences that decode with drafts. Theirs are the step's last rows and draws."""
+
+    header: Tensor
+    """How many of the S are real; rows for each; the first row; the first draw; and the first
+    draw of the last step that had drafts after it."""
+    chances: Tensor
+    """float32: the chance of a hit for each class of guess, and then the least that gets a row."""
+    previous: Tensor
+    """[S]: its first draw in the last step, or -1 if `tails` has all its tokens."""
+    tails: Tensor
+    """[S, C]: the newest tokens that the host has seen; -1 before the first."""
+    starts: Tensor
+    """[S]: its first row's position, if the last step accepted no draft."""
+    rooms: Tensor
+    """[S]: how many positions from there on it may compute."""
+    slots: Tensor
+    """[S, groups of layers, A]: those positions' slots."""
+    keys: Tensor
+    """[S, A] int64: and their draws' keys."""
+    # The kernels write the rest.
+    shifts: Tensor
+    """[S]: drafts that the last step accepted."""
+    live: Tensor
+    """[S]: rows that are not padding."""
+    hits: Tensor
+    """[S]: leading guesses that proved right. The draw of the last live row checks one more."""
+    contexts: Tensor
+    """[S, C]: its newest tokens."""
+    accepted: Tensor
+    """[R]: drafts accepted after this draw. The next step reads it."""
+
+
+class History(NamedTuple):
+    """The text of the sequences' groups."""
+
+    chunks: Tensor
+    """[N, L] tokens, or -1. A chunk's first C tokens repeat those before its own."""
+    spans: Tensor
+    """[S, 2]: where the sequence's group begins and ends in `tables`."""
+    tables: Tensor
+    """Indices of chunks."""
+
+
+class Guesses(NamedTuple):
+    """Each sequence's next tokens, [S, a power of two]. Both are -1 from where guesses end."""
+
+    tokens: Tensor
+    classes: Tensor
+    """Guesses of one class are about equally likely to be right; the engine learns how likely."""

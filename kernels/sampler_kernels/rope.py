@@ -170,5 +170,11 @@ def _rope_and_store(
         )  # fmt: skip
         heads, dims = tl.arange(0, KV_BLOCK)[:, None], tl.arange(0, 2 * HALF_BLOCK)[None, :]
         inside = (heads < stored_heads) & (dims < DIM)
-        values = tl.load(row + (HEADS + KV_HEADS + heads) * DIM + dims, inside)
-        tl.store(v_cache + start + heads * (PAGE * DIM) + dims, values, inside)
+        values = tl.load(row + (HEADS + KV_HEADS + heads) * DIM + dims, inside, 0.0)
+        # A NaN among the values would reach earlier rows too, since 0 * NaN is NaN. So it moves to
+        # the key, where it reaches only the rows that see this one.
+        finite = tl.abs(values.to(tl.float32)) < float("inf")
+        cells = start + heads * (PAGE * DIM) + dims
+        tl.store(v_cache + cells, tl.where(finite, values, 0.0), inside)
+        tl.debug_barrier()
+        tl.store(k_cache + cells, float("nan"), inside & ~finite)

@@ -134,3 +134,5 @@ class Status:
     replicas: tuple[ReplicaStatus, ...]
     expert_dtype: str = ""
     read_only: bool = False
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

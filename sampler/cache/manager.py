@@ -6,7 +6,7 @@ freed after one step has been planned can be written by the next.
 
 from array import array
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import chain
@@ -81,7 +81,7 @@ class KVCacheManager:
         self._route_copies: list[tuple[RouteBlock, RouteBlock]] = []
         self._advanced: list[tuple[SequenceCache, int]] = []
         self._unrecorded: deque[
-            tuple[Iterable[tuple[list[RouteBlock], int, int]], list[tuple[RouteBlock, RouteBlock]]]
+            tuple[list[list[RouteBlock]], list[tuple[RouteBlock, RouteBlock]]]
         ] = deque()
         """For each step on its way: where its routes go, and the copies to make afterwards."""
 
@@ -182,9 +182,7 @@ class KVCacheManager:
         if cache.shareable and num_computed % self.page_size:
             self._offer(cache, num_computed // self.page_size, self._end_hash(cache, num_computed))
 
-    def end_step(
-        self, caches: list[SequenceCache], starts: Ints, counts: Ints, positions: Ints
-    ) -> PageTables:
+    def end_step(self, caches: list[SequenceCache], counts: Ints, positions: Ints) -> PageTables:
         """The tables of a step's sequences. Pages that only this step sees are then freed."""
         size, groups = self.page_size, range(len(self.groups))
         joined = b"".join([cache.tables[group] for group in groups for cache in caches])
@@ -192,28 +190,31 @@ class KVCacheManager:
         lengths = np.array([cache.capacity for cache in caches], np.int32) // size
         offsets = np.cumsum(lengths, dtype=np.int32) - lengths
         prompt_lengths = np.array([len(cache.prompt) for cache in caches], np.int32)
-        index, within = np.divmod(positions, size)
         tables = PageTables(
             pages=pages,
             offsets=offsets,
             # A neighbour that lags may need a page that this sequence has freed.
             shared_lengths=prompt_lengths * (pages[:, offsets] != FREED),
-            slots=pages[:, np.repeat(offsets, counts) + index] * size + within,
+            slots=self.slots(pages, np.repeat(offsets, counts), positions),
             copies=self._page_copies,
         )
-        blocks = [cache.route_blocks for cache in caches]
-        spans = zip(blocks, starts.tolist(), counts.tolist(), strict=True)
-        self._unrecorded.append((spans, self._route_copies))
+        self._unrecorded.append(([cache.route_blocks for cache in caches], self._route_copies))
         for cache, num_computed in self._advanced if self._frees_pages else ():
             self._free_unseen(cache, num_computed)
         self._page_copies, self._route_copies, self._advanced = [], [], []
         self.pool.end_step()
         return tables
 
-    def record_routes(self, routes: NDArray[np.int16]) -> None:
+    def slots(self, pages: Ints, offsets: Ints, positions: Ints) -> Ints:
+        """For each group, where these positions are in the tables that begin at `offsets`."""
+        index, within = np.divmod(positions, self.page_size)
+        slots: Ints = pages[:, offsets + index] * self.page_size + within
+        return slots
+
+    def record_routes(self, starts: Ints, counts: Ints, routes: NDArray[np.int16]) -> None:
         """Takes the routes of the oldest step that has not been recorded."""
-        spans, copies = self._unrecorded.popleft()
-        self._routes.append(spans, routes)
+        blocks, copies = self._unrecorded.popleft()
+        self._routes.append(zip(blocks, starts.tolist(), counts.tolist(), strict=True), routes)
         for source, target in copies:
             target.extend(source)
 

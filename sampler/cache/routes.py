@@ -44,7 +44,7 @@ class RouteStore:
             if count == 1:  # Decode, which is nearly every span.
                 blocks[start // size].extend(data[at : (at := at + width)])
                 continue
-            for index in range(start // size, -(-(start + count) // size)):
+            for index in range(start // size, -(-(start + count) // size) if count else 0):
                 rows = min(start + count, (index + 1) * size) - max(start, index * size)
                 blocks[index].extend(data[at : (at := at + rows * width)])
 

@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("--attention-backend", "kernels for attention")
     flag("--max-running", "sequences in one step", type=_count)
     flag("--max-step-tokens", "tokens in one step (default: 8704; on a CPU 1024)", type=_count)
+    flag("--draft-tokens", "the most drafts for a sequence in a step (default: auto)", type=_drafts)
     flag("--prefix-cache", "reuse the KV of earlier prompts", action=argparse.BooleanOptionalAction)
     flag("--cuda-graphs", "replay captured steps", action=argparse.BooleanOptionalAction)
 
@@ -155,6 +156,12 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text}")
     return int(text)
+
+
+def _drafts(text: str) -> int | None:
+    if text != "auto" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be auto or a whole number, not {text}")
+    return None if text == "auto" else int(text)
 
 
 def _seconds(text: str) -> float:

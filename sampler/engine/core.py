@@ -19,6 +19,8 @@ from sampler.errors import NotServingError, UnavailableError
 from sampler.executor.startup import describe_platform, start_executor
 from sampler.model.checkpoint import Checkpoint
 from sampler.options import EngineOptions
+from sampler.scheduling.draft_budget import DraftBudget
+from sampler.scheduling.drafts import Drafts
 from sampler.scheduling.plan import Routes, Step
 from sampler.scheduling.scheduler import Scheduler
 from sampler.weight_sync.engine import EngineWeights
@@ -38,12 +40,14 @@ class Engine:
         self.executor = start_executor(options, checkpoint, follower="sampler.engine.follower")
         self.runner = runner = self.executor.runner
         routes = RouteStore(PAGE, len(spec.moe_layers), spec.top_k, spec.num_experts)
+        layout, pages = runner.kv_cache.layout, runner.kv_cache.num_pages
         self.scheduler = Scheduler(
-            KVCacheManager(runner.kv_cache.layout.groups, runner.kv_cache.num_pages, PAGE, routes),
+            kv_cache := KVCacheManager(layout.groups, pages, PAGE, routes),
             max_running=runner.limits.draws,
             max_tokens=runner.limits.rows,
             max_model_len=runner.limits.length,
             prefix_caching=options.prefix_cache,
+            drafts=self._plan_drafts(kv_cache),
         )
         computation = describe_computation(checkpoint.config)
         self.weights = EngineWeights(self.executor, self.call, computation)
@@ -164,6 +168,15 @@ class Engine:
         endings: list[Future[Any]] = [self._stopped, self.crashed]
         wait(endings, return_when=FIRST_COMPLETED)
         self.executor.close(orderly=not self.crashed.done())
+
+    def _plan_drafts(self, kv_cache: KVCacheManager) -> Drafts | None:
+        runner, most = self.runner, self.runner.limits.drafts
+        if not most:
+            return None
+        if self.options.draft_tokens:
+            return Drafts(DraftBudget(most, None), kv_cache, runner.limits.rows)
+        costs = self.executor.collective_rpc(runner.measure_steps)
+        return Drafts(DraftBudget(most, costs), kv_cache, runner.graph_draws)
 
     def _use_side_stream(self) -> None:
         """So that a transfer that waits for the trainer does not hold up generation."""

@@ -1,5 +1,6 @@
 """A step as plain data: so many tokens of each sequence, and the tokens to draw after them."""
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,51 @@ from sampler.cache.manager import Ints, KVCacheManager, PageTables, SequenceCach
 from sampler.scheduling.sequence import DRAW_SETTINGS, Sequence
 
 Routes = NDArray[np.int16]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryPlan:
+    """The chunks of text that have changed, and the rest of the kernels' `History`."""
+
+    changed: Ints
+    chunks: Ints
+    spans: Ints
+    tables: Ints
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftPlan:
+    """The decodes of a step, with `width` rows each. The kernels' `DraftBatch` has the details."""
+
+    width: int
+    first_row: int
+    first_draw: int
+    first_drafted: int
+    chances: NDArray[np.float32]
+    previous: Ints
+    tails: Ints
+    starts: Ints
+    max_shifts: Ints
+    """How far beyond `starts` each first row can be."""
+    rooms: Ints
+    slots: Ints
+    """[groups, sequences, positions]."""
+    keys: NDArray[np.int64]
+    history: HistoryPlan
+
+
+class DraftResult(NamedTuple):
+    shifts: Ints
+    live: Ints
+    hits: Ints
+    classes: Ints
+    seconds: float = 0.0
+    """That the whole step took the device."""
+
+    @property
+    def kept(self) -> Ints:
+        """Each sequence's rows that count. None do if the last step reached its limit."""
+        return np.minimum(self.live, self.hits + 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +80,8 @@ class StepPlan:
     """(first row, experts)."""
     top_logprobs: int
     """The most that any draw asks for."""
+    drafts: DraftPlan | None = None
+    """With it, the device replaces the decodes' tokens, positions, slots and keys."""
 
     @property
     def truncates(self) -> bool:
@@ -41,6 +89,8 @@ class StepPlan:
 
 
 class StepResult(NamedTuple):
+    """Rejected drafts have no row and no draw here."""
+
     tokens: Ints
     logprobs: NDArray[np.float32]
     support_sizes: Ints
@@ -48,13 +98,14 @@ class StepResult(NamedTuple):
     """[rows, MoE layers, top_k]."""
     top: Ints | None = None
     """[draws, 2, k]: the likeliest tokens, and the bits of their logprobs."""
+    drafts: DraftResult | None = None
 
 
 class Step:
     """A step while the scheduler puts it together, and whom its results belong to."""
 
     plan: StepPlan
-    """Set by `seal`."""
+    """Set by `decode`."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -94,21 +145,28 @@ class Step:
         self.num_sequences += 1
         self._draw(sequence)
 
-    def decode(self, sequences: list[Sequence]) -> None:
-        """Computes the newest token of each, and draws the next. Most host time is spent here."""
+    def decode(self, sequences: list[Sequence], kv_cache: KVCacheManager, width: int = 1) -> None:
+        """Computes the newest token of each, draws the next, and so completes the step.
+
+        Most host time is spent here. The plan has one row for each, but the next step finds their
+        draws `width` apart.
+        """
         tokens, spans, draws = self.tokens, self._spans, self._draws
-        rows_ahead = len(tokens) - len(self.drawing)
-        for draw, sequence in enumerate(sequences, len(self.drawing)):
+        for sequence, draw in zip(sequences, itertools.count(len(self.drawing), width)):
             start = sequence.num_computed
             recorded = start < len(sequence.prompt) + len(sequence.output)
+            draws += (len(tokens), -1)
             tokens.append(sequence.output[-1] if recorded else ~sequence.last_draw)
             spans += (start, 1)
-            draws += (draw + rows_ahead, -1)
             sequence.num_computed, sequence.num_tokens = start + 1, start + 2
             sequence.last_draw = draw
             sequence.num_inputs += start + 2 < sequence.max_length
+            if start + 1 >= sequence.cache.next_commit:
+                kv_cache.commit(sequence.cache, start + 1)
         self._caches += [sequence.cache for sequence in sequences]
         self.drawing += sequences
+        if tokens:
+            self._seal(kv_cache)
 
     def _draw(self, sequence: Sequence) -> None:
         """Samples the sequence's next token from the newest row."""
@@ -118,7 +176,7 @@ class Step:
         self.drawing.append(sequence)
         self._draws += (len(self.tokens) - 1, -1)
 
-    def seal(self, kv_cache: KVCacheManager) -> None:
+    def _seal(self, kv_cache: KVCacheManager) -> None:
         starts, counts = _pairs(self._spans)
         draw_rows, targets = _pairs(self._draws)
         shifts = starts - (np.cumsum(counts, dtype=np.int32) - counts)
@@ -126,7 +184,7 @@ class Step:
         packed = b"".join([sequence.draw_settings for sequence in self.drawing])
         settings = np.frombuffer(packed, DRAW_SETTINGS)
         self.plan = StepPlan(
-            kv=kv_cache.end_step(self._caches, starts, counts, positions),
+            kv=kv_cache.end_step(self._caches, counts, positions),
             starts=starts,
             counts=counts,
             tokens=np.array(self.tokens, np.int32),

@@ -1,7 +1,7 @@
 """Decides what each step computes, and records what it produced.
 
 `schedule` runs one step ahead of `record`. A sequence that stops has therefore been scheduled
-once too often; that token is dropped. Steps run in order on the device, so the KV of a sequence
+once too often; those tokens are dropped. Steps run in order on the device, so the KV of a sequence
 that ends or is preempted can be handed on at once.
 
 Lengths are unknown, so it admits whatever fits now, and preempts the lowest priority when the
@@ -17,6 +17,7 @@ from operator import attrgetter
 
 from sampler.api import Completion, FinishReason, Job, TokenDelta, Totals
 from sampler.cache.manager import KVCacheManager
+from sampler.scheduling.drafts import Drafts
 from sampler.scheduling.episodes import Episodes
 from sampler.scheduling.plan import Step, StepResult
 from sampler.scheduling.priority import Priorities
@@ -35,6 +36,7 @@ class Scheduler:
         max_tokens: int,
         max_model_len: int,
         prefix_caching: bool,
+        drafts: Drafts | None = None,
     ) -> None:
         """A step has at most `max_tokens` rows and `max_running` sequences."""
         assert max_running <= max_tokens
@@ -49,7 +51,7 @@ class Scheduler:
         self._prefilling: dict[Sequence, None] = {}
         """The running sequences that do not decode yet."""
         self._priorities = Priorities(max_running, kv_cache.total_tokens)
-        self._episodes = Episodes(kv_cache)
+        self._episodes, self._drafts = Episodes(kv_cache), drafts
         self._max_running, self._max_tokens = max_running, max_tokens
         self._max_model_len, self._prefix_caching = max_model_len, prefix_caching
         self._refused: tuple[Sequence, int] | None = None
@@ -103,12 +105,9 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         step = self._step = Step(self._step.number + 1)
-        for sequence in [each for each in self.running if each.num_inputs > each.cache.capacity]:
-            if len(sequence.output) >= sequence.next_turn and sequence.status is _RUNNING:
-                self._take_turns(sequence)
-            while sequence.status is _RUNNING and not self.kv_cache.grow(sequence.cache):
-                if len(self.running) > 1 or not self.kv_cache.release_kept():
-                    self._preempt(self._last_running())
+        reach = self._drafts.begin_step(step.number) if self._drafts else 0
+        for sequence in [s for s in self.running if s.num_inputs + reach > s.cache.capacity]:
+            self._grow(sequence, min(sequence.num_inputs + reach, sequence.max_length - 1))
         for sequence in list(self._prefilling):
             self._prefill(sequence)
         while self.waiting and self._free_rows() and self._admit(first := self.waiting[0]):
@@ -119,22 +118,23 @@ class Scheduler:
             for sequence in self.running
             if sequence.last_step != step.number and sequence.num_computed < sequence.num_inputs
         ]
-        step.decode(decoding)
-        for sequence in decoding:
-            if sequence.num_computed >= sequence.cache.next_commit:
-                self.kv_cache.commit(sequence.cache, sequence.num_computed)
-        if not step.tokens:
-            return None
-        step.seal(self.kv_cache)
-        return step
+        if self._drafts:
+            self._drafts.decode(step, decoding, self._free_rows())
+        else:
+            step.decode(decoding, self.kv_cache)
+        return step if step.tokens else None
 
     def record(self, step: Step, result: StepResult, version: int) -> None:
-        self.kv_cache.record_routes(result.routes)
+        if result.drafts:
+            drawing = self._accept_drafts(step, result)
+        else:
+            drawing = step.drawing
+            self.kv_cache.record_routes(step.plan.starts, step.plan.counts, result.routes)
         self.totals.steps += 1
-        self.totals.computed_tokens += len(step.tokens)
+        self.totals.computed_tokens += len(result.routes)
         draws = result.tokens.tolist(), result.logprobs.tolist(), result.support_sizes.tolist()
-        tops = repeat(None) if result.top is None else result.top
-        for sequence, token, logprob, support, top in zip(step.drawing, *draws, tops, strict=False):
+        tops, before = repeat(None) if result.top is None else result.top, None
+        for sequence, token, logprob, support, top in zip(drawing, *draws, tops, strict=False):
             if sequence.status is _FINISHED:
                 continue
             output = sequence.output
@@ -152,6 +152,8 @@ class Scheduler:
             if sequence.scoring:
                 continue
             self.totals.generated_tokens += 1
+            self.totals.accepted_tokens += sequence is before
+            before = sequence
             if token in sequence.stops or len(output) == sequence.max_new_tokens:
                 if sequence.status is _RUNNING:
                     self.kv_cache.commit_end(sequence.cache, len(sequence.prompt) + len(output) - 1)
@@ -190,6 +192,35 @@ class Scheduler:
         self.kv_cache.reset_prefix_cache()
         self._refused = None
 
+    def _accept_drafts(self, step: Step, result: StepResult) -> list[Sequence]:
+        """Moves each sequence on by its accepted drafts. Returns the owner of each draw."""
+        plan, outcome = step.plan.drafts, result.drafts
+        assert self._drafts and plan and outcome
+        self._drafts.learn(plan, result)
+        starts, counts, kept = step.plan.starts.copy(), step.plan.counts.copy(), outcome.kept
+        starts[-len(kept) :] += outcome.shifts
+        counts[-len(kept) :] = kept
+        self.kv_cache.record_routes(starts, counts, result.routes)
+        drawing, decoding = step.drawing[: plan.first_draw], step.drawing[plan.first_draw :]
+        for sequence, rows, live in zip(
+            decoding, kept.tolist(), outcome.live.tolist(), strict=True
+        ):
+            if sequence.status is not _FINISHED:
+                self.totals.drafted_tokens += live - 1
+                sequence.skip(rows - 1)
+            drawing += [sequence] * rows
+        return drawing
+
+    def _grow(self, sequence: Sequence, num_tokens: int) -> None:
+        """Gives it pages for so many tokens. That may preempt it, or those that it outranks."""
+        if len(sequence.output) >= sequence.next_turn and sequence.status is _RUNNING:
+            self._take_turns(sequence)
+        while sequence.status is _RUNNING and sequence.cache.capacity < num_tokens:
+            if self.kv_cache.grow(sequence.cache):
+                continue
+            if len(self.running) > 1 or not self.kv_cache.release_kept():
+                self._preempt(self._last_running())
+
     def _remove(self, sequence: Sequence) -> None:
         """The one way out for every sequence, whatever ended it."""
         unfinished = self.jobs[sequence.job]
@@ -197,6 +228,8 @@ class Scheduler:
         if not unfinished:
             del self.jobs[sequence.job]
         self._leave(sequence, _FINISHED)
+        if self._drafts:
+            self._drafts.history.leave(sequence, self._step.number)
         self._refused = None
 
     def _leave(self, sequence: Sequence, status: SequenceStatus) -> None:
@@ -216,6 +249,8 @@ class Scheduler:
         self._leave(sequence, _RUNNING)
         insort(self.running, sequence, key=_PROMPT)
         self._last = self._last and max(self._last, sequence, key=_PRIORITY)
+        if self._drafts and not sequence.scoring:
+            self._drafts.history.join(sequence)
         if not sequence.num_computed_before:
             self._priorities.note_start(sequence, len(self.jobs))
 

@@ -104,6 +104,13 @@ class Sequence:
         self.last_draw = 0
         """Index of its newest token among the draws of the step that made it."""
 
+    def skip(self, accepted: int) -> None:
+        """Counts the drafts that a step accepted. Steps are planned as if there were none."""
+        self.num_tokens += accepted
+        self.num_inputs = min(self.num_tokens, self.max_length - 1)
+        if self.status is SequenceStatus.RUNNING:
+            self.num_computed += accepted
+
     def completion(self, reason: FinishReason, error: str) -> Completion:
         routes = None
         if self.wants_routes:

@@ -36,6 +36,8 @@ _COUNTERS = {
     "cached_tokens": "Prompt tokens that came from the prefix cache",
     "recomputed_tokens": "Tokens computed again after a preemption",
     "preemptions": "Sequences that had to give up their KV pages",
+    "drafted_tokens": "Guesses that got a row in a step",
+    "accepted_tokens": "Tokens that were drawn from such a row, and so saved a step",
 }
 _PER_REPLICA: dict[str, tuple[type[GaugeMetricFamily | CounterMetricFamily], str]] = {
     "speed": (GaugeMetricFamily, "Steps per second, over the fleet's average for equal steps"),
@@ -111,16 +113,19 @@ async def log_status(status: Callable[[], pb.StatusResponse], interval: float) -
         if after.steps == before.steps and not after.running and not after.waiting:
             before, then = after, now
             continue
+        generated = after.generated_tokens - before.generated_tokens
+        accepted = after.accepted_tokens - before.accepted_tokens
         _log.info(
             "%s, version %d: %.0f tokens/s generated, %.0f computed; %d running, %d waiting; "
-            "KV %.0f%% used; %d preemptions",
+            "KV %.0f%% used; %d preemptions; %.2f tokens a step for each",
             after.state,
             after.weight_version,
-            (after.generated_tokens - before.generated_tokens) / (now - then),
+            generated / (now - then),
             (after.computed_tokens - before.computed_tokens) / (now - then),
             after.running,
             after.waiting,
             100 * after.kv_tokens_used / max(after.kv_tokens, 1),
             after.preemptions - before.preemptions,
+            1 + accepted / max(generated - accepted, 1),
         )
         before, then = after, now

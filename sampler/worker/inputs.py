@@ -43,8 +43,13 @@ class DeviceInputs(NamedTuple):
 
 def spans_of(plan: StepPlan) -> list[Spans]:
     """For each group of layers."""
-    tables = zip(plan.kv.pages, plan.kv.shared_lengths, strict=True)
-    return [Spans(plan.starts, plan.counts, plan.kv.offsets, *table) for table in tables]
+    starts, drafting = plan.starts, len(plan.drafts.starts) if plan.drafts else 0
+    if plan.drafts:
+        starts = starts + np.pad(plan.drafts.max_shifts, (len(starts) - drafting, 0))
+    return [
+        Spans(starts, plan.counts, plan.kv.offsets, pages, shared, drafting)
+        for pages, shared in zip(plan.kv.pages, plan.kv.shared_lengths, strict=True)
+    ]
 
 
 def pack(plan: StepPlan | None, shape: StepShape, buffer: Ints) -> None:

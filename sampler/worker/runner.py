@@ -14,12 +14,16 @@ from sampler.distributed import RankGroup
 from sampler.model.decoder import Decoder, Rows
 from sampler.model.shard import Ints
 from sampler.model.weight_map import WeightMap
-from sampler.scheduling.plan import StepPlan, StepResult
+from sampler.scheduling.draft_budget import StepCosts
+from sampler.scheduling.drafts import without_rejected
+from sampler.scheduling.plan import DraftResult, StepPlan, StepResult
+from sampler.worker.drafts import DraftRunner
 from sampler.worker.expert_timing import time_experts
 from sampler.worker.inputs import StepShape, pack, spans_of, unpack
 from sampler.worker.kv_cache import KVCache
+from sampler.worker.step_timing import random_decodes
 from sampler_kernels.attention_plan import MAX_PARTS, plan_size_limit
-from sampler_kernels.operands import PAGE, AttentionBatch, Draws, Spans
+from sampler_kernels.operands import PAGE, AttentionBatch, Draws, Spans, StepRows
 from sampler_kernels.tiles import ROW_BUCKETS
 
 GRAPH_ROWS = (
@@ -29,7 +33,7 @@ GRAPH_ROWS = (
 decodes beside a tool's output; beyond them, a step takes the GPU longer than the host."""
 _HEAD_ROWS = 512
 """Logits are made for so many draws at a time, which bounds their memory."""
-_NO_SPANS = Spans(*np.zeros((len(Spans._fields), 0), np.int32))
+_NO_SPANS = Spans(*np.zeros((5, 0), np.int32))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,8 @@ class StepLimits:
     """Running sequences, and so the draws of a step that scores nothing."""
     length: int
     """Of one sequence."""
+    drafts: int = 0
+    """For one sequence."""
 
 
 class _Buffers:
@@ -70,6 +76,8 @@ class Launched:
     plan: StepPlan
     host: _Buffers
     top: Tensor | None
+    drafts: DraftResult | None
+    started: torch.cuda.Event | None
     done: torch.cuda.Event | None
 
     def result(self) -> StepResult:
@@ -78,7 +86,11 @@ class Launched:
         tokens, logprobs, sizes = self.host.drawn.numpy()[: len(self.plan.draw_rows)].T
         routes = self.host.routes.numpy()[: len(self.plan.tokens)]
         top = None if self.top is None else self.top.numpy()
-        return StepResult(tokens, logprobs.view(np.float32), sizes, routes, top)
+        result = StepResult(tokens, logprobs.view(np.float32), sizes, routes, top)
+        if not (self.plan.drafts and self.drafts):
+            return result
+        drafts = self.drafts._replace(seconds=_seconds(self.started, self.done))
+        return without_rejected(self.plan.drafts, result._replace(drafts=drafts))
 
 
 class ModelRunner:
@@ -107,11 +119,17 @@ class ModelRunner:
             (len(self._device.drawn), decoder.spec.hidden_size)
         )
         """What each draw's logits are made from."""
+        self.drafts = None
+        if limits.drafts:
+            sizes = limits.drafts, limits.draws, len(self._device.drawn), self._groups
+            self.drafts = DraftRunner(decoder.kernels, *sizes, self.device)
+        self.graph_draws = min(max(limits.draws, _HEAD_ROWS * bool(limits.drafts)), limits.rows)
+        """The most draws that a graph has."""
         self._graph_sizes: list[tuple[int, int]] = []
         """Rows and draws, in rising order."""
         if graphs and self._cuda and decoder.kernels.capturable:
-            sizes = {min(rows, limits.rows) for rows in (*GRAPH_ROWS, limits.draws)}
-            self._graph_sizes = [(rows, min(rows, limits.draws)) for rows in sorted(sizes)]
+            padded = sorted({min(rows, limits.rows) for rows in (*GRAPH_ROWS, limits.draws)})
+            self._graph_sizes = [(rows, min(rows, self.graph_draws)) for rows in padded]
         self._graphs: dict[StepShape, torch.cuda.CUDAGraph] = {}
 
     def graph_bytes(self) -> int:
@@ -128,6 +146,7 @@ class ModelRunner:
         shape = StepShape(*padded or (rows, draws), plan.truncates, self._groups)
         self._hosts.reverse()
         host, spans = self._hosts[0], self._send(plan, shape)
+        started = self._event() if plan.drafts else None
         if padded:
             self._graphs[shape].replay()
         else:
@@ -135,9 +154,10 @@ class ModelRunner:
         host.drawn[:draws].copy_(self._device.drawn[:draws], non_blocking=True)
         host.routes[:rows].copy_(self._device.routes[:rows], non_blocking=True)
         top = self._top(shape, draws, plan.top_logprobs) if plan.top_logprobs else None
-        done = torch.cuda.current_stream(self.device).record_event() if self._cuda else None
+        drafts = self.drafts.fetch(plan.drafts) if self.drafts and plan.drafts else None
+        done = self._event()
         self.kv_cache.copy_pages(plan.kv.copies)
-        return Launched(plan, host, top, done)
+        return Launched(plan, host, top, drafts, started, done)
 
     def warm_up(self) -> None:
         """Compiles every kernel that a step can use, and lets the allocator reach its peak."""
@@ -189,6 +209,20 @@ class ModelRunner:
             graph.replay()
         torch.cuda.synchronize(self.device)
 
+    def measure_steps(self) -> StepCosts:
+        """Times the graphs that drafts can use. The KV cache must be empty."""
+        sizes = [rows for rows, draws in self._graph_sizes if rows == draws]
+        seconds: list[float] = []
+        for rows in sizes:
+            shape = StepShape(rows, rows, False, self._groups)
+            for plan in None, random_decodes(self.decoder.spec, rows, self._groups):
+                self._send(plan, shape)
+                self._graphs[shape].replay()  # The host gets ahead, and the clocks come up.
+                started = self._event()
+                self._graphs[shape].replay()
+                seconds.append(_seconds(started, self._event()))
+        return StepCosts(sizes, seconds[::2], seconds[1::2])
+
     def release(self) -> None:
         """Gives the KV cache, the graphs and all scratch memory back to the device."""
         self._graphs.clear()
@@ -202,6 +236,13 @@ class ModelRunner:
 
     def time_experts(self, tokens: int, busy: list[int], seconds: float) -> list[Any]:
         return time_experts(self.decoder, self.group, tokens, busy, seconds)
+
+    def _event(self) -> torch.cuda.Event | None:
+        if not self._cuda:
+            return None
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self.device))
+        return event
 
     def _idle(self, shape: StepShape) -> list[Spans]:
         """Makes the device's inputs a step of nothing but padding."""
@@ -221,6 +262,8 @@ class ModelRunner:
             words[start : start + len(work)] = work
             sent = slice(start if group else 0, start + len(work))
             device.inputs[sent].copy_(host.inputs[sent], non_blocking=True)
+        if self.drafts:
+            self.drafts.send(plan.drafts if plan else None)
         device.routes[: shape.rows] = -1
         for row, routes in plan.forced_routes if plan else ():
             rows = slice(row, row + len(routes))
@@ -231,6 +274,9 @@ class ModelRunner:
     def _compute(self, decoder: Decoder, shape: StepShape, spans: list[Spans]) -> None:
         """The whole step, from the device's inputs to its outputs."""
         inputs, drawn = unpack(self._device.inputs, shape), self._device.drawn
+        if self.drafts:
+            step_rows = StepRows(inputs.tokens, inputs.positions, inputs.slots, inputs.draws.keys)
+            guesses = self.drafts.place(step_rows, drawn[:, 0])
         earlier = drawn[:, 0].index_select(0, (~inputs.tokens).clamp(min=0))
         work = (self._device.inputs[self._device.work_start(shape, g) :] for g in range(len(spans)))
         batches = list(map(AttentionBatch, spans, repeat(inputs.positions), work))
@@ -247,6 +293,8 @@ class ModelRunner:
                     decoder.logits(hidden[part]), draws, shape.truncates
                 )
                 torch.stack([tokens, logprobs.view(torch.int32), sizes], 1, out=drawn[part])
+        if self.drafts:
+            self.drafts.verify(guesses, drawn[:, 0])
 
     def _top(self, shape: StepShape, count: int, k: int) -> Tensor:
         """`StepResult.top` of the newest step. Graphs keep no logits, so they are made again."""
@@ -258,6 +306,14 @@ class ModelRunner:
             found.append(torch.stack([tokens, logprobs.view(torch.int32)], 1))
             del logits
         return torch.cat(found).to("cpu", non_blocking=True)
+
+
+def _seconds(started: torch.cuda.Event | None, done: torch.cuda.Event | None) -> float:
+    """Waits for `done`. A CPU has no events, and takes 0."""
+    if not (started and done):
+        return 0.0
+    done.synchronize()
+    return float(started.elapsed_time(done)) / 1000
 
 
 def _parts(draws: Draws, count: int) -> Iterator[tuple[slice, Draws]]:

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 
 import torch
@@ -18,10 +19,11 @@ from sampler.model.shard import Shard
 from sampler.model.weight_map import WeightMap
 from sampler.model.weights import allocate_weights
 from sampler.options import EngineOptions
+from sampler.scheduling.drafts import AUTO_DRAFTS, MAX_DRAFTS
 from sampler.worker.memory import GIB, free_bytes
 from sampler.worker.runner import ModelRunner, StepLimits
 from sampler_kernels.attention_plan import MAX_GROUP
-from sampler_kernels.backends import UnsupportedError, select_kernels
+from sampler_kernels.backends import Kernels, UnsupportedError, select_kernels
 from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from sampler_kernels.rope_table import rope_table
 from sampler_kernels.tiles import TableError
@@ -71,6 +73,7 @@ def load_runner(
         randomize(decoder.weights, checkpoint.spec, shard)
     else:
         checkpoint.load(weight_map, quiet=group.rank > 0)
+    limits = replace(limits, drafts=_most_drafts(options, decoder.kernels, device))
     return ModelRunner(decoder, weight_map, limits, group, options.cuda_graphs)
 
 
@@ -130,6 +133,10 @@ def _step_limits(
             raise StartupError(f"--{name.replace('_', '-')} must be at least 1, not {value}")
     if not 0 < options.memory_fraction <= 1:
         raise StartupError(f"--memory-fraction must be in (0, 1], not {options.memory_fraction}")
+    if not 0 <= (options.draft_tokens or 0) <= MAX_DRAFTS:
+        raise StartupError(
+            f"--draft-tokens must be auto or from 0 to {MAX_DRAFTS}, not {options.draft_tokens}"
+        )
     rope = checkpoint.config.rope_parameters
     stretched = rope.get("original_max_position_embeddings", 0) * (rope.get("factor") or 0)
     longest = max(checkpoint.spec.max_positions, int(stretched) * (rope["rope_type"] == "yarn"))
@@ -138,6 +145,19 @@ def _step_limits(
         raise StartupError(f"--max-model-len {length} exceeds the model's {longest} positions")
     rows = options.max_step_tokens or (8192 + 512 if device.type == "cuda" else 1024)
     return StepLimits(rows=rows, draws=min(options.max_running, rows), length=length)
+
+
+def _most_drafts(options: EngineOptions, kernels: Kernels, device: torch.device) -> int:
+    """Further rows are nearly free only on a GPU, and in graphs."""
+    if options.draft_tokens is None:
+        graphs = options.cuda_graphs and device.type == "cuda" and kernels.capturable
+        return AUTO_DRAFTS if graphs and kernels.attention.drafts else 0
+    if options.draft_tokens and not kernels.attention.drafts:
+        raise StartupError(
+            f"--draft-tokens {options.draft_tokens} cannot be used with --attention-backend "
+            f"{kernels.attention_name}, which does not take drafts"
+        )
+    return options.draft_tokens
 
 
 def _new_decoder(

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from sampler_kernels import (
     attention,
     combine,
+    drafts,
     experts,
     launch,
     linear,
@@ -21,6 +22,7 @@ from sampler_kernels import (
     rope,
     router,
     scan,
+    suffix_match,
     top_logprobs,
 )
 from sampler_kernels.formats.bf12 import BF12
@@ -30,9 +32,12 @@ from sampler_kernels.operands import (
     AttentionBatch,
     AttentionExtras,
     ClampedSwiglu,
+    DraftBatch,
     Draws,
     ExpertExtras,
     HeadNorms,
+    History,
+    StepRows,
 )
 from sampler_kernels.tiles import Tile
 from sampler_kernels.variants import Gating, Rotation
@@ -73,6 +78,16 @@ def launch_everything(tokens):
     scan.fold_and_flag(new(64, dtype=torch.int64), 1047808, torch.bfloat16)
     draws = Draws(ids.long(), floats, floats, ids, ids)
     top_logprobs.top_logprobs(new(tokens, 8192, dtype=torch.float32), draws, True, 5)  # It samples.
+
+    contexts, keys = new(tokens, 32, dtype=torch.int32), new(tokens, 16, dtype=torch.int64)
+    batch = DraftBatch(*[ids] * len(DraftBatch._fields))._replace(
+        chances=floats, tails=contexts, contexts=contexts, keys=keys,
+        slots=contexts.view(-1, 2, 16),
+    )  # fmt: skip
+    drafts.catch_up(batch, contexts[:, 0])
+    guesses = suffix_match.suffix_match(batch, History(contexts.view(-1, 256), ids, ids), 8)
+    drafts.place(batch, guesses, StepRows(ids, ids, contexts, keys))
+    drafts.verify(batch, guesses, contexts[:, 0])
 
 
 def pretend(backend, arch):

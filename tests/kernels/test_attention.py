@@ -6,12 +6,13 @@ import torch
 
 from sampler_kernels import attention_plan, attention_ref
 from sampler_kernels.attention_plan import SEGMENT, plan_work
-from sampler_kernels.operands import PAGE, AttentionExtras
+from sampler_kernels.operands import PAGE, AttentionBatch, AttentionExtras
 from tests.kernels.operands import (
     DTYPES,
     HALF,
     assert_close,
     attend,
+    ints,
     normal,
     paged_cache,
     spans_for,
@@ -59,6 +60,26 @@ def test_windows_chunks_and_sinks_match_float64(reach):
     decodes = group(pages, 1, [1]) + group(pages, 520, [521, 541, 700])
     extras = AttentionExtras(**reach, sinks=sinks)
     check(decodes + prefill(pages, 330, 40) + prefill(pages, 0, 3), 4, 1, 32, HALF, extras)
+
+
+@pytest.mark.parametrize("module", [attention, attention_ref])
+@pytest.mark.parametrize("reach", [{}, {"window": 100}])
+def test_drafts_that_end_before_their_planned_place_read_no_later_key(module, reach):
+    """The plan has each span up to 3 positions late, and the last rows of some are padding."""
+    sequences, extras = group(count(), 300, [301, 511, 513, 516], rows=4), AttentionExtras(**reach)
+    starts, live = np.array([at for at, *_ in sequences]), np.array([4, 1, 2, 4])
+    cache = paged_cache(
+        [(s[2], s[0] + n) for s, n in zip(sequences, live, strict=True)], 1, 32, HALF
+    )
+    queries = normal(16, 8, 32)
+    spans = spans_for(sequences)._replace(starts=np.add(starts, [3, 3, 1, 0]), drafting=4)
+    positions = ints(starts[:, None] + np.minimum(np.arange(4), live[:, None] - 1)).flatten()
+    batch = AttentionBatch(spans, positions, ints(module.plan(spans, 8, 1, HALF)))
+    actual = module.attention(queries, *cache, batch, 32**-0.5, extras)
+    rows = [(at, 1, sequences[row // 4][2], 300) for row, at in enumerate(positions.tolist())]
+    assert_close(actual, attend(attention_ref, queries.double(), *cache.double(), rows, extras))
+    if module is attention:
+        assert torch.equal(actual, attend(attention, queries, *cache, rows, extras))
 
 
 @pytest.mark.parametrize("seed", range(30))

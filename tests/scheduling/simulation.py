@@ -1,6 +1,8 @@
 """The scheduler against a simulated device, whose every output depends on the KV that it reads."""
 
+import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +10,9 @@ from sampler.api import GroupRequest, Job, ScoreRequest
 from sampler.cache.kinds import FullCache
 from sampler.cache.manager import FREED, KVCacheManager
 from sampler.cache.routes import RouteStore
-from sampler.scheduling.plan import StepResult
+from sampler.scheduling.draft_budget import DraftBudget
+from sampler.scheduling.drafts import Drafts, without_rejected
+from sampler.scheduling.plan import DraftResult, StepResult
 from sampler.scheduling.scheduler import Scheduler
 
 PAGE, VOCABULARY = 4, 6
@@ -30,16 +34,26 @@ def extend(before, version, token):
 class Simulation:
     """The engine's loop. A position's route and logprob fingerprint its whole context.
 
-    `pages` counts those of one group of layers.
+    `pages` counts those of one group of layers. `accuracy` is the chance that a guess is right.
     """
 
-    def __init__(self, pages, max_running=8, max_tokens=16, cache=True, groups=ONE_GROUP):
+    def __init__(
+        self, pages, max_running=8, max_tokens=16, cache=True, groups=ONE_GROUP,
+        drafts=0, accuracy=0.7, costs=None,
+    ):  # fmt: skip
         self.limits, self.groups = (max_running, max_tokens), groups
         pages *= len(groups)
+        kv_cache = KVCacheManager(groups, pages, PAGE, RouteStore(PAGE, 1, 1, 2**15))
+        self.drafts = drafts and Drafts(DraftBudget(drafts, costs), kv_cache, max_tokens)
+        self.depth, self.accuracy, self.rng, self.accepted = (
+            drafts + 1,
+            accuracy,
+            random.Random(0),
+            {},
+        )
         self.scheduler = Scheduler(
-            KVCacheManager(groups, pages, PAGE, RouteStore(PAGE, 1, 1, 2**15)),
-            max_running=max_running, max_tokens=max_tokens, max_model_len=1000,
-            prefix_caching=cache,
+            kv_cache, max_running=max_running, max_tokens=max_tokens, max_model_len=1000,
+            prefix_caching=cache, drafts=self.drafts or None,
         )  # fmt: skip
         # The group that wrote a slot, and its token's position, token, fingerprint and version.
         self.kv = np.full((pages, PAGE, 5), -1)
@@ -53,7 +67,10 @@ class Simulation:
 
     def step(self):
         step = self.scheduler.schedule()
-        launched = step and (step, self.compute(step.plan))
+        launched = step and (
+            step,
+            self.speculate(step) if step.plan.drafts else self.compute(step.plan),
+        )
         self.settle()
         self.in_flight = launched
 
@@ -63,14 +80,58 @@ class Simulation:
         self.in_flight = None
         self.scheduler.deliver()
 
+    def speculate(self, step):
+        """Moves each decode on, fills in its drafts, computes, and checks them."""
+        plan, drafts, outcomes, guessed = step.plan, step.plan.drafts, [], []
+        tokens, positions, keys = plan.tokens.copy(), plan.positions.copy(), plan.keys.copy()
+        slots, width = plan.kv.slots.copy(), drafts.width
+        for index, sequence in enumerate(step.drawing[drafts.first_draw :]):
+            draw, room = drafts.previous[index], drafts.rooms[index]
+            shift = self.accepted[draw] if draw >= drafts.first_drafted else 0
+            text = sequence.prompt + sequence.output
+            assert [token for token in drafts.tails[index] if token >= 0] == text[-32:]
+            text += self.drawn[draw : draw + shift + 1].tolist() if draw >= 0 else []
+            assert len(text) - 1 == drafts.starts[index] + shift
+            assert min(shift, room - 1) <= drafts.max_shifts[index]
+            guesses = self.guess(text, drafts.keys[index, shift:].tolist())
+            live = max(min(1 + len(guesses), width, room - shift), 0)
+            ahead = np.minimum(shift + np.minimum(np.arange(width), max(live - 1, 0)), room - 1)
+            own = index * width + np.arange(width)
+            rows = drafts.first_row + own
+            tokens[rows] = [text[-1], *guesses, *[0] * width][:width]
+            positions[rows] = drafts.starts[index] + ahead
+            slots[:, rows] = np.where(np.arange(width) < live, drafts.slots[:, index, ahead], -1)
+            keys[drafts.first_draw + own] = drafts.keys[index, ahead]
+            outcomes.append([shift, live, 0])
+            guessed.append(guesses + [-1] * (self.depth - len(guesses)))
+        kv = replace(plan.kv, slots=slots)
+        result = self.compute(replace(plan, tokens=tokens, positions=positions, keys=keys, kv=kv))
+        for index, (outcome, guesses) in enumerate(zip(outcomes, guessed, strict=True)):
+            first, live = drafts.first_draw + index * width, outcome[1]
+            outcome[2] = np.cumprod(self.drawn[first : first + live] == guesses[:live]).sum()
+            self.accepted[first] = min(outcome[2], live - 1)
+        outcome = DraftResult(*np.array(outcomes, np.int32).T, np.minimum(guessed, 0))
+        return without_rejected(drafts, result._replace(drafts=outcome))
+
+    def guess(self, text, keys):
+        value, guesses = fingerprint(self.version, text), []
+        for key in (keys + [0] * self.depth)[: self.rng.randint(0, 4 * self.depth)][: self.depth]:
+            wrong = self.rng.random() >= self.accuracy
+            guesses.append((key % 997 + value + wrong) % VOCABULARY)
+            value = extend(value, self.version, guesses[-1])
+        return guesses
+
     def compute(self, plan):
         """As a layer does, each group writes the KV of all rows before any row attends."""
         assert len(self.scheduler.running) <= self.limits[0] and len(plan.tokens) <= self.limits[1]
-        assert len(np.unique(plan.kv.slots)) == plan.kv.slots.size and plan.kv.slots.min() >= 0
+        live = plan.kv.slots[0] >= 0
+        assert len(np.unique(plan.kv.slots[:, live])) == plan.kv.slots[:, live].size
+        assert plan.drafts or plan.kv.slots.min() >= 0
         tokens = [token if token >= 0 else self.drawn[-1 - token] for token in plan.tokens]
         for group, slots in enumerate(plan.kv.slots):
             for slot, position, token in zip(slots, plan.positions, tokens, strict=True):
-                self.kv.reshape(-1, 5)[slot] = group, position, token, -1, self.version
+                if slot >= 0:
+                    self.kv.reshape(-1, 5)[slot] = group, position, token, -1, self.version
         rows = zip(np.repeat(plan.kv.offsets, plan.counts), plan.positions, strict=True)
         prints = np.array([self.attend(plan, *row) for row in rows], np.int16)
         for source, target in plan.kv.copies:

@@ -18,19 +18,25 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize(
-    ("layout", "seed"),
+    ("layout", "seed", "drafts"),
     [
-        pytest.param(name, seed, marks=[pytest.mark.slow] * (name != "full" and seed >= 4))
+        pytest.param(name, seed, 0, marks=[pytest.mark.slow] * (name != "full" and seed >= 4))
         for name in LAYOUTS
         for seed in range(40 if name == "full" else 10)
+    ]
+    + [
+        pytest.param(name, seed, [1, 3, 7][seed % 3], marks=[pytest.mark.slow] * (seed >= 3))
+        for name in LAYOUTS
+        for seed in range(16)
     ],
 )
 def test_random_arrivals_cancellations_and_preemptions_leak_no_page_and_spoil_no_record(
-    layout, seed
+    layout, seed, drafts
 ):
     rng = random.Random(seed)
     pages, limits = rng.choice([12, 20, 60]), rng.choice([(1, 1), (3, 5), (8, 8), (16, 64)])
-    simulation = Simulation(pages, *limits, seed % 5 > 0, LAYOUTS[layout])
+    limits = (limits[0], 4 * limits[1]) if drafts else limits
+    simulation = Simulation(pages, *limits, seed % 5 > 0, LAYOUTS[layout], drafts, 0.6 + seed % 2)
     scheduler, jobs, cancelled = simulation.scheduler, {}, set()
     for _ in range(300):
         event = rng.random()
@@ -61,6 +67,7 @@ def test_random_arrivals_cancellations_and_preemptions_leak_no_page_and_spoil_no
 
     simulation.check_pages()
     assert scheduler.kv_cache.used_tokens == 0
+    assert bool(scheduler.totals.accepted_tokens) == bool(drafts)
     for job, requests in jobs.items():
         samples = [(c.request_index, c.sample_index) for c in simulation.done[job]]
         assert len(set(samples)) == len(samples)

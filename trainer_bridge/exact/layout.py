@@ -33,7 +33,7 @@ class Layout:
         positions = np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths)
         zeros = np.zeros_like(lengths)
         columns = zeros, lengths, pages[:-1], np.arange(pages[-1]), zeros
-        spans = Spans(*(column.astype(np.int32) for column in columns))
+        spans = Spans._make([*(column.astype(np.int32) for column in columns), 0])
         work = setup.kernels.attention.plan(spans, spec.heads, spec.kv_heads, setup.dtype)
 
         self.batch = AttentionBatch(spans, send(positions), send(work))

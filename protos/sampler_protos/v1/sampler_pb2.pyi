@@ -644,6 +644,8 @@ class StatusResponse(google.protobuf.message.Message):
     EXPERT_DTYPE_FIELD_NUMBER: builtins.int
     WEIGHTS_OWNER_FIELD_NUMBER: builtins.int
     READ_ONLY_FIELD_NUMBER: builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
     state: builtins.str
     """"loading", "serving", "updating", "asleep", "needs_weights", "draining" or "failed".
     While loading, only `model` is set besides.
@@ -686,6 +688,10 @@ class StatusResponse(google.protobuf.message.Message):
     """The `Begin.owner` of the latest weight update; empty before the first."""
     read_only: builtins.bool
     """Under --read-only, updates, sleep and moves are refused."""
+    drafted_tokens: builtins.int
+    """Guesses that got a row in a step."""
+    accepted_tokens: builtins.int
+    """Those of `generated_tokens` that were drawn from such a row, and so saved a step."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]:
         """Under --replicas. The counts above are then sums over these."""
@@ -721,8 +727,10 @@ class StatusResponse(google.protobuf.message.Message):
         expert_dtype: builtins.str = ...,
         weights_owner: builtins.str = ...,
         read_only: builtins.bool = ...,
+        drafted_tokens: builtins.int = ...,
+        accepted_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attention_backend", b"attention_backend", "bit_exact", b"bit_exact", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "device", b"device", "dtype", b"dtype", "expert_dtype", b"expert_dtype", "generated_tokens", b"generated_tokens", "has_tokenizer", b"has_tokenizer", "kv_tokens", b"kv_tokens", "kv_tokens_used", b"kv_tokens_used", "last_sync_seconds", b"last_sync_seconds", "max_model_len", b"max_model_len", "model", b"model", "moe_backend", b"moe_backend", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "read_only", b"read_only", "recomputed_tokens", b"recomputed_tokens", "replicas", b"replicas", "running", b"running", "state", b"state", "steps", b"steps", "unread_bytes", b"unread_bytes", "vocab_size", b"vocab_size", "waiting", b"waiting", "weight_version", b"weight_version", "weights_owner", b"weights_owner"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "attention_backend", b"attention_backend", "bit_exact", b"bit_exact", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "expert_dtype", b"expert_dtype", "generated_tokens", b"generated_tokens", "has_tokenizer", b"has_tokenizer", "kv_tokens", b"kv_tokens", "kv_tokens_used", b"kv_tokens_used", "last_sync_seconds", b"last_sync_seconds", "max_model_len", b"max_model_len", "model", b"model", "moe_backend", b"moe_backend", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "read_only", b"read_only", "recomputed_tokens", b"recomputed_tokens", "replicas", b"replicas", "running", b"running", "state", b"state", "steps", b"steps", "unread_bytes", b"unread_bytes", "vocab_size", b"vocab_size", "waiting", b"waiting", "weight_version", b"weight_version", "weights_owner", b"weights_owner"]) -> None: ...
 
 global___StatusResponse = StatusResponse
 

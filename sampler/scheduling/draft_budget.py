@@ -1,0 +1,102 @@
+"""How many rows a step spends on drafts, and on which: the most tokens per second.
+
+Every sequence gets the same number of rows. Those whose guess is too unlikely become padding,
+which costs the dense layers a row, but reaches no expert.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sampler.scheduling.plan import DraftResult
+
+Floats = NDArray[np.float64]
+
+CLASSES = 64
+_THRESHOLDS = np.array([0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7])
+_LEAST_GAIN = 1.03
+"""The cost model is no more exact than this."""
+_ROW_PENALTY = 1.007
+"""The wider a sequence is, the fewer siblings fit a tile of attention and share its reads."""
+_TRIAL_GUESSES, _PAUSE_STEPS = 256, 64
+"""If so many sequences in a row got no draft, guessing pauses for so many steps."""
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """Measured at start-up for each size of CUDA graph, in seconds and without attention."""
+
+    rows: list[int]
+    padded: list[float]
+    """With nothing but padding."""
+    live: list[float]
+    """With every row routed to random experts."""
+
+    def seconds(self, rows: NDArray[np.int64], live_rows: Floats) -> Floats:
+        graph = np.minimum(np.searchsorted(self.rows, rows), len(self.rows) - 1)
+        experts = np.interp(live_rows, self.rows, np.subtract(self.live, self.padded))
+        total: Floats = np.take(self.padded, graph) + experts
+        return total
+
+
+class DraftBudget:
+    def __init__(self, most: int, costs: StepCosts | None) -> None:
+        """Without `costs`, every guess gets a row, up to `most` a sequence."""
+        self.most, self._costs = most, costs
+        self._hits, self._tries = np.full(CLASSES, 0.1), np.ones(CLASSES)
+        self._offers = np.zeros((2, most, len(_THRESHOLDS)))
+        """For a recent sequence, by depth and threshold: live rows, and the hits to expect."""
+        self._seen = 0
+        self._attention_seconds = 0.0
+        """All that `costs` leaves out of a decode step."""
+        self._in_vain = self._pause = 0
+
+    @property
+    def chances(self) -> Floats:
+        chances: Floats = self._hits / self._tries
+        return chances
+
+    def guesses_next(self) -> bool:
+        """Call once a step. Guessing takes no row, but takes the host's time."""
+        self._pause = max(self._pause - 1, 0)
+        return not self._pause
+
+    def choose(self, sequences: int, max_width: int) -> tuple[int, float]:
+        """Rows for each sequence, and the least chance of a hit that gets a draft one of them."""
+        max_width = min(max_width, self.most + 1)
+        if not self._costs:
+            return max_width, 0.0
+        drafts, hits = np.pad(self._offers.cumsum(1), ((0, 0), (1, 0), (0, 0)))[:, :max_width]
+        rows = sequences * np.arange(1, max_width + 1)[:, None]
+        seconds = self._costs.seconds(rows, sequences * (1 + drafts)) + self._attention_seconds
+        speeds = (1 + hits) / (seconds * _ROW_PENALTY ** np.arange(max_width)[:, None])
+        depth, threshold = divmod(int(speeds.argmax()), len(_THRESHOLDS))
+        if speeds[depth, threshold] >= _LEAST_GAIN * speeds[0, 0]:
+            self._in_vain = 0
+            return depth + 1, float(_THRESHOLDS[threshold])
+        self._in_vain += min(max(sequences, 8), _TRIAL_GUESSES // 2)
+        if self._in_vain >= _TRIAL_GUESSES:
+            self._in_vain, self._pause = 0, _PAUSE_STEPS
+        return 1, 1.0
+
+    def learn(self, result: DraftResult, width: int, only_decodes: bool) -> None:
+        if not self._costs:
+            return
+        count, classes = len(result.live), result.classes
+        depth = np.arange(classes.shape[1])
+        tried = (depth < result.kept[:, None]) & (classes >= 0)
+        self._tries += np.bincount(classes[tried], minlength=CLASSES)
+        self._hits += np.bincount(classes[depth < result.hits[:, None]], minlength=CLASSES)
+        fading = np.where(self._tries > 1024, 0.5, 1)
+        self._hits, self._tries = self._hits * fading, self._tries * fading
+
+        chances = np.append(self.chances, 0)[classes[:, : self.most]].cumprod(1)[:, :, None]
+        live = chances >= _THRESHOLDS
+        self._seen = min(self._seen, 256) + count
+        weight = count / self._seen
+        self._offers += weight * (np.stack([live, live * chances]).mean(1) - self._offers)
+        if only_decodes:
+            modelled = self._costs.seconds(np.array(count * width), result.live.sum())
+            rest = max(result.seconds - float(modelled), 0)
+            self._attention_seconds += (rest - self._attention_seconds) / 8
