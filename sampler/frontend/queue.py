@@ -7,7 +7,7 @@ import asyncio
 import math
 import operator
 import time
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -20,7 +20,8 @@ from sampler_protos.clock import Stopwatch
 
 T = TypeVar("T")
 
-_BURST_GAP_SECONDS = 0.01
+# A smaller burst delays `status` by little, and the engine should start on its first calls.
+_BURST_CALLS, _BURST_GAP_SECONDS = 512, 0.01
 # A call that is blocked on its client holds one batch, which cannot be taken from it.
 _BATCH_BYTES = 8 * 2**20
 _EARLY_ABORTS = 2**16
@@ -38,7 +39,9 @@ class CallQueue:
             "bytes": limits.max_queued_bytes or free_host_bytes() // 3,
         }
         self.clock = Stopwatch()
-        self.preparing = asyncio.Semaphore(4)
+        self.stages = defaultdict[int, asyncio.Semaphore](lambda: asyncio.Semaphore(4))
+        """Room for each call's first `prepare`, its second, and so on."""
+        self.preparing = 0
         self.newest: Call | None = None
         self._named: dict[str, Call] = {}
         self._early_aborts: OrderedDict[str, None] = OrderedDict()
@@ -108,6 +111,7 @@ class Call:
         self.id, self.aborted = "", False
         self.held: Counter[str] = Counter()
         self._queue, self._opened_at = queue, time.monotonic()
+        self._stage = 0
         self._sizes: list[int] = []
         self._unread: deque[tuple[float, int, Completion]] = deque()
         self._changed = asyncio.Event()
@@ -122,13 +126,18 @@ class Call:
 
         gRPC accepts calls one by one, so `status` would wait behind all of the burst's work.
         """
-        async with self._queue.preparing:
-            for _ in range(50):
-                newest = self._queue.newest or self
-                if newest is self or time.monotonic() - newest._opened_at > _BURST_GAP_SECONDS:
-                    break
-                await asyncio.sleep(_BURST_GAP_SECONDS)
-            return await asyncio.to_thread(work, *args)
+        queue, self._stage = self._queue, self._stage + 1
+        queue.preparing += 1
+        try:
+            async with queue.stages[self._stage]:
+                for _ in range(50 if queue.preparing > _BURST_CALLS else 0):
+                    newest = queue.newest or self
+                    if newest is self or time.monotonic() - newest._opened_at > _BURST_GAP_SECONDS:
+                        break
+                    await asyncio.sleep(_BURST_GAP_SECONDS)
+                return await asyncio.to_thread(work, *args)
+        finally:
+            queue.preparing -= 1
 
     def admit(self, sizes: Sequence[int], counts: Sequence[int], nbytes: int) -> None:
         """Adds requests for `counts[i]` results of up to `sizes[i]` tokens. They take `nbytes`."""

@@ -244,6 +244,21 @@ def test_by_default_waiting_prompts_cannot_fill_the_hosts_memory():
     assert 0 < tokens * per_token < psutil.virtual_memory().total / 3
 
 
+def test_the_first_of_many_calls_start_before_the_last_are_parsed():
+    queue, stages = CallQueue(limits.QueueLimits()), []
+
+    async def call():
+        with queue.open() as queued:
+            for stage in "parse", "check", "encode":
+                await queued.prepare(stages.append, stage)
+
+    async def burst():
+        await asyncio.gather(*(call() for _ in range(256)))
+
+    asyncio.run(burst())
+    assert "parse" in stages[stages.index("encode") :]
+
+
 @pytest.mark.slow
 def test_thousands_of_calls_at_once_are_all_served_though_the_server_is_slow_to_accept_them(chatty):
     request = pb.GenerateRequest(prompts=[{"token_ids": bytes(4)}], max_new_tokens=1)
