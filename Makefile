@@ -16,8 +16,15 @@ setup: .venv/.installed
 test: setup
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not gpu" -n 3 --dist loadfile
 
+# The gateway's tests run verifiers' client, which needs an older openai than they do.
+VERIFIERS := build/verifiers
+$(VERIFIERS)/.installed:
+	$(PYTHON) -m venv $(VERIFIERS)
+	$(VERIFIERS)/bin/pip install --quiet --no-compile verifiers==0.4.0 renderers==0.1.12
+	touch $@
+
 # Downloads a 2.6 GB checkpoint once.
-test-slow: setup
+test-slow: setup $(VERIFIERS)/.installed
 	$(PYTEST) -m slow -n 2 --dist loadfile
 
 # Installs the oldest versions that pyproject.toml allows, and runs rollouts, syncs and TRL steps.

@@ -58,8 +58,8 @@ HARMLESS = {
 B = TypeVar("B", bound="Body")
 Count = Annotated[int, Field(ge=0)]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
-Texts = Annotated[list[str], Field(fail_fast=True)]
-TokenLists = Annotated[list[TokenIds], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True, max_length=limits.MAX_PROMPTS)]
+TokenLists = Annotated[list[TokenIds], Field(fail_fast=True, max_length=limits.MAX_PROMPTS)]
 
 
 def one_of(description: str) -> WrapValidator:
@@ -114,7 +114,7 @@ class Sampling(Body):
     seed: int = Field(default=-1, validation_alias=AliasChoices("seed", "sampling_seed"))
     """-1 asks for a fresh one, as in vLLM."""
     stop: Annotated[Texts, BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
-    stop_token_ids: TokenIds = []
+    stop_token_ids: TokenIds = Field(default=[], max_length=limits.MAX_STOP_TOKEN_IDS)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     keep_stop: bool = Field(

@@ -89,7 +89,7 @@ async def generate(
     )
     is_batch, outputs = params.n > 1 or prompts == prompt, defaultdict[int, _Output](_Output)
 
-    async def result(piece: Piece) -> Json:
+    def result(piece: Piece) -> Json:
         output = outputs[piece.index]
         output.text += piece.text
         output.tokens += logprobs.of_new_tokens(piece)
@@ -99,7 +99,7 @@ async def generate(
             "prompt_tokens": len(piece.prompt_ids),
             "completion_tokens": len(output.tokens),
             **(_logprob_fields(core, request, piece, output) if request.return_logprob else {}),
-            **(await _final_fields(core, request, piece) if piece.rollout else {}),
+            **(_final_fields(core, request, piece) if piece.rollout else {}),
         }
         ids, index = (
             [each.token for each in output.tokens],
@@ -110,11 +110,11 @@ async def generate(
     async def chunks() -> AsyncGenerator[Json, None]:
         async with aclosing(core.pieces(call)) as pieces:
             async for piece in pieces:
-                yield await result(piece)
+                yield result(piece)
 
     if request.stream:
         return await event_stream(chunks())
-    results = [await result(piece) for piece in await core.generate(call)]
+    results = [result(piece) for piece in await core.generate(call)]
     return json_response(results if is_batch else results[0])
 
 
@@ -135,7 +135,7 @@ def _logprob_fields(core: Core, request: GenerateRequest, piece: Piece, output: 
     return fields
 
 
-async def _final_fields(core: Core, request: GenerateRequest, piece: Piece) -> Json:
+def _final_fields(core: Core, request: GenerateRequest, piece: Piece) -> Json:
     rollout, params = piece.rollout, request.sampling_params
     assert rollout
     reason: Json = {"type": rollout.finish_reason}
@@ -148,12 +148,9 @@ async def _final_fields(core: Core, request: GenerateRequest, piece: Piece) -> J
     else:
         text = core.vocabulary.decode_continuation(rollout.token_ids)
         reason["matched"] = next((stop for stop in params.stop if stop in text), None)
-    versions = rollout.versions[-1:].tolist() or [(await core.client.status()).weight_version]
-    fields = {
-        "finish_reason": reason,
-        "cached_tokens": rollout.cached_tokens,
-        "weight_version": core.updates.label_of(versions[0]),
-    }
+    fields: Json = {"finish_reason": reason, "cached_tokens": rollout.cached_tokens}
+    if rollout.token_ids:
+        fields["weight_version"] = core.updates.label_of(int(rollout.versions[-1]))
     if routed_experts.has_routes(rollout):
         fields["routed_experts"] = routed_experts.as_int32(core, rollout)
         fields["routed_experts_start_len"] = request.routed_experts_start_len

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from fastapi import APIRouter, Request
 from pydantic import BeforeValidator, Field, model_validator
 
-from sampler.gateway.bodies import Body, Count, Texts, body_of, parse
+from sampler.gateway.bodies import Body, Count, body_of, parse
 from sampler.gateway.core import Served
 from sampler.gateway.errors import Refusal
 from sampler.gateway.responses import SUCCESS, Json
@@ -31,7 +31,7 @@ class DiskRequest(_Update):
 
 
 class BroadcastRequest(_Update):
-    names: Texts = Field(min_length=1)
+    names: list[str] = Field(min_length=1, fail_fast=True)
     dtypes: list[_Dtype] = Field(fail_fast=True)
     shapes: list[Annotated[list[Count], Field(max_length=8, fail_fast=True)]] = Field(
         fail_fast=True

@@ -69,9 +69,6 @@ class Updater:
     def join(self, name: str, address: str, rank: int, size: int, backend: str) -> None:
         """Makes the same calls as the trainer, which SGLang's protocol leaves to torch."""
         device = self._device(backend)
-        if stale := self._groups.get(name):  # Of a trainer that has been restarted.
-            stale.ranks.abort()
-            self.leave(name)
         try:
             store, _, _ = next(rendezvous(f"tcp://{address}", rank, size, timeout=_PATIENCE))
             # torch has no public way to make a group that is not part of the default one.

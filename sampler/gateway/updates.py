@@ -29,6 +29,7 @@ class Updates:
     def __init__(self, settings: GatewaySettings, gate: Gate, read_only: bool) -> None:
         self._settings, self._gate, self._read_only = settings, gate, read_only
         self._updater: subprocess.Popen[bytes] | None = None
+        self._groups: set[str] = set()
         self._lock = asyncio.Lock()
         self._reply: asyncio.Future[Any] | None = None
         self._begun = False
@@ -63,12 +64,20 @@ class Updates:
 
     async def join(self, group: str, address: str, rank: int, size: int, backend: str) -> None:
         self._check_writable()
+        if group in self._groups:
+            self.abandon(f"another trainer has made the group {group!r}")
         async with self._lock:
-            await self._command("join", group, address, rank, size, backend)
+            self._groups.add(group)
+            try:
+                await self._command("join", group, address, rank, size, backend)
+            except SamplerError:
+                self._groups.discard(group)
+                raise
 
     async def leave(self, group: str) -> None:
         async with self._lock:
-            if self._updater:
+            if group in self._groups:
+                self._groups.remove(group)
                 await self._command("leave", group)
 
     def begin(self) -> None:
@@ -82,7 +91,7 @@ class Updates:
         """`tensors` has the name, dtype and shape of each broadcast."""
         self._check_writable()
         async with self._lock:
-            if not self._updater:
+            if not self._groups:
                 cause = f"the update has failed: {self._failure}" if self._failure else None
                 raise Refusal(cause or "call /init_weights_update_group first", status=409)
             alone = not (self._open or self._begun or self._gate.paused)
@@ -110,7 +119,7 @@ class Updates:
         """Ends the updater, which closes its groups and rolls back. The trainer may be gone."""
         if updater := self._updater:
             log.warning("Ending the updater: %s", cause)
-            self._updater = None
+            self._updater, self._groups = None, set()
             updater.kill()
             self._roll_back(cause)
             if self._reply and not self._reply.done():

@@ -42,11 +42,12 @@ SCRIPT = [
     "<end>",
 ]
 """Each is one token, and after each the model's greedy choice is the next. The markup is Qwen's."""
+MARKUP = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<tool_response>", "</tool_response>"]
 
 
 def chat_tokenizer():
     tokenizer = byte_level_tokenizer()
-    tokenizer.add_tokens(SCRIPT[:-1])
+    tokenizer.add_tokens(SCRIPT[:-1] + MARKUP)
     tokenizer.chat_template = TEMPLATE
     return tokenizer
 
@@ -56,7 +57,7 @@ def chat_model(seed=0):
     model = tiny_model(
         "qwen3_moe",
         seed,
-        vocab_size=VOCAB_SIZE + len(SCRIPT) - 1,
+        vocab_size=VOCAB_SIZE + len(SCRIPT[:-1] + MARKUP),
         max_position_embeddings=MAX_MODEL_LEN,
         num_hidden_layers=LAYERS,
         mlp_only_layers=[1],

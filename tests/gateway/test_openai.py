@@ -1,12 +1,14 @@
 """OpenAI's own client against a server, with gRPC and transformers as the references."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from tests.gateway.cases import CHAT, MAX_MODEL_LEN, PROMPT, SCRIPT, assert_close
+from tests.serving.test_text import byte_fallback_tokenizer
 from tests.tiny import reference
 
 openai = pytest.importorskip("openai")
@@ -149,6 +151,21 @@ def test_a_stop_is_cut_from_the_text_unless_it_is_asked_for(complete, stream, st
     result = complete(SCRIPT[0], temperature=0, stream=stream, extra=stops)
     pieces = joined(list(result) if stream else [result], 0)
     assert ("".join(piece.text for piece in pieces), pieces[-1].finish_reason) == (text, "stop")
+
+
+def test_text_in_any_pieces_keeps_its_first_space_and_whole_characters(tmp_path):
+    """SentencePiece would drop that space. The tokens are bytes, but for two."""
+    from sampler.gateway.bodies import Sampling
+    from sampler.gateway.text import TextStream, Vocabulary
+
+    byte_fallback_tokenizer().save_pretrained(tmp_path)
+    vocabulary = Vocabulary(SimpleNamespace(folder=tmp_path, eos_token_ids=frozenset()))
+    tokens, rng = [259, *"é€".encode(), 259, *"🐑€!".encode()], np.random.default_rng(0)
+    for _ in range(30):
+        stream = TextStream(vocabulary, Sampling(stop=["€!"]))
+        *deltas, last = np.split(tokens, np.sort(rng.integers(len(tokens), size=4)))
+        pieces = [stream.add(each.tolist()) for each in deltas]
+        assert "".join(pieces) + stream.finish(last.tolist(), False) == " aé€ a🐑"
 
 
 def test_a_chat_has_the_tokens_of_grpc(chat, served, tokenizer):

@@ -11,9 +11,16 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tests.gateway.cases import PROMPT, Http, accepted, finish, gateway, http_url
+from tests.gateway.cases import CHAT, PROMPT, Http, accepted, finish, gateway, http_url
 from tests.processes import run_python
-from tests.servers import failed_start, serve, wait_until, wait_until_gone, write_certificates
+from tests.servers import (
+    Shared,
+    failed_start,
+    serve,
+    wait_until,
+    wait_until_gone,
+    write_certificates,
+)
 from tests.tiny import assert_same_routes, reference, save_tiny
 
 pytest.importorskip("fastapi")
@@ -134,17 +141,49 @@ def test_with_a_token_and_tls_it_needs_both_and_drains_with_the_server(tmp_path)
         wait_until_gone(children)
 
 
-def test_a_paused_request_returns_what_it_has_when_the_server_stops(folder):
-    with gateway(folder) as served, served.generating("/v1/completions", ENDLESS) as connection:
-        assert (
-            "--weights-root"
-            in served.http.refusal("/update_weights", 403, weight_dir=".")["message"]
-        )
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory, tokenizer):
+    """A family without a response template, on a server with drafts and no `--weights-root`."""
+    folder = tmp_path_factory.mktemp("mixtral")
+    save_tiny(folder, "mixtral", vocab_size=len(tokenizer), max_position_embeddings=8192)
+    tokenizer.save_pretrained(folder)
+    with Shared(lambda: gateway(folder, "--draft-tokens", 3)) as shared:
+        yield shared
+
+
+def test_without_a_response_template_a_reply_is_all_content(mixtral):
+    served, tools = mixtral.get(), [{"type": "function", "function": {"name": "add"}}]
+    body = {"messages": CHAT, "tools": tools, "seed": 7, "max_tokens": 9}
+    assert "response_template" in served.http.refusal("/v1/chat/completions", **body)["message"]
+    [choice] = served.http.post("/v1/chat/completions", tool_choice="none", **body)["choices"]
+    [expected] = served.expected(CHAT, max_new_tokens=9, chat_options={"tools": tools})
+    assert choice["message"] == {"role": "assistant", "content": expected.text}
+
+
+def test_without_a_root_no_folder_is_read(mixtral):
+    served = mixtral.get()
+    error = served.http.refusal("/update_weights", 403, weight_dir=served.name)
+    assert "--weights-root" in error["message"]
+
+
+def test_separate_requests_draft_from_each_other(mixtral):
+    served, results, hits = mixtral.get(), [], []
+    for _ in range(2):  # The text is random, so only the other request's can predict it.
+        before = served.client.status().accepted_tokens
+        body = ENDLESS | {"max_tokens": 32, "seed": 7}
+        results += [served.http.post("/v1/completions", **body)["choices"][0]["token_ids"]]
+        hits += [served.client.status().accepted_tokens - before]
+    assert results[0] == results[1] and hits[0] < 4 and hits[1] > 16
+
+
+def test_a_paused_request_returns_what_it_has_when_the_server_stops(mixtral):
+    served = mixtral.get()
+    with mixtral, served.generating("/v1/completions", ENDLESS) as connection:
         served.http.post("/pause?mode=keep")
         served.wait_until_idle()
         served.server.process.terminate()
         [choice] = accepted(finish(connection))["choices"]
-        assert choice["finish_reason"] == "abort" and len(choice["token_ids"]) >= 3
+        assert choice["finish_reason"] == "abort" and len(choice["token_ids"]) >= 6
         assert served.server.process.wait(60) == 0
 
 

@@ -136,6 +136,20 @@ def load(served):
     return counts["num_running_reqs"], counts["num_waiting_reqs"]
 
 
+def test_what_slime_sends_to_find_an_engine_and_draw_from_it(served):
+    """test_frameworks.py runs slime itself, given a checkout."""
+    http, info = served.http, served.http.get("/server_info")
+    assert info["tp_size"] * info["pp_size"] == 1  # The ranks that it gives us in its group.
+    assert (info["enable_memory_saver"], info["enable_return_routed_experts"]) == (False, True)
+    http.post("/workers", url=http.url, worker_type="regular")
+    assert [worker["url"] for worker in http.get("/workers")["workers"]] == [http.url]
+    body = sglang(5)
+    body["sampling_params"] |= {"top_p": 1.0, "top_k": -1, "stop": None, "stop_token_ids": None}
+    body["sampling_params"] |= {"no_stop_trim": True, "spaces_between_special_tokens": False}
+    [expected] = served.expected(max_new_tokens=5, ignore_eos=True)
+    assert_is_result(http.post("/generate", **body), expected)
+
+
 def test_an_abort_returns_what_its_request_has_and_spares_the_others(served):
     with (
         served.generating("/generate", sglang(8000, rid="one")) as one,

@@ -91,6 +91,14 @@ def test_an_update_from_disk_takes_the_trainers_version(
     assert served.client.status().weight_version == (number or before + 1)
 
 
+def test_after_a_deep_sleep_an_update_brings_the_weights_back(served, new_folder, new_model):
+    for path in "/sleep?level=2", "/wake_up?tags=weights":
+        served.http.post(path)
+    served.http.post("/update_weights", weight_dir=str(new_folder))
+    served.http.post("/wake_up?tags=kv_cache")
+    assert_serves(served, new_model)
+
+
 def test_nothing_outside_the_root_is_read(served, new_folder, model, tmp_path):
     root, outside = new_folder.parent, shutil.copytree(new_folder, tmp_path / "outside")
     (root / "linked").symlink_to(outside)
@@ -157,6 +165,15 @@ def test_a_trainer_that_is_killed_leaves_the_old_version_serving(served, new_fol
         trainer.kill()
         assert assert_drawn_by(accepted(finish(held)), model) == version
     assert "rolled back" in served.http.refusal("/continue_generation", 409)["message"]
+
+
+def test_a_restarted_trainer_replaces_one_that_hangs(served, folder, new_folder, new_model):
+    with stalled_trainer(served, folder, "79", "within"), closing(Trainer(served.http)) as trainer:
+        served.http.post("/pause_generation")
+        for bucket in buckets(new_folder):
+            accepted(trainer.send(bucket, weight_version="80"))
+        served.http.post("/continue_generation")
+    assert assert_serves(served, new_model) == "80"
 
 
 def test_two_groups_make_one_update_between_begin_and_end(served, new_folder, model, new_model):

@@ -1,0 +1,69 @@
+"""TRL's AsyncRolloutLoop, until it has given the trainer a group. Takes URL MODEL."""
+
+import json
+import queue
+import random
+import sys
+import tempfile
+import threading
+from types import SimpleNamespace
+
+from accelerate import PartialState
+from datasets import Dataset
+from transformers import AutoTokenizer
+from trl import AsyncGRPOConfig
+from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, RolloutSample
+
+from tests.gateway.cases import CHAT
+
+SETTINGS = {"temperature": 0.8, "max_completion_length": 10, "num_generations": 4}
+
+
+def token_sum(completion_ids, **_):
+    return [float(sum(ids)) for ids in completion_ids]
+
+
+def main(url, model, folder):
+    PartialState()
+    config = AsyncGRPOConfig(
+        folder, vllm_server_base_url=url, use_cpu=True, bf16=False, score_centering=True, **SETTINGS
+    )
+    tokenizer, samples, failed = (
+        AutoTokenizer.from_pretrained(model),
+        queue.Queue(),
+        threading.Event(),
+    )
+    loop = AsyncRolloutLoop(
+        config,
+        model_name=model,
+        dataset=Dataset.from_list([{"prompt": CHAT}]),
+        reward_funcs=[token_sum],
+        processing_class=tokenizer,
+        eos_token_ids=[tokenizer.eos_token_id],
+        rollout_buffer=samples,
+        model_version_value=SimpleNamespace(value=0),
+        token_allowance=SimpleNamespace(value=1),
+        heartbeat_value=SimpleNamespace(value=0.0),
+        failed_event=failed,
+        exception_info_queue=queue.Queue(),
+        metrics_queue=queue.Queue(),
+    )
+    random.seed(0)  # It draws each request's seed from here.
+    threading.Thread(target=loop._run, daemon=True).start()
+    group = []
+    while len(group) < config.num_generations:
+        if isinstance(sample := samples.get(timeout=120), RolloutSample):
+            names = (
+                "input_ids",
+                "completion_mask",
+                "old_log_probs",
+                "sampler_ids",
+                "sampler_log_probs",
+            )
+            group.append({name: getattr(sample, name).tolist() for name in names})
+    print(json.dumps({"group": group, "kv_cap": loop._kv_cap}))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as output:
+        main(*sys.argv[1:], output)
