@@ -181,7 +181,7 @@ def test_preempted_against_not(start_instead, alone):
 def test_drafts_on_against_off(start_instead, alone, monkeypatch):
     oracle = Oracle(PROBES, alone, "cuda")
     monkeypatch.setattr("sampler.worker.drafts.SuffixDrafter", lambda *_: oracle)
-    with start_instead(draft_tokens=5, kv_tokens=6000, max_running=16) as engine:
+    with start_instead(draft_tokens=5, kv_tokens=2500, max_running=16) as engine:
         for accuracy, low, high in (1, 0.8, 0.84), (0, 0, 0), (0.6, 0.5, 0.65):
             oracle.set_accuracy(accuracy)
             before = engine.status()

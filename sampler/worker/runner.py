@@ -221,7 +221,9 @@ class ModelRunner:
                 started = self._event()
                 self._graphs[shape].replay()
                 seconds.append(_seconds(started, self._event()))
-        return StepCosts(sizes, seconds[::2], seconds[1::2])
+        # Another process on the GPU can only add time, and no step is slower than a larger one.
+        padded, live = np.minimum.accumulate(np.reshape(seconds, (-1, 2))[::-1])[::-1].T
+        return StepCosts(sizes, np.minimum(padded, live).tolist(), live.tolist())
 
     def release(self) -> None:
         """Gives the KV cache, the graphs and all scratch memory back to the device."""
