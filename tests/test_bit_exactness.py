@@ -54,6 +54,8 @@ def assert_same_bits(actual, expected):
 REAL_SHAPES = ["qwen3-30b-a3b", "granite-1b-a400m", "gpt-oss-20b", "qwen3-30b-a3b+fp8"]
 REAL_SHAPES += ["qwen3-30b-a3b+bf12"]
 SMALL = {"vocab_size": 49_152, "hidden_size": 512, "max_position_embeddings": 10_000}
+WIDER = {"mistral": {"sliding_window": 600}}
+"""With a narrow window in every layer, the cache never fills, and nothing is preempted."""
 OTHERS = [name for name in FAMILIES if name not in ("qwen3_moe", "granitemoe", "gpt_oss")]
 # A worker for each model: its tests share an engine, compiled kernels and the expected rollouts.
 CASES = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in REAL_SHAPES + OTHERS]
@@ -66,7 +68,7 @@ def start(request, tmp_path_factory):
     with ExitStack() as stack:
         if name in FAMILIES:
             folder = tmp_path_factory.mktemp("model")
-            tiny_config(name, **SMALL).save_pretrained(folder)
+            tiny_config(name, **SMALL, **WIDER.get(name, {})).save_pretrained(folder)
         else:
             folder = stack.enter_context(shortened(MODELS / name, 3))
         yield partial(start_engine, folder, **GPU, expert_dtype=expert_dtype or "auto")

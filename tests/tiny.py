@@ -79,7 +79,16 @@ FAMILIES = {
     "hunyuan_v1_moe": {"num_experts": 6, "moe_topk": 2, "head_dim": 16},
     "llama": {"attention_bias": True},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "mistral": {"sliding_window": 20},  # No layer keeps all of its KV.
+    "ministral": {
+        "head_dim": 16,
+        "sliding_window": 20,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
 }
+SLOW_FAMILIES = ["qwen2", "mistral", "ministral"]
+"""They differ little from others, so `make test` starts no server for them."""
 MOE_FAMILIES = [
     name for name, config in FAMILIES.items() if any("experts" in key for key in config)
 ]

@@ -32,6 +32,8 @@ class Family:
     """Turns the spec of a config that was read as llama's into the family's own."""
     reads: tuple[str, ...] = ()
     """Settings that `refine` handles, and that are refused in other families."""
+    windows: Literal["none", "every_layer", "listed_layers"] = "none"
+    """Where `sliding_window` applies. `layer_types` is the list."""
     setting_names: Mapping[str, str] = field(default_factory=dict)
     """The config's own name for a setting, where `describe_computation` has another."""
     names: Names = field(default_factory=Names)

@@ -1,6 +1,7 @@
 """From a transformers config to a spec. A setting that would otherwise be ignored is refused."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from sampler_specs.family import Family, all_families
@@ -8,6 +9,11 @@ from sampler_specs.spec import ModelSpec, SpecError, UnsupportedSettingError
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 """The RoPE types whose angles do not depend on a sequence's length."""
+_WINDOW_SETTINGS = {
+    "none": (),
+    "every_layer": ("sliding_window",),
+    "listed_layers": ("sliding_window", "layer_types"),
+}
 
 
 def family_of(model_type: object) -> Family:
@@ -34,9 +40,12 @@ def require(name: str, value: object, supported: Sequence[object]) -> None:
 def read_spec(config: Any, more_eos: object = None) -> ModelSpec:
     family = family_of(config.model_type)
     for name, (value, supported) in _settings(config).items():
-        if name not in family.reads:
+        if name not in (*family.reads, *_WINDOW_SETTINGS[family.windows]):
             require(name, value, supported)
     spec = family.refine(_as_llama(family, config, more_eos), config)
+    if any(windows := _windows(family, config)):
+        kinds = (replace(spec.attention(layer), window=size) for layer, size in enumerate(windows))
+        spec = replace(spec, attentions=tuple(kinds))
     if spec.heads % spec.kv_heads or spec.head_dim % 2 or spec.attention_scale <= 0:
         raise SpecError(
             f"{spec.heads} heads of size {spec.head_dim} on {spec.kv_heads} KV heads, "
@@ -56,6 +65,15 @@ def layer_reaches(config: Any, kind: str, setting: str) -> list[int]:
     if kind in kinds:
         require(setting, reach, range(1, 2**30))
     return [reach if other == kind else 0 for other in kinds]
+
+
+def _windows(family: Family, config: Any) -> list[int]:
+    if family.windows == "listed_layers":
+        return layer_reaches(config, "sliding_attention", "sliding_window")
+    if family.windows == "none" or not (window := config.sliding_window):
+        return []
+    require("sliding_window", window, range(1, 2**30))
+    return [window for _ in range(config.num_hidden_layers)]
 
 
 def _as_llama(family: Family, config: Any, more_eos: object) -> ModelSpec:

@@ -13,6 +13,7 @@ from tests.parallel.cases import move
 from tests.servers import serve
 from tests.tiny import (
     FAMILIES,
+    SLOW_FAMILIES,
     assert_same_routes,
     reference,
     save_tiny,
@@ -25,6 +26,10 @@ from trainer_bridge import SamplerClient, replay_routes
 PROMPTS = [random_tokens(length) for length in (1, 60, 64, 270, 600)]
 FLAGS = ("--kv-tokens", 16384, "--max-step-tokens", 100, "--max-running", 16)
 GPU = pytest.mark.gpu
+CASES = [
+    pytest.param(case, marks=[pytest.mark.slow] * (case in SLOW_FAMILIES))
+    for case in (*FAMILIES, "qwen3_moe+fp8", "llama4_text+fp8", "qwen3_moe+bf12")
+]
 
 
 def generate(client, prompts=PROMPTS, temperature=0):
@@ -61,7 +66,7 @@ def assert_replays(client, model, rollout):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
-@pytest.mark.parametrize("case", [*FAMILIES, "qwen3_moe+fp8", "llama4_text+fp8", "qwen3_moe+bf12"])
+@pytest.mark.parametrize("case", CASES)
 def test_rollouts_sync_and_replay_match_transformers(case, device, tmp_path):
     family, _, expert_dtype = case.partition("+")
     first, second = (save_tiny(tmp_path / str(seed), family, seed) for seed in (0, 1))

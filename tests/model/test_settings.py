@@ -10,7 +10,11 @@ from tests.tiny import assert_same_routes, reference, save_tiny
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ALPHA = {"rope_type": "dynamic", "factor": 1.0, "alpha": 1000.0, "rope_theta": 1e4}
+WINDOW = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
 CASES = {
+    **{f"{name}-window": (name, WINDOW) for name in ("mixtral", "qwen2_moe", "qwen3", "qwen3_moe")},
+    "qwen2.5": ("qwen2", {"use_sliding_window": False, "tie_word_embeddings": True}),
+    "mistral-nemo": ("mistral", {"sliding_window": None, "head_dim": 8}),
     "alpha-rope": ("hunyuan_v1_moe", {"rope_parameters": ALPHA, "moe_topk": [3, 3]}),
     "plain-glm": (
         "glm4_moe",
@@ -76,7 +80,7 @@ def test_greedy_tokens_logprobs_and_routes_match_transformers(case, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["odd-sizes", "plain-glm", "maverick"])
+@pytest.mark.parametrize("case", ["odd-sizes", "plain-glm", "maverick", "qwen3_moe-window"])
 def test_the_triton_path_matches_transformers_on_a_gpu(case, tmp_path):
     family, overrides = CASES[case]
     model = save_tiny(tmp_path, family, **overrides)
@@ -86,7 +90,12 @@ def test_the_triton_path_matches_transformers_on_a_gpu(case, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides"), [("qwen2_moe", {}), ("gpt_oss", {"sliding_window": 4})]
+    ("family", "overrides"),
+    [
+        ("qwen2_moe", {}),
+        ("gpt_oss", {"sliding_window": 4}),
+        pytest.param("mistral", {"sliding_window": 4}, marks=pytest.mark.slow),
+    ],
 )
 def test_the_triton_path_matches_transformers_in_the_interpreter(
     family, overrides, tmp_path, interpreter

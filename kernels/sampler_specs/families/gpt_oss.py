@@ -6,8 +6,7 @@ from torch import Tensor
 from sampler_kernels.operands import ClampedSwiglu
 from sampler_specs.families.mixtral import SETTING_NAMES, with_experts
 from sampler_specs.family import Family
-from sampler_specs.reading import layer_reaches
-from sampler_specs.spec import AttentionSpec, ModelSpec, Names
+from sampler_specs.spec import ModelSpec, Names
 
 NAMES = Names(
     router=("mlp.router.weight",),
@@ -18,10 +17,8 @@ NAMES = Names(
 
 
 def refine(spec: ModelSpec, config: Any) -> ModelSpec:
-    windows = layer_reaches(config, "sliding_attention", "sliding_window")
     return replace(
         with_experts(spec, config),
-        attentions=tuple(AttentionSpec(window=window) for window in windows),
         activation=ClampedSwiglu(
             getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
         ),
@@ -38,7 +35,7 @@ def _layout_fault(config: Any, shifted: Tensor, old_packing: bool) -> str | None
 
 FAMILY = Family(
     refine=refine,
-    reads=("sliding_window", "layer_types"),
+    windows="listed_layers",
     setting_names=SETTING_NAMES,
     names=NAMES,
     router_class="GptOssTopKRouter",

@@ -27,5 +27,9 @@ def with_experts(spec: ModelSpec, config: Any) -> ModelSpec:
 
 
 FAMILY = Family(
-    refine=refine, setting_names=SETTING_NAMES, names=NAMES, router_class="MixtralTopKRouter"
+    refine=refine,
+    windows="every_layer",
+    setting_names=SETTING_NAMES,
+    names=NAMES,
+    router_class="MixtralTopKRouter",
 )

@@ -19,6 +19,7 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
 
 FAMILY = Family(
     refine=refine,
+    windows="listed_layers",
     setting_names={**SETTING_NAMES, "attention_bias": "qkv_bias"},
     names=NAMES,
     router_class="Qwen2MoeTopKRouter",

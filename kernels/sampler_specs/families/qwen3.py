@@ -9,4 +9,4 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
     return replace(spec, attentions=(AttentionSpec(qk_norm="head"),))
 
 
-FAMILY = Family(refine=refine)
+FAMILY = Family(refine=refine, windows="listed_layers")

@@ -30,6 +30,7 @@ def qwen_gating(settings: Any) -> Gating:
 
 FAMILY = Family(
     refine=refine,
+    windows="every_layer",
     setting_names=SETTING_NAMES,
     router_class="Qwen3MoeTopKRouter",
     gating=qwen_gating,

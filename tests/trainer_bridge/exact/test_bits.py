@@ -8,7 +8,7 @@ import torch
 
 from tests.engines import random_tokens
 from tests.servers import serve
-from tests.tiny import save_tiny, sizes_for
+from tests.tiny import SLOW_FAMILIES, save_tiny, sizes_for
 from tests.trainer_bridge.exact.cases import VARIED, differentiate, exact, with_lora
 from trainer_bridge import SamplerClient, collate, make_exact, replay_routes
 
@@ -70,7 +70,7 @@ def test_interpreted_kernels_agree_with_float32_masters(interpreter, tmp_path, e
 @pytest.mark.parametrize(
     ("family", "expert_dtype"),
     [
-        *((family, "auto") for family in VARIED),
+        *((family, "auto") for family in (*VARIED, *SLOW_FAMILIES)),
         ("qwen3_moe", "fp8"),
         ("gpt_oss", "fp8"),
         ("qwen3_moe", "bf12"),
