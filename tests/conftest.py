@@ -25,7 +25,9 @@ subprocess.Popen = processes.Plain
 TRAINERS_LIBRARIES = [
     "datasets",
     "matplotlib.figure",
+    "openai",
     "peft",
+    "sampler.gateway.app",
     "torch._dynamo.backends.common",
     "torch.distributed.fsdp",
     "torch.distributed.run",

@@ -101,7 +101,7 @@ def check_top_logprobs(k: int) -> None:
 def check_group(request: GroupRequest, ids: NDArray[np.int32], info: EngineInfo) -> None:
     """`ids` is the request's prompt as an array, which is quicker to search."""
     length, sampling = len(ids), request.sampling
-    _check_room(length, info.max_model_len)
+    check_room(length, info.max_model_len)
     require(request.first_sample < 2**31 - MAX_SAMPLES, "first_sample is too large")
     require(0 < sampling.top_p <= 1, f"top_p {sampling.top_p} is not in (0, 1]")
     longest = min(length + request.max_new_tokens, info.max_model_len)
@@ -146,7 +146,7 @@ def _estimate_length(prompt: Prompt, max_model_len: int) -> int:
         require(isinstance(prompt.content, np.ndarray), "next_turn must follow token ids")
         return length + _estimate_tokens(prompt.next_turn.given)
     if isinstance(prompt.content, np.ndarray):
-        _check_room(length, max_model_len)
+        check_room(length, max_model_len)
     return length
 
 
@@ -159,7 +159,7 @@ def _estimate_tokens(content: Content | None) -> int:
     return math.ceil(sum(len(text.encode()) for text in texts) / 4)
 
 
-def _check_room(length: int, max_model_len: int) -> None:
+def check_room(length: int, max_model_len: int) -> None:
     require(
         length < max_model_len,
         f"{length} tokens leave no room to generate within --max-model-len {max_model_len}",

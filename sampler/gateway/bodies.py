@@ -1,5 +1,6 @@
 """Request bodies. No field is dropped in silence: it is used, known to be harmless, or refused."""
 
+import codecs
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -124,9 +125,10 @@ class Sampling(Body):
 
 async def parse(request: Request, kind: type[B]) -> B:
     """An empty body counts as `{}`."""
+    body = (await request.body()).removeprefix(codecs.BOM_UTF8)
     try:
         # This parser gives up at a nesting depth of 200.
-        fields = from_json(await request.body() or b"{}", allow_inf_nan=False)
+        fields = from_json(body or b"{}", allow_inf_nan=False)
     except ValueError as error:
         raise Refusal(f"the body is not valid JSON: {error}") from None
     try:

@@ -117,9 +117,15 @@ class Core:
         limits.require(prompts, "there is no prompt")
         limits.at_most("prompts in one request", len(prompts), limits.MAX_PROMPTS)
 
+        def encode_one(index: int, prompt: str | Chat | list[int]) -> list[int]:
+            with limits.naming(f"prompt {index}"):
+                if not isinstance(prompt, list):
+                    prompt = self.vocabulary.encode(prompt, add_special_tokens)
+                limits.check_room(len(prompt), self.info.max_model_len)  # Before the rest is read.
+            return prompt
+
         def encode_all() -> list[list[int]]:
-            encode = self.vocabulary.encode
-            return [p if isinstance(p, list) else encode(p, add_special_tokens) for p in prompts]
+            return [encode_one(index, prompt) for index, prompt in enumerate(prompts)]
 
         has_text = not all(isinstance(prompt, list) for prompt in prompts)
         return await asyncio.to_thread(encode_all) if has_text else encode_all()

@@ -180,7 +180,7 @@ async def tokenize(
     if (request.prompt is None) != bool(request.messages):
         raise Refusal("give either prompt or messages", param="prompt")
     prompt = request.chat(core) if request.prompt is None else request.prompt
-    [tokens] = await core.encode([prompt], request.add_special_tokens)
+    tokens = await asyncio.to_thread(core.vocabulary.encode, prompt, request.add_special_tokens)
     spell = core.vocabulary.tokenizer.pretrained.convert_ids_to_tokens
     return json_response(
         {

@@ -87,6 +87,8 @@ async def generate(
         prompt_logprobs=k if request.return_logprob and request.logprob_start_len >= 0 else None,
         routes_from=request.routed_experts_start_len if request.return_routed_experts else None,
     )
+    if request.logprob_start_len > min(map(len, call.prompts)):
+        raise Refusal("logprob_start_len is beyond the prompt", param="logprob_start_len")
     is_batch, outputs = params.n > 1 or prompts == prompt, defaultdict[int, _Output](_Output)
 
     def result(piece: Piece) -> Json:

@@ -43,6 +43,7 @@ class Vocabulary:
 
     def decode(self, token_ids: list[int], special_tokens: bool = True) -> str:
         size = self._info.vocab_size
+        limits.at_most("tokens", len(token_ids), limits.max_prompt_bytes(self._info.max_model_len))
         for token in min(token_ids, default=0), max(token_ids, default=0):
             limits.require(
                 0 <= token < size, f"token id {token} is outside the vocabulary of {size}"

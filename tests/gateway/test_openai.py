@@ -245,6 +245,10 @@ def test_a_missing_feature_is_refused_by_name_unless_it_is_off(chat, name, neutr
         ({"prompt": [5, "six"]}, "prompt: must be text, token ids"),
         ({"prompt": []}, "it is empty"),
         ({"prompt": "x" * 33 * MAX_MODEL_LEN}, "cannot fit --max-model-len"),
+        (
+            {"prompt": ["x", "x" * MAX_MODEL_LEN, "x" * 10**6]},
+            "prompt 1: 8193 tokens leave no room",
+        ),
         ({"top_p": 0}, "top_p 0.0 is not in"),
         ({"n": 0}, "n: Input should be greater"),
         ({"max_tokens": 2**40}, "must be an integer from 0"),

@@ -70,6 +70,11 @@ def test_a_malformed_body_gets_a_short_answer(served, body, cause):
     assert len(reply.text) < 2500
 
 
+def test_a_body_from_a_windows_file_is_read(served):
+    reply = served.http.request("/detokenize", '{"tokens": [1]}\r\n'.encode("utf-8-sig"))
+    assert accepted(reply) == {"prompt": "<s>"}
+
+
 def test_an_oversized_body_is_refused_unread_or_as_it_comes(served):
     announced = served.http.request("/v1/completions", headers={"Content-Length": str(2**40)})
     chunked = served.http.request("/v1/completions", (b" " * 2**20 for _ in range(17)))

@@ -112,6 +112,7 @@ def test_sglang_scores_a_prompt_as_transformers_does(served, model, start):
         ("/generate", sglang(1, sampling_params={"regex": "a+"}), "regex"),
         ("/generate", sglang(1, sampling_params={"custom_params": {"a": 1}}), "custom_params"),
         ("/generate", sglang(1, text="both"), "input_ids"),
+        ("/generate", sglang(1, logprob_start_len=21), "logprob_start_len"),
         ("/pause?mode=forever", {}, "query.mode"),
         ("/wake_up?tags=everything", {}, "tags"),
         ("/abort_request", {}, "rid"),
