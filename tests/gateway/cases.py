@@ -140,7 +140,7 @@ class Gateway:
         return self.client.generate([prompt], seed=[seed], routes=True, **options)[0]
 
     def wait_until_idle(self):
-        wait_until(lambda: not self.client.status().queued_tokens)
+        wait_until(lambda: not ((now := self.client.status()).queued_tokens or now.running))
 
     def wait_for_tokens(self, before):
         wait_until(lambda: self.client.status().generated_tokens >= before + 6)
