@@ -92,6 +92,8 @@ def simulate(
         while replay.arrivals and (replay.arrivals[0][0] <= totals.steps or not scheduler.jobs):
             scheduler.add(replay.arrivals.popleft()[1])
         step = scheduler.schedule()
+        if step and scheduler.waiting and len(step.tokens) + len(scheduler.running) < _ROWS:
+            used.append(1 - cache.room * _PAGE / cache.total_tokens)  # It does not wait for rows.
         if in_flight:
             scheduler.record(*in_flight, version=0)
         scheduler.deliver()
@@ -99,8 +101,6 @@ def simulate(
         in_flight = step and (step, replay.draws(step))
         if step:
             seconds += step_seconds(step.plan, cache.used_tokens, expert_bytes)
-            if scheduler.waiting and len(step.tokens) < _ROWS:  # It waits for the pool, not rows.
-                used.append(1 - cache.room * _PAGE / cache.total_tokens)
     return recording.speed(seconds) | {
         "simulated": True,
         "steps": totals.steps,
