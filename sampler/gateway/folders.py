@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from sampler.errors import InvalidRequestError, StartupError
-from sampler.model.checkpoint import INDEX, Checkpoint, weight_file_names
+from sampler.model import adapters
+from sampler.model.checkpoint import Checkpoint
+from sampler.model.weight_files import INDEX, SAFETENSORS, language_model_tensors, weight_file_names
 from sampler_specs.computation import differences
 
 
@@ -18,17 +21,17 @@ def read_weights(path: str, root: Path, served: Mapping[str, str]) -> dict[str, 
             raise InvalidRequestError(f"{path}: no such folder")
         for name in "config.json", "generation_config.json", INDEX:
             _within(root, folder / name)
+        if (folder / adapters.CONFIG).exists():  # Its base could be anywhere.
+            raise InvalidRequestError(f"{path} holds an adapter; save the merged model instead")
         prefix = _check_config(folder, served) if (folder / "config.json").exists() else ""
-        weights: dict[str, Tensor] = {}
-        for name in weight_file_names(folder):
+        files = []
+        for name in weight_file_names(folder) or [SAFETENSORS]:
             if not (file := _within(root, folder / name)).is_file():
                 raise InvalidRequestError(f"{path} has no {name}; weights must be safetensors")
-            with safe_open(file, "pt") as reader:
-                keys = [key for key in reader.keys() if key.startswith(prefix)]  # noqa: SIM118
-                weights |= {key.removeprefix(prefix): reader.get_tensor(key) for key in keys}
+            files.append(load_file(file))
+        return language_model_tensors(files, prefix)
     except (OSError, ValueError, RuntimeError, SafetensorError, StartupError) as error:
         raise InvalidRequestError(f"cannot read {path}: {error}") from None
-    return weights
 
 
 def _within(root: Path, path: Path) -> Path:

@@ -1,113 +1,144 @@
-"""Finds a Hugging Face checkpoint, and reads its config and its safetensors."""
+"""Finds a Hugging Face checkpoint, or an adapter and its base, and reads config and weights."""
 
-import json
-from contextlib import ExitStack
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import track
-from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 
 from sampler.errors import StartupError, WeightError
-from sampler.model import hub
+from sampler.model import adapters, hub
+from sampler.model.quantized import dequantized, read_scheme
+from sampler.model.tensor_names import EMBEDDING, HEAD
+from sampler.model.weight_files import (
+    INDEX,
+    PICKLE,
+    SAFETENSORS,
+    LazyTensor,
+    language_model_tensors,
+    read_file,
+    read_json,
+    weight_file_names,
+)
 from sampler.model.weight_map import WeightMap
-from sampler_specs.reading import read_spec, require, text_prefix
+from sampler_specs.reading import read_spec, text_prefix
 from sampler_specs.spec import ModelSpec, SpecError
 
-INDEX = "model.safetensors.index.json"
+_KINDS = SAFETENSORS, PICKLE
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint:
     def __init__(self, model: str) -> None:
         """Reads the config only, so that a model is refused before its weights are downloaded."""
-        self._hub_name = hub.hub_name(model)
-        self.folder = hub.fetch_small_files(model) if self._hub_name else Path(model)
+        self._own = self._base = hub.locate(model)
+        self._adapter = None
+        if (self._own.path / adapters.CONFIG).exists():
+            self._own.fetch_first(adapters.WEIGHTS)
+            self._adapter = adapters.Adapter(self._own.path)
+            self._base = _locate_base(self._own, self._adapter)
+        self.folder = self._file("tokenizer_config.json").parent
+        """The tokenizer's."""
         try:
             self.spec = self._read_spec()
         except SpecError as error:
             raise StartupError(str(error)) from error
 
+    def _file(self, name: str) -> Path:
+        """An adapter's folder overrides its base's."""
+        return (self._own if (self._own.path / name).exists() else self._base).path / name
+
     def _read_spec(self) -> ModelSpec:
-        model_type = _read_json(self.folder / "config.json").get("model_type")
-        self.prefix = text_prefix(model_type)
+        path = self._file("config.json")
+        if not path.exists() and (saves := list(path.parent.glob("checkpoint-*"))):
+            last = max(saves, key=lambda save: (len(save.name), save.name))
+            raise StartupError(
+                f"{path.parent} has no config.json; name a checkpoint, such as {last}"
+            )
+        stored = read_json(self._base.path / "config.json")
+        self.prefix = text_prefix(stored.get("model_type"))
         try:
-            whole: Any = AutoConfig.from_pretrained(self.folder)
+            whole: Any = AutoConfig.from_pretrained(path.parent)
         except Exception as error:  # transformers' validators raise classes of their own
-            raise StartupError(f"{self.folder / 'config.json'} is invalid: {error}") from error
-        require("quantization_config", getattr(whole, "quantization_config", None), [None])
+            raise StartupError(f"{path} is invalid: {error}") from error
         self.config: Any = whole.get_text_config()
-        generation = self.folder / "generation_config.json"
-        more_eos = _read_json(generation).get("eos_token_id") if generation.exists() else None
+        """Describes the weights once they are dequantized and merged."""
+        self.scheme = read_scheme(
+            stored.get("quantization_config")
+            or (stored.get("text_config") or {}).get("quantization_config")
+        )
+        vars(self.config).pop("quantization_config", None)
+        if self._adapter and self._adapter.vocab_size:
+            self.config.vocab_size = self._adapter.vocab_size
+        generation = self._file("generation_config.json")
+        more_eos = read_json(generation).get("eos_token_id") if generation.exists() else None
         return read_spec(self.config, more_eos)
 
-    def load(self, weight_map: WeightMap, quiet: bool = False) -> None:
-        with ExitStack() as stack:
-            try:
-                slices: dict[str, Any] = {}
-                for path in self._weight_files():
-                    reader = stack.enter_context(safe_open(path, "pt"))
-                    for key in reader.keys():  # noqa: SIM118
-                        if key.startswith(self.prefix):
-                            slices[key.removeprefix(self.prefix)] = reader.get_slice(key)
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"cannot read {path}: {error}") from error
-            try:
-                _copy_tensors(slices, weight_map, quiet)
-            except WeightError as error:
-                raise StartupError(f"{self.folder} does not fit its config: {error}") from error
+    def tensors(self, dtype: torch.dtype) -> dict[str, LazyTensor]:
+        """The weights of a model that computes in `dtype`. Downloads them if need be."""
+        stored = language_model_tensors(map(read_file, self._weight_files()), self.prefix)
+        with self._fitting():
+            tensors = dequantized(stored, self.scheme, dtype)
+            if not self._adapter:
+                return tensors
+            if EMBEDDING in tensors:  # Narrowing the base before the merge would round twice.
+                dtype = torch.promote_types(tensors[EMBEDDING].load().dtype, dtype)
+            return self._adapter.merged(self.config, tensors, dtype)
+
+    def has_own_head(self, tensors: Mapping[str, LazyTensor]) -> bool:
+        with self._fitting():
+            both = HEAD in tensors and EMBEDDING in tensors
+            return both and not torch.equal(tensors[HEAD].load(), tensors[EMBEDDING].load())
+
+    def load(self, tensors: Mapping[str, LazyTensor], weight_map: WeightMap, quiet: bool) -> None:
+        with self._fitting():
+            weight_map.check({name: tensor.shape for name, tensor in tensors.items()})
+            console = Console(stderr=True)
+            for name in track(tensors, "Loading weights", console=console, disable=quiet):
+                if weight_map.pieces(name):
+                    weight_map.write(name, tensors[name].load())
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        try:
+            yield
+        except WeightError as error:
+            raise StartupError(f"{self._base.path} does not fit its config: {error}") from error
 
     def _weight_files(self) -> list[Path]:
-        names = weight_file_names(self.folder)
-        if self._hub_name:
-            hub.fetch_files(self._hub_name, self.folder, names)
-        if missing := [name for name in names if not (self.folder / name).exists()]:
+        folder = self._base.path
+        self._base.fetch_first([SAFETENSORS, INDEX, PICKLE])
+        names = weight_file_names(folder, _KINDS) or [SAFETENSORS]
+        self._base.fetch(names)
+        if missing := [name for name in names if not (folder / name).exists()]:
             raise StartupError(
-                f"{self.folder} has no {missing[0]}. Weights must be safetensors; "
-                "--random-weights serves a config without them"
+                f"{folder} has no {missing[0]}; --random-weights serves a config without weights"
             )
-        return [self.folder / name for name in names]
+        return [folder / name for name in names]
 
 
-def weight_file_names(folder: Path) -> list[str]:
-    # As in transformers, a single file wins over an index left by an earlier save.
-    if (folder / INDEX).exists() and not (folder / "model.safetensors").exists():
-        return _indexed_files(folder / INDEX)
-    return ["model.safetensors"]
-
-
-def _copy_tensors(slices: dict[str, Any], weight_map: WeightMap, quiet: bool) -> None:
-    weight_map.check({name: stored.get_shape() for name, stored in slices.items()})
-    for name in track(slices, "Loading weights", console=Console(stderr=True), disable=quiet):
-        if not weight_map.pieces(name):
-            continue
-        tensor = slices[name][...]
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise WeightError(f"{name} is {tensor.dtype}, and quantized weights are not supported")
-        tied_to = weight_map.ties.get(name)
-        if tied_to in slices and not torch.equal(tensor, slices[tied_to][...]):
-            raise WeightError(f"{name} is tied to {tied_to}, but differs from it")
-        weight_map.write(name, tensor)
-
-
-def _indexed_files(index: Path) -> list[str]:
-    """Judges names, not where they resolve to: the hub's cache links each file to a blob."""
-    weight_map = _read_json(index).get("weight_map")
-    if not weight_map or not isinstance(weight_map, dict):
-        raise StartupError(f"{index} has no weight_map")
-    for name in weight_map.values():
-        if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
-            raise StartupError(f"{index} names {name}, which is outside the model's folder")
-    return sorted(set(weight_map.values()))
-
-
-def _read_json(path: Path) -> dict[str, Any]:
+def _locate_base(own: hub.Folder, adapter: adapters.Adapter) -> hub.Folder:
+    """As in transformers, a whole model in a local adapter's folder is its base."""
+    whole = (own.path / "config.json").exists() and weight_file_names(own.path, _KINDS)
+    if whole and not own.hub_name:
+        log.warning(
+            "Applying the adapter in %s to the weights beside it. If they include it already, "
+            "remove %s", own.path, adapters.CONFIG,
+        )  # fmt: skip
+        return own
+    where = f"base_model_name_or_path in {adapter.folder / adapters.CONFIG}"
+    if not adapter.base:
+        raise StartupError(f"{where} is empty; set it to the model that the adapter was trained on")
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object")
-    return content
+        base = hub.locate(adapter.base, adapter.base_revision)
+    except StartupError as error:
+        raise StartupError(f"{where} must name the adapter's base model. {error}") from error
+    if (base.path / adapters.CONFIG).exists():
+        raise StartupError(f"{where} names {adapter.base}, which is an adapter too; merge it first")
+    return base

@@ -65,16 +65,33 @@ def load_runner(
     decoder = _new_decoder(options, checkpoint, device, dtype, limits.length, shard)
     card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
     log.info("Rank %d computes on %s%s in %s", group.rank, device, card, dtype)
-    weight_map = WeightMap(checkpoint.spec, decoder.weights, shard)
     if shard:  # Spare slots are timed too, and garbage can be slower than numbers.
         for stack in chain(*decoder.weights.expert_stacks()):
             stack.zero_()
     if options.random_weights:
         randomize(decoder.weights, checkpoint.spec, shard)
     else:
-        checkpoint.load(weight_map, quiet=group.rank > 0)
+        decoder = _loaded(decoder, checkpoint, options.expert_dtype, quiet=group.rank > 0)
+    weight_map = WeightMap(decoder.spec, decoder.weights, shard)
     limits = replace(limits, drafts=_most_drafts(options, decoder.kernels, device))
     return ModelRunner(decoder, weight_map, limits, group, options.cuda_graphs)
+
+
+def _loaded(decoder: Decoder, checkpoint: Checkpoint, expert_dtype: str, quiet: bool) -> Decoder:
+    """The decoder with the checkpoint's weights, which decide whether its head stays tied."""
+    spec, weights = decoder.spec, decoder.weights
+    if checkpoint.scheme and weights.expert_format.quantized:
+        log.warning(
+            "--expert-dtype %s rounds the checkpoint's %s experts again, so they can differ from "
+            "the published values", expert_dtype, checkpoint.scheme.method,
+        )  # fmt: skip
+    tensors = checkpoint.tensors(weights.norm.dtype)
+    if spec.tied and checkpoint.has_own_head(tensors):
+        log.warning("The config ties lm_head to the embedding, but they differ, so both are served")
+        spec = replace(spec, tied=False)
+        weights = replace(weights, head=torch.empty_like(weights.embedding))
+    checkpoint.load(tensors, WeightMap(spec, weights, decoder.shard), quiet)
+    return replace(decoder, spec=spec, weights=weights)
 
 
 def choose_device(name: str, select: bool = True) -> torch.device:

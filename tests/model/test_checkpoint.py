@@ -12,6 +12,8 @@ from sampler.errors import StartupError
 from tests.engines import random_tokens, run, start_engine
 from tests.tiny import MOE_FAMILIES, reference, save_tiny, tiny_config, tiny_model
 
+FP8 = {"quant_method": "fp8"}
+
 
 def assert_serves(folder, model):
     tokens = random_tokens(20)
@@ -93,8 +95,10 @@ def test_a_sharded_checkpoint_loads_and_a_lost_shard_is_named(tmp_path):
         ("mixtral", {"sliding_window": -1}, "sliding_window"),
         ("mixtral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding"),
-        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
+        ("qwen3_moe", {"quantization_config": {"quant_method": "awq"}}, "quant_method = 'awq'"),
+        ("qwen3", {"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed"),
+        ("qwen3", {"quantization_config": FP8 | {"expert_dtype": "fp4"}}, "expert_dtype = 'fp4'"),
+        ("qwen3", {"quantization_config": FP8 | {"weight_block_size": [0, 8]}}, "block_size"),
         ("gpt_oss", {"sliding_window": None}, "sliding_window"),
         ("glm4_moe", {"n_group": 5}, "n_group"),
         ("hunyuan_v1_moe", {"moe_topk": [2, 3]}, "moe_topk"),
@@ -124,7 +128,9 @@ UP = "model.layers.1.mlp.experts.5.up_proj.weight"
             lambda t: t.update({"model.layers.0.mlp.experts.down_proj": torch.ones(8, 64, 32)}),
             "same weights",
         ),
-        (lambda t: t.update({"lm_head.weight": torch.ones(211, 64)}), "tied"),
+        (lambda t: t.update({"lm_head.weight": torch.ones(210, 64)}), r"not \[211, 64\]"),
+        (lambda t: t.update({"lm_head.bias": torch.ones(211)}), "unknown tensors: lm_head.bias"),
+        (lambda t: t.update({"module." + UP: t[UP]}), f"both name {UP}"),
     ],
 )
 def test_a_tensor_that_does_not_fit_is_named(edit, message, tmp_path):

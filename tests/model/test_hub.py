@@ -6,7 +6,8 @@ import pytest
 from huggingface_hub import constants
 
 from sampler.errors import StartupError
-from sampler.model.checkpoint import INDEX, Checkpoint
+from sampler.model.checkpoint import Checkpoint
+from sampler.model.weight_files import INDEX
 from tests.engines import start_engine
 from tests.model.test_checkpoint import assert_serves
 from tests.servers import patched, serve

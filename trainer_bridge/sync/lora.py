@@ -16,6 +16,7 @@ from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
 from sampler_protos.errors import invalid
+from sampler_specs.wrappers import plain_name
 from trainer_bridge.sync.sources import gather, is_sharded
 
 Merge = Callable[[Tensor], Tensor]
@@ -30,13 +31,15 @@ class _Weight(NamedTuple):
 
 
 def split_adapters(
-    model: nn.Module, plain_name: Callable[[str], str]
+    model: nn.Module, may_untie: bool = False
 ) -> tuple[list[tuple[str, Tensor]], dict[str, tuple[Merge, ...]]]:
     """The tensors that the model's forward pass uses, and the merges for each of them."""
     _check_methods(model)
     weights = {plain_name(name): weight for name, weight in _weights(model, "", ())}
     for name, twin in _ties(model).items():
         if name not in weights:  # The model is part of a larger module, which the sampler refuses.
+            continue
+        if may_untie and _memory(weights[name]) != _memory(weights[twin]):
             continue
         _check_tied(name, twin, weights)
         if weights[name].layers:

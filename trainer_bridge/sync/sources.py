@@ -10,11 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from sampler_protos.errors import invalid
+from sampler_specs.wrappers import plain_name
 
 Source = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
-
-# What torch.compile, activation checkpointing and FSDP put into names, at any depth.
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,21 +97,12 @@ def gather(tensor: Any) -> Tensor:
     return whole
 
 
-def _plain_name(name: str) -> str:
-    plain = name
-    if not _WRAPPERS.isdisjoint(parts := name.split(".")):
-        plain = ".".join(part for part in parts if part not in _WRAPPERS)
-    while plain.startswith(("module.", "base_model.model.")):  # DDP's and PEFT's.
-        plain = plain.removeprefix("module.").removeprefix("base_model.model.")
-    return plain
-
-
 def _entries(pairs: Iterable[Any]) -> Iterator[Entry]:
     originals: dict[str, str] = {}
     for pair in pairs:
         match pair:
             case (str(original), Tensor() as tensor):
-                name = _plain_name(original)
+                name = plain_name(original)
             case _:
                 raise invalid(f"expected a (name, tensor) pair, not {_sketch(pair)}")
         if name in originals:
@@ -145,5 +134,5 @@ def _read_module(module: nn.Module) -> list[Entry]:
 
     from trainer_bridge.sync.lora import split_adapters  # PEFT is optional.
 
-    bases, merges = split_adapters(module, _plain_name)
+    bases, merges = split_adapters(module)
     return [Entry(e.name, e.tensor, merges[e.name]) for e in _entries(bases)]
