@@ -1,4 +1,7 @@
-"""Which replica gets a group, and which groups should move."""
+"""Which replica gets a group, and which groups should move.
+
+Times are NaN until a replica has been timed. Only the loads decide then.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -7,22 +10,75 @@ from sampler.fleet.replica import Replica
 
 _MARGIN = 1.1
 """Differences below this may be noise, and do not repay a move."""
+_SLACK = 16
+"""For its prefixes' sake, a replica may hold this many rollouts beyond its share, or a quarter."""
+_REPAY = 2
+"""A prefill is certain and its gain is a guess, so the gain must be this many times larger."""
 
 
-def choose(group: Group, replicas: Sequence[Replica]) -> Replica | None:
-    """Of those with room, the one that would be done soonest.
+class Lengths:
+    """How long rollouts turn out to be."""
 
-    A replica holds twice as many rollouts as it can run, so that it never waits for the network.
-    The rest stay here until it is clear who needs them.
-    """
+    def __init__(self) -> None:
+        self._tokens = self._limits = 1.0
+
+    def record(self, tokens: int, limit: int) -> None:
+        self._tokens, self._limits = 0.99 * self._tokens + tokens, 0.99 * self._limits + limit
+
+    def expected(self, group: Group) -> float:
+        """It should use as much of its limit as recent rollouts did."""
+        return group.limit * self._tokens / self._limits
+
+
+def choose(group: Group, replicas: Sequence[Replica], lengths: Lengths) -> Replica | None:
+    """None while no replica has room: the group stays here until it is clear who needs it."""
     if group.destination in replicas:
         return group.destination
+    with_room = [replica for replica in replicas if replica.has_room]
+    return _best(group, replicas, with_room, lengths) if with_room else None
+
+
+def resume(group: Group, replicas: Sequence[Replica], lengths: Lengths) -> Replica | None:
+    """The replica on which the group's last turn ended, with room or not, if it should go there."""
+    homes = [replica for replica in replicas if group.match(replica).continues]
+    return best if homes and (best := _best(group, replicas, replicas, lengths)) in homes else None
+
+
+def _best(
+    group: Group, replicas: Sequence[Replica], others: Sequence[Replica], lengths: Lengths
+) -> Replica:
+    """The one with most of its prefix, unless that is crowded and the wait outweighs a prefill.
+
+    Otherwise the one of `others` that would be done soonest.
+    """
     size = group.sample_tokens * len(group.unfinished)
-    return min(
-        (r for r in replicas if r.rollouts < 2 * r.info.max_running and r.tokens < r.token_budget),
-        key=lambda replica: (replica.tokens + size) / replica.speed,
-        default=None,
-    )
+
+    def done(replica: Replica) -> float:
+        return (replica.tokens + size) / replica.speed
+
+    other, cached = min(others, key=done), {r: group.match(r).tokens for r in replicas}
+    for home in sorted(replicas, key=lambda replica: (-cached[replica], done(replica))):
+        if (missing := cached[home] - cached[other]) <= 0:
+            break
+        excess = home.rollouts - other.rollouts * home.speed / other.speed
+        if excess < max(min(_SLACK, home.info.max_running), home.rollouts / 4):
+            return home
+        if _wait(home, excess, lengths.expected(group)) < _price(missing, home, other):
+            return home
+    return other
+
+
+def _wait(replica: Replica, ahead: float, length: float) -> float:
+    """The seconds that it needs for so many rollouts of this length."""
+    running = max(replica.status.running, 1)
+    steps = ahead / running * length / replica.tokens_per_step
+    return steps * replica.history.step_times.step_seconds(running)
+
+
+def _price(tokens: float, giver: Replica, taker: Replica) -> float:
+    """The seconds that rollouts must save, in all, to repay a prefill that holds up the taker."""
+    each = min(r.history.step_times.prefill_seconds * r.speed for r in (giver, taker)) / taker.speed
+    return _REPAY * tokens * each * (1 + taker.status.running)
 
 
 def pairs(replicas: Sequence[Replica]) -> Iterator[tuple[Replica, Replica]]:
@@ -34,18 +90,34 @@ def pairs(replicas: Sequence[Replica]) -> Iterator[tuple[Replica, Replica]]:
     yield from zip([r for r in by_speed[::-1] if r.rollouts][:half], by_speed, strict=False)
 
 
-def to_move(giver: Replica, taker: Replica, newest_first: Iterable[Group]) -> Iterator[Group]:
-    """A waiting group moves for free. A running one must be prefilled again, so it moves only to
-    a replica that is running idle: an empty one as fast, or a faster one that is half empty.
+def to_move(
+    giver: Replica, taker: Replica, newest_first: Iterable[Group], lengths: Lengths
+) -> Iterator[Group]:
+    """A waiting group moves to a replica with a free place. A running one moves only to a replica
+    that is running idle: an empty one as fast, or a faster one that is half empty.
+
+    Either must gain more than the prefill there costs.
     """
-    if taker.backlog:
-        return
     empty = not taker.rollouts and _MARGIN * taker.speed > giver.speed
     faster = taker.speed > _MARGIN * giver.speed and taker.rollouts <= taker.peak / 2
+    if taker.backlog or not (giver.backlog or empty or faster):
+        return
+
+    def age(group: Group) -> float:
+        """The tokens that it has generated there, if it has been running."""
+        return min((giver.status.steps - group.sent_at_step) * giver.tokens_per_step, group.limit)
+
+    def missing(group: Group) -> int:
+        return len(group.prefix) - group.match(taker).tokens
+
+    def prefill(group: Group) -> float:
+        return missing(group) + group.kept_tokens + age(group) * len(group.away)
+
     moved, room = 0, taker.token_budget - taker.tokens
-    for group in newest_first:
-        had, taken = giver.rollouts - moved, taker.rollouts + moved + len(group.away)
-        fits = room > 0 and (taken <= taker.info.max_running or taken == len(group.away))
+    for group in newest_first if giver.backlog else sorted(newest_first, key=prefill):
+        size = len(group.away)
+        had, taken = giver.rollouts - moved, taker.rollouts + moved + size
+        fits = room > 0 and (taken <= taker.info.max_running or taken == size)
         evens = _MARGIN * taken / taker.speed < had / giver.speed
         # Small steps all take about as long, so a batch's tail is best off on the fastest.
         there, here = (
@@ -55,6 +127,16 @@ def to_move(giver: Replica, taker: Replica, newest_first: Iterable[Group]) -> It
         hastens = _MARGIN * there < here
         if not (fits and ((evens and (empty or moved < giver.backlog)) or (faster and hastens))):
             return
+        if moved < giver.backlog:
+            gain = _wait(giver, giver.backlog - moved, lengths.expected(group))
+            cost = _price(missing(group), giver, taker)
+        else:
+            # One that has outlasted most others is likely to go on for as long again.
+            left = min(max(lengths.expected(group), age(group)), group.limit - age(group))
+            gain = (here - _MARGIN * there) * left / giver.tokens_per_step
+            cost = _price(prefill(group), giver, taker)
+        if gain * size < cost:
+            continue
         yield group
-        moved += len(group.away)
-        room -= group.sample_tokens * len(group.away)
+        moved += size
+        room -= group.sample_tokens * size

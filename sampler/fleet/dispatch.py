@@ -30,6 +30,7 @@ class Dispatcher:
         self._queue: OrderedDict[Group, None] = OrderedDict()
         self._sent: dict[Group, tuple[Replica, Job]] = {}
         """Each group's replica and its job there, oldest first."""
+        self._lengths = balance.Lengths()
 
     def submit(self, job: Job) -> None:
         groups = [Group(job, index, self._info) for index in range(len(job.requests))]
@@ -38,6 +39,11 @@ class Dispatcher:
             self._jobs.setdefault(job, {})[group.index] = group
             self._queue[group] = None
         self.dispatch()
+        # A next turn does not queue here, since its KV would be evicted meanwhile.
+        ready = self._ready()
+        for group in groups:
+            if group in self._queue and (home := balance.resume(group, ready, self._lengths)):
+                self._send(group, home)
 
     def stop(self, job: Job, deltas: Sequence[TokenDelta]) -> None:
         """A sample that is between two replicas runs on, and its next delta stops it."""
@@ -74,15 +80,21 @@ class Dispatcher:
         self.dispatch()
 
     def dispatch(self) -> None:
-        ready = [replica for replica in self._replicas if replica.ready and not self.frozen]
-        while self._queue and (replica := balance.choose(group := next(iter(self._queue)), ready)):
-            del self._queue[group]
-            on_deltas = partial(self._relay, group) if group.job.on_deltas else None
-            own = Job(group.depart(), partial(self._receive, group), on_deltas)
-            self._sent[group], group.sent_at = (replica, own), time.monotonic()
-            group.destination = None
-            _load(replica, group, len(group.away))
-            replica.engine.submit(own)
+        ready = self._ready()
+        while self._queue:
+            group = next(iter(self._queue))
+            if not (replica := balance.choose(group, ready, self._lengths)):
+                break
+            self._send(group, replica)
+
+    def resume(self) -> None:
+        """Ends a pause, which emptied the caches. Unfinished groups fill them again."""
+        for replica in self._replicas:
+            replica.prefixes.clear()
+        for group, (replica, _) in self._sent.items():
+            replica.prefixes.add(group.prefix)
+        self.frozen = False
+        self.dispatch()
 
     def rebalance(self) -> None:
         """Call when the replicas' statuses and speeds are fresh."""
@@ -103,10 +115,24 @@ class Dispatcher:
             groups = (group for group in reversed(self._sent) if self._sent[group][0] is giver)
             settled = takewhile(lambda group: group.sent_at < seen, groups)
             movable = (group for group in settled if isinstance(group.request, GroupRequest))
-            for group in balance.to_move(giver, taker, movable):
+            for group in balance.to_move(giver, taker, movable, self._lengths):
                 group.destination = taker
                 self._recall(group)
                 engaged |= {giver, taker}
+
+    def _ready(self) -> list[Replica]:
+        return [replica for replica in self._replicas if replica.ready and not self.frozen]
+
+    def _send(self, group: Group, replica: Replica) -> None:
+        del self._queue[group]
+        on_deltas = partial(self._relay, group) if group.job.on_deltas else None
+        drafts = any(each.history.totals["drafted_tokens"] for each in self._replicas)
+        own = Job(group.depart(drafts), partial(self._receive, group), on_deltas)
+        self._sent[group], group.destination = (replica, own), None
+        group.sent_at, group.sent_at_step = time.monotonic(), replica.status.steps
+        _load(replica, group, len(group.away))
+        replica.prefixes.add(group.prefix)
+        replica.engine.submit(own)
 
     def _relay(self, group: Group, _: Job, deltas: list[TokenDelta]) -> None:
         if group.job.on_deltas:
@@ -115,11 +141,15 @@ class Dispatcher:
     def _receive(self, group: Group, _: Job, completions: list[Completion]) -> None:
         replica = self._sent[group][0]
         for completion in completions:
-            del group.away[completion.sample_index]
+            if group.away.pop(completion.sample_index, None) is None:  # The bare prompt's.
+                continue
             _load(replica, group, -1)
-            group.record(completion)
+            tokens = group.record(completion).token_ids
             if group.destination and completion.finish_reason == "abort":
                 replica.history.moved_rollouts += 1
+            elif len(tokens) and isinstance(group.request, GroupRequest):
+                replica.prefixes.add(group.prefix + tokens.tolist(), ended=True)
+                self._lengths.record(len(tokens), group.limit)
         if not group.away:
             self._take_back(group)
         self.dispatch()

@@ -96,8 +96,7 @@ class Fleet:
 
     def resume(self) -> None:
         call_each(self.replicas, "resume")
-        self._dispatcher.frozen = False
-        self._on_loop(self._dispatcher.dispatch)
+        self._on_loop(self._dispatcher.resume)
 
     def check_alive(self) -> None:
         if not any(replica.alive for replica in self.replicas):
@@ -170,6 +169,7 @@ class Fleet:
             if not self._closed.is_set():
                 log.warning("Replica %d is lost: %s", index, cause)
             if replica := self._restart(index, lost.history):
+                self._wait(replica.restore_placement())
                 self.control.submit(self._join, index, replica).result()
 
     def _restart(self, index: int, history: History) -> Replica | None:

@@ -1,6 +1,7 @@
 """One request of a job, as the fleet keeps it while its samples run on one replica or another."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from sampler.api import (
     Request,
     TokenDelta,
 )
+from sampler.fleet.prefixes import EMPTY, Match, Prefix
 from sampler.fleet.replica import Replica
 
 
@@ -24,16 +26,22 @@ class Group:
         self.job, self.index, self._info = job, index, info
         self.request = request = job.requests[index]
         if isinstance(request, GroupRequest):
-            new = min(request.max_new_tokens, info.max_model_len - len(request.prompt))
-            self.sample_tokens = new + -(-len(request.prompt) // request.n)
+            self.limit = min(request.max_new_tokens, info.max_model_len - len(request.prompt))
+            self.sample_tokens = self.limit + -(-len(request.prompt) // request.n)
             """The most KV that one of its samples can take."""
+            self._reusable = request.prompt
         else:
-            self.sample_tokens = len(request.tokens)
+            self.limit, self.sample_tokens = 1, len(request.tokens)
+            self._reusable = request.tokens[
+                : request.start - 1 if request.forced_routes is None else 0
+            ]
         self.unfinished: dict[int, Completion | None] = dict.fromkeys(request.samples)
         """By sample index, with what each had when it last came back."""
         self.away: dict[int, int] = {}
         """The samples that its replica has yet to return, with their request's index there."""
         self.sent_at = 0.0
+        self.sent_at_step = 0
+        """Its replica's count of steps then."""
         self.destination: Replica | None = None
         """Set while it is being moved."""
         self.attempt = 0
@@ -43,15 +51,35 @@ class Group:
         self.aborted: int | None = None
         """Once it has been aborted, how many samples that has ended."""
 
-    def depart(self) -> list[Request]:
+    @cached_property
+    def prefix(self) -> Prefix:
+        """As much of it as a prefix cache can supply."""
+        return EMPTY + self._reusable
+
+    @property
+    def kept_tokens(self) -> int:
+        """What its unfinished samples had generated when they last came back."""
+        return sum(len(kept.token_ids) for kept in self.unfinished.values() if kept)
+
+    def match(self, replica: Replica) -> Match:
+        return replica.prefixes.match(self.prefix, self._reusable)
+
+    def depart(self, drafts: bool) -> list[Request]:
         """A whole group is one request. Otherwise each sample is one, with its tokens so far."""
         request, started = self.request, any(self.unfinished.values())
         if len(self.unfinished) == len(request.samples) and not started:
             self.away = dict.fromkeys(self.unfinished, 0)
             return [request]
         assert isinstance(request, GroupRequest)
-        self.away = {sample: index for index, sample in enumerate(self.unfinished)}
         requests: list[Request] = []
+        if drafts and started:
+            # Samples draft from each other only on a replica that has seen their bare prompt.
+            unused = request.samples.stop
+            bare = GroupRequest(
+                prompt=request.prompt, seed=0, first_sample=unused, max_new_tokens=0
+            )
+            requests.append(bare)
+        self.away = {sample: i for i, sample in enumerate(self.unfinished, len(requests))}
         for sample, kept in self.unfinished.items():
             tokens = kept.token_ids.tolist() if kept else []
             prompt, left = request.prompt + tokens, request.max_new_tokens - len(tokens)
@@ -65,8 +93,11 @@ class Group:
         start = delta.start + (len(kept.token_ids) if kept else 0)
         return replace(delta, request_index=self.index, start=start, attempt=self.attempt)
 
-    def record(self, rest: Completion) -> None:
-        """Takes what a replica made of one sample. An aborted one is kept, to be continued."""
+    def record(self, rest: Completion) -> Completion:
+        """Takes what a replica made of one sample, and returns all that the sample has.
+
+        An aborted one is kept, to be continued.
+        """
         sample, whole = rest.sample_index, replace(rest, request_index=self.index)
         if kept := self.unfinished[sample]:
             whole = _join(kept, rest)
@@ -74,6 +105,7 @@ class Group:
             self._deliver(whole)
         elif len(whole.token_ids) and isinstance(self.request, GroupRequest):
             self.unfinished[sample] = whole
+        return whole
 
     def end(self, reason: FinishReason, error: str = "") -> None:
         """Delivers the unfinished samples as they are."""

@@ -32,6 +32,8 @@ class Introduction:
     free_host_bytes: int
     checksum: int
     """Of the weights that it loaded."""
+    rebalances: bool
+    """Whether it moves its experts by itself."""
 
 
 class Outbox:

@@ -1,21 +1,29 @@
 """The front end's view of one replica, from its start until it dies or hangs."""
 
 import asyncio
+import itertools
+import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from sampler.api import Totals
+from sampler.api import EngineStatus, Totals
 from sampler.errors import UnavailableError
+from sampler.fleet.prefixes import PrefixIndex
 from sampler.fleet.remote import Introduction, RemoteEngine
 from sampler.fleet.speed import StepTimes
+from sampler.placement.records import Plan
 from sampler_protos.clock import Stopwatch
+from sampler_protos.errors import SamplerError
 
 POLL_SECONDS = 0.1
+_POLLS_PER_PLAN = 10
 _PATIENCE = 10
 """A method that may move all weights gets this many times --replica-timeout."""
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -26,6 +34,8 @@ class History:
     totals: Counter[str] = field(default_factory=Counter)
     moved_rollouts: int = 0
     restarts: int = 0
+    plan: Plan | None = None
+    """Where its experts were last seen, if it moves them by itself."""
 
 
 class Replica:
@@ -45,6 +55,7 @@ class Replica:
         """The most rollouts that it has run at once since it last had none."""
         self.token_budget = self.status.kv_tokens
         """It gets more work while `tokens` is below this."""
+        self.prefixes = PrefixIndex(self.status.kv_tokens)
         self.lost: asyncio.Future[str] = asyncio.Future()
         """Resolves with the cause."""
         self._stuck = False
@@ -61,6 +72,19 @@ class Replica:
     def backlog(self) -> int:
         """Rollouts that are waiting there for a place in the batch or for KV."""
         return max(min(self.status.waiting, self.rollouts - self.status.running), 0)
+
+    @property
+    def has_room(self) -> bool:
+        """It holds twice as many rollouts as it can run, so that it never waits for the network."""
+        return self.rollouts < 2 * self.info.max_running and self.tokens < self.token_budget
+
+    @property
+    def tokens_per_step(self) -> float:
+        """What a running rollout gains. Drafts make it more than 1."""
+        generated, accepted = (
+            self.history.totals[f"{x}_tokens"] for x in ("generated", "accepted")
+        )
+        return (generated + 1) / (generated - accepted + 1)
 
     @property
     def failed_by_itself(self) -> bool:
@@ -86,6 +110,14 @@ class Replica:
             return answer.result()
         raise UnavailableError(f"a replica is lost: {self.lost.result()}")
 
+    async def restore_placement(self) -> None:
+        """Moves its experts to where its predecessor had them."""
+        try:
+            if self.history.plan:
+                await self.call("placer.move", self.history.plan)
+        except (MemoryError, SamplerError, UnavailableError) as error:
+            log.warning("A restarted replica could not take its earlier placement: %s", error)
+
     async def watch(self, paused: Callable[[], bool]) -> str:
         """Delivers its outputs and measures it until it is lost. Returns the cause."""
 
@@ -100,23 +132,31 @@ class Replica:
         return self.lost.result()
 
     async def _measure(self, paused: Callable[[], bool]) -> None:
-        before, since = self.status, Stopwatch()
+        before, since, polls = self.status, Stopwatch(), itertools.count()
         while self.alive:
-            await self._refresh()
-            after, seconds = self.status, since.elapsed()
-            steps, busy = after.steps - before.steps, self.rollouts and not paused()
-            if steps and busy and before.running and after.running:
-                tokens = after.computed_tokens - before.computed_tokens
-                self.history.step_times.record(steps, tokens, seconds)
-            if steps or not busy:
-                before, since = after, Stopwatch()
+            self.note_status(await self.call("status", patience=1))
+            seconds = since.elapsed()
+            if not self.rollouts or paused() or self.note_steps(before, seconds):
+                before, since = self.status, Stopwatch()
             elif seconds > self.timeout:
                 self._stuck = True
                 self.lose(f"it has work, but ran no step for {self.timeout:g} s")
+            if self.facts.rebalances and next(polls) % _POLLS_PER_PLAN == 0:
+                self.history.plan = await self.call("placer.plan", patience=1)
             await asyncio.wait([self.lost], timeout=POLL_SECONDS)
 
-    async def _refresh(self) -> None:
-        status = await self.call("status", patience=1)
+    def note_steps(self, before: EngineStatus, seconds: float) -> int:
+        """Times the steps between an earlier status and the newest, and returns their number."""
+        after = self.status
+        if (steps := after.steps - before.steps) and before.running and after.running:
+            tokens = after.computed_tokens - before.computed_tokens
+            # A step takes as long whether or not its drafts turn out right.
+            tokens -= after.accepted_tokens - before.accepted_tokens
+            # The counts of a step that is being recorded may be only partly there.
+            self.history.step_times.record(steps, max(tokens, steps), seconds)
+        return steps
+
+    def note_status(self, status: EngineStatus) -> None:
         for name in (total.name for total in fields(Totals)):
             self.history.totals[name] += getattr(status, name) - getattr(self.status, name)
         self.status = status

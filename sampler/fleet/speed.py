@@ -20,6 +20,8 @@ class StepTimes:
     def __init__(self) -> None:
         self.steps: dict[int, float] = defaultdict(float)
         self.seconds: dict[int, float] = defaultdict(float)
+        self.prefill_seconds = math.inf
+        """The least that a token has ever taken, as it does in the largest steps."""
 
     def record(self, steps: int, tokens: int, seconds: float) -> None:
         kept = math.exp(-seconds / _MEMORY_SECONDS)
@@ -31,6 +33,7 @@ class StepTimes:
         size = _size(tokens / steps)
         self.steps[size] += steps
         self.seconds[size] += seconds
+        self.prefill_seconds = min(self.prefill_seconds, seconds / tokens)
 
     def step_seconds(self, tokens: int) -> float:
         """From the steps nearest in size; NaN before the first."""

@@ -44,6 +44,7 @@ class ReplicaService:
             pid=os.getpid(),
             free_host_bytes=free_host_bytes(),
             checksum=engine.weights.checksum(),
+            rebalances=bool(engine.options.rebalance_seconds),
         )
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -62,8 +63,8 @@ class ReplicaService:
             result = attrgetter(name)(self._engine)
             return pack(result(*args) if callable(result) else result)
 
-        # Timing the ranks finds its own way to the control thread.
-        threads = None if name == "rank_speeds" else self._engine.control
+        # The placer, which also times the ranks, finds its own way to the control thread.
+        threads = None if name.startswith(("placer.", "rank_speeds")) else self._engine.control
         return await run_blocking(name, threads, call, context)
 
     async def _jobs(self, stream: AsyncIterator[bytes], context: Context) -> None:

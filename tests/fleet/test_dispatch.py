@@ -5,12 +5,15 @@ import random
 from collections import deque
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from sampler.api import EngineInfo, GroupRequest, Job
 from sampler.fleet import balance
 from sampler.fleet.dispatch import Dispatcher
+from sampler.fleet.group import Group
 from sampler.fleet.replica import History, Replica
 from sampler.fleet.speed import StepTimes, relative_speeds
 from tests.scheduling.simulation import VOCABULARY, Simulation, check_record, random_request
@@ -78,7 +81,7 @@ class SimulatedEngine:
 
 def simulated_replica(history=None, timeout=60):
     engine = SimulatedEngine()
-    facts = SimpleNamespace(info=INFO, status=engine.status())
+    facts = SimpleNamespace(info=INFO, status=engine.status(), rebalances=False)
     return Replica(engine, facts, timeout, history or History())
 
 
@@ -114,6 +117,7 @@ def test_losses_moves_stops_and_aborts_lose_repeat_or_spoil_no_rollout(seed, mon
 
     async def simulate():
         replicas = [simulated_replica() for _ in range(rng.choice([2, 3]))]
+        replicas[0].history.totals["drafted_tokens"] = seed % 2  # Moves then send bare prompts.
         dispatcher = Dispatcher(replicas, INFO)
 
         def disturb(event):
@@ -224,17 +228,26 @@ def replica(speed=1.0, rollouts=0, backlog=0, tokens=0, token_budget=10_000, fix
     history = History()
     for size in range(1, 33):
         history.step_times.record(1, size, 1e-4 * (fixed + size) / speed)
-    return SimpleNamespace(**locals(), peak=32, info=SimpleNamespace(max_running=32))
+    running = rollouts - backlog
+    status = SimpleNamespace(running=running, waiting=backlog, steps=0, kv_tokens=token_budget)
+    facts = SimpleNamespace(info=replace(INFO, max_running=32), status=status)
+    with patch("asyncio.Future"):
+        made = Replica(None, facts, 60, history)
+    made.speed, made.rollouts, made.tokens, made.peak = speed, rollouts, tokens, 32
+    return made
 
 
-def group():
-    return SimpleNamespace(sample_tokens=10, away=range(4), unfinished=range(4), destination=None)
+def group(prompt=(5,), n=4, max_new_tokens=9):
+    request = GroupRequest(prompt=list(prompt), seed=0, n=n, max_new_tokens=max_new_tokens)
+    made = Group(Job([request], None), 0, replace(INFO, max_model_len=10**6))
+    made.depart(drafts=False)
+    return made
 
 
 def test_groups_go_out_by_speed_until_batches_or_kv_are_full():
     def deal(count, *replicas):
         for _ in range(count):
-            if chosen := balance.choose(group(), replicas):
+            if chosen := balance.choose(group(), replicas, balance.Lengths()):
                 chosen.rollouts, chosen.tokens = chosen.rollouts + 4, chosen.tokens + 40
         return [each.rollouts // 4 for each in replicas]
 
@@ -258,8 +271,71 @@ def test_groups_go_out_by_speed_until_batches_or_kv_are_full():
     ],
 )
 def test_a_move_must_repay_itself(giver, taker, groups):
-    sent = [group() for _ in range(giver.rollouts // 4)]
-    assert len(list(balance.to_move(giver, taker, sent))) == groups
+    sent = [group(max_new_tokens=100) for _ in range(giver.rollouts // 4)]
+    assert len(list(balance.to_move(giver, taker, sent, balance.Lengths()))) == groups
+
+
+@pytest.mark.parametrize(
+    ("giver", "taker"), [((1, 4), (1.5,)), ((1, 32), (1,)), ((1, 64, 32), (1, 8))]
+)
+def test_a_long_prompt_moves_only_if_much_is_left_or_the_taker_has_it(giver, taker):
+    giver, taker, prompt = replica(*giver), replica(*taker), range(5000)
+
+    def moves(max_new_tokens):
+        sent = [group(prompt, max_new_tokens=max_new_tokens)]
+        return bool(list(balance.to_move(giver, taker, sent, balance.Lengths())))
+
+    assert moves(50_000) and not moves(20)
+    taker.prefixes.add(group(prompt).prefix)
+    assert moves(20)
+
+
+@pytest.mark.parametrize(
+    ("rollouts", "prompt", "max_new_tokens", "stays"),
+    [
+        (15, 10, 1000, True),  # Not crowded.
+        (64, 640, 1000, False),
+        (64, 640, 4, True),  # Without room, but soon done.
+        (64, 64_000, 1000, True),
+    ],
+)
+def test_a_group_goes_to_its_prefix_unless_the_wait_costs_more(
+    rollouts, prompt, max_new_tokens, stays
+):
+    idle, home = replica(), replica(rollouts=rollouts, tokens=9000, token_budget=10**5)
+    home.prefixes.add(group(range(prompt)).prefix)
+    sibling = group(range(prompt), 1, max_new_tokens)
+    assert balance.choose(sibling, [idle, home], balance.Lengths()) is (home if stays else idle)
+
+
+def test_accepted_drafts_do_not_make_a_replica_seem_faster():
+    """Both take 1 ms a sequence, but only one's guesses are right."""
+    replicas = [replica(), replica()]
+    for each, accepted in zip(replicas, (0, 3), strict=True):
+        each.history = History()
+        before = SimpleNamespace(running=1, steps=0, computed_tokens=0, accepted_tokens=0)
+        for size in 4, 8, 16, 32:
+            each.status = SimpleNamespace(
+                running=size, steps=50, accepted_tokens=50 * size * accepted,
+                computed_tokens=50 * size * (1 + accepted),
+            )  # fmt: skip
+            each.note_steps(before, 0.05 * size)
+    times = [each.history.step_times for each in replicas]
+    assert relative_speeds(times) == pytest.approx([1, 1])
+    assert times[1].step_seconds(16) == pytest.approx(0.016, rel=0.05)
+
+
+def test_moved_samples_still_draft_from_each_other():
+    moved = group([1, 2, 3], n=3, max_new_tokens=40)
+    for sample in range(3):
+        empty = INFO.empty_completion(moved.request, 0, sample)
+        moved.record(replace(empty, token_ids=np.array([sample, 4], np.int32)))
+    simulation = Simulation(200, drafts=3)
+    simulation.submit(*moved.depart(drafts=True))
+    for _ in range(4):
+        simulation.step()
+    spans = simulation.in_flight[0].plan.drafts.history.spans
+    assert len(spans) == 3 and (spans == spans[0]).all()
 
 
 def test_replicas_that_are_killed_one_after_another_are_not_blamed_on_their_work():

@@ -186,6 +186,7 @@ def test_scores_match_transformers(fleet, client):
 
 def test_a_bad_call_is_refused_whole_and_names_its_prompt(client):
     wait_until_idle(client)
+    time.sleep(0.3)  # Until no status from before the last step is left.
     steps = client.status().steps
     for bad in [], [VOCAB_SIZE], [{"role": "nobody", "content": ""}]:
         with refused("INVALID_ARGUMENT", "prompt 30"):
