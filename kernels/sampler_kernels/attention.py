@@ -146,11 +146,13 @@ def _attend(
 
     for index in range(tl.program_id(0) // KV_HEADS, count, tl.num_programs(0) // KV_HEADS):
         item = items + 6 * index
-        row, live = tl.load(item) + token, token < tl.load(item + 1)
+        first_row, size = tl.load(item), tl.load(item + 1)
+        row, live = first_row + token, token < size
         table, part = work + tl.load(item + 2), tl.load(item + 5)
         first, end = tl.load(item + 3), tl.load(item + 4)
         position = tl.load(positions + row, live, end)
-        end = tl.minimum(end, tl.max(tl.where(live, position, 0)) + 1)  # Drafts may end sooner.
+        # With drafts, the plan's end is only an upper bound.
+        end = tl.minimum(end, tl.load(positions + first_row + size - 1) + 1)
         # Rows may share keys beyond the item's end, but never see beyond their own position.
         last_seen = tl.minimum(position, end - 1)
         seen_by_all = tl.min(last_seen) + 1

@@ -83,7 +83,12 @@ def _epilogue(
     if input_gates is not None:
         total *= tl.load(input_gates + pair, live, 0.0)[:, None]
     if bias is not None:
-        total += tl.load(bias + weight_rows, inside, 0.0).to(tl.float32)[None, :]
+        # After a single product, the compiler would turn a plain sum into that product's
+        # accumulator. That rounds differently, and happens for some tiles only.
+        terms = tl.load(bias + weight_rows, inside, 0.0).to(tl.float32)[None, :]
+        total = tl.fma(
+            total, tl.full(total.shape, 1.0, tl.float32), terms.broadcast_to(total.shape)
+        )
     return total
 
 

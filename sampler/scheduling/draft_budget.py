@@ -19,8 +19,10 @@ _LEAST_GAIN = 1.03
 """The cost model is no more exact than this."""
 _ROW_PENALTY = 1.007
 """The wider a sequence is, the fewer siblings fit a tile of attention and share its reads."""
-_TRIAL_GUESSES, _PAUSE_STEPS = 256, 64
-"""If so many sequences in a row got no draft, guessing pauses for so many steps."""
+_TRIAL_GUESSES = 128
+"""If so many sequences in a row got no draft, guessing pauses."""
+_FIRST_PAUSE, _LONGEST_PAUSE = 16, 256
+"""In steps. Each pause in a row is twice as long as the last."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,16 @@ class DraftBudget:
         self._seen = 0
         self._attention_seconds = 0.0
         """All that `costs` leaves out of a decode step."""
-        self._in_vain = self._pause = 0
+        self.start_afresh()
 
     @property
     def chances(self) -> Floats:
         chances: Floats = self._hits / self._tries
         return chances
+
+    def start_afresh(self) -> None:
+        """For new work, whose text may be easier to guess."""
+        self._in_vain, self._pause, self._next_pause = 0, 0, _FIRST_PAUSE
 
     def guesses_next(self) -> bool:
         """Call once a step. Guessing takes no row, but takes the host's time."""
@@ -73,11 +79,12 @@ class DraftBudget:
         speeds = (1 + hits) / (seconds * _ROW_PENALTY ** np.arange(max_width)[:, None])
         depth, threshold = divmod(int(speeds.argmax()), len(_THRESHOLDS))
         if speeds[depth, threshold] >= _LEAST_GAIN * speeds[0, 0]:
-            self._in_vain = 0
+            self.start_afresh()
             return depth + 1, float(_THRESHOLDS[threshold])
         self._in_vain += min(max(sequences, 8), _TRIAL_GUESSES // 2)
         if self._in_vain >= _TRIAL_GUESSES:
-            self._in_vain, self._pause = 0, _PAUSE_STEPS
+            self._in_vain, self._pause = 0, self._next_pause
+            self._next_pause = min(2 * self._next_pause, _LONGEST_PAUSE)
         return 1, 1.0
 
     def learn(self, result: DraftResult, width: int, only_decodes: bool) -> None:

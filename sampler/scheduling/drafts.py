@@ -36,9 +36,11 @@ class Drafts:
         count, first_row, first_draw = len(sequences), len(step.tokens), len(step.drawing)
         slack, first_drafted = self._last_width - 1, self._last_first_draw
         self._last_width, self._last_first_draw = 1, NO_DRAW
-        if not (self._guessing and sequences):
-            return step.decode(sequences, self._kv_cache)
         spare = max(min(free_rows, self._max_draws - first_draw - count), 0)
+        if not (sequences or step.tokens):
+            self._budget.start_afresh()
+        if not (self._guessing and sequences and (slack or spare >= count)):
+            return step.decode(sequences, self._kv_cache)
         width, threshold = self._budget.choose(count, 1 + spare // count)
         self._last_width, self._last_first_draw = width, first_draw
         step.decode(sequences, self._kv_cache, width)

@@ -129,7 +129,7 @@ class History:
             for length, by_end in self._groups.items()
             if length <= len(prompt) and prompt[length - 1] in by_end
             for group in by_end[prompt[length - 1]]
-            if prompt[:length] == group.prompt
+            if prompt is group.prompt or prompt[:length] == group.prompt
         ]
         if not found:
             found = [_Group(prompt)]

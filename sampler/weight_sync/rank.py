@@ -20,9 +20,17 @@ class RankWeights:
         self.storage = WeightStorage(runner.weights.tensors())
         self._stages = Stages(self._bytes, runner.group)
         self.assembly = self._new_assembly()
+        self._declared: list[TensorInfo] = []
+        self._last: tuple[list[TensorInfo], Assembly] | None = None
+        """Of the last commit. A trainer sends the same tensors each time, so it can serve again."""
 
     def declare(self, tensors: Sequence[TensorInfo]) -> None:
-        _declare(self.assembly, tensors)
+        if self._last and not self._declared and self._last[0] == list(tensors):
+            stage, self.assembly, self._last = self.assembly.stage, self._last[1], None
+            self.assembly.stage, self.assembly.position = stage, 0
+        else:
+            _declare(self.assembly, tensors)
+        self._declared += tensors
 
     def stage(self, staging: Staging) -> None:
         self.assembly.stage = None  # Its memory may be needed for the new one.
@@ -48,10 +56,12 @@ class RankWeights:
     def apply(self) -> None:
         self.assembly.apply()
         self.storage.drop_backup()
+        if not self._runner.decoder.shard:  # Experts may move before the next update.
+            self._last = self._declared, self.assembly
 
     def end(self, empty_cache: bool) -> None:
         self.assembly.stage = None  # A failure's traceback may still refer to the assembly.
-        self.assembly = self._new_assembly()
+        self.assembly, self._declared = self._new_assembly(), []
         if empty_cache:
             torch.cuda.empty_cache()
 

@@ -106,7 +106,7 @@ def test_rows_go_where_they_pay():
     assert settled_budget(1, 0.4)[0] == 1  # Each row of one sequence reaches new experts.
 
 
-@pytest.mark.parametrize(("sequences", "share"), [(256, 0.05), (8, 0.4)])
+@pytest.mark.parametrize(("sequences", "share"), [(256, 0.03), (8, 0.25)])
 def test_guessing_pauses_where_it_is_in_vain(sequences, share):
     width, guessed = settled_budget(sequences, 0.0)
     assert width == 1 and guessed < share

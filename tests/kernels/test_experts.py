@@ -162,6 +162,16 @@ def test_a_token_has_the_same_bits_in_any_batch(count, top_k, hidden, inner):
 
 
 @pytest.mark.gpu
+def test_a_bias_rounds_alike_in_tiles_that_take_the_whole_depth_at_once():
+    x, router = normal(4096, 64), layer(6, 64, 48)[0]
+    routing = route(x, router, free(4096, 2), ints([0] * 4096), Gating())
+    weight, extras = normal(6, 256, 64), ExpertExtras(down_bias=normal(6, 256))
+    tiles = Tile(16, 16, 64, 4, 3), Tile(16, 64, 64, 4, 3, swap=True), Tile(64, 64, 32, 4, 3)
+    first, *others = (grouped_gemm(x, routing, weight, extras, gated=False, tile=t) for t in tiles)
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.gpu
 def test_grouped_mm_matches_float64_and_skips_padding():
     x, weights = normal(50, 256), layer(8, 256, 128)
     routing = route(x, weights[0], free(50, 2), ints([0] * 47 + [-1] * 3), Gating())

@@ -1,6 +1,6 @@
 """The trainer's log-probabilities are those of a real sampler, bit for bit."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ from tests.engines import random_tokens
 from tests.servers import serve
 from tests.tiny import SLOW_FAMILIES, save_tiny, sizes_for
 from tests.trainer_bridge.exact.cases import VARIED, differentiate, exact, with_lora
+from tests.trainer_bridge.rollouts import route_shape
 from trainer_bridge import SamplerClient, collate, make_exact, replay_routes
 
 TRITON = ("--moe-backend", "triton", "--attention-backend", "triton")
@@ -26,11 +27,12 @@ def assert_same_bits(logprobs, expected):
 def train_and_compare(client, model, prompts, layouts, **settings):
     """A step and a sync for each layout; then the last routes, forced on the newest weights."""
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    has_experts = "experts" in route_shape(model)
     for seed, layout in enumerate(layouts):
         # Not the last batch, which is compared with `score`, and that never truncates.
         cut = {"top_p": 0.8, "top_k": 50} if seed == len(layouts) - 2 else {}
         groups = client.generate(
-            prompts, seed=seed, routes=True, ignore_eos=True, **settings, **cut
+            prompts, seed=seed, routes=has_experts, ignore_eos=True, **settings, **cut
         )
         rollouts = [rollout for group in groups for rollout in group]
         batch = collate(rollouts, layout=layout).to(model.device)
@@ -39,12 +41,14 @@ def train_and_compare(client, model, prompts, layouts, **settings):
         client.sync_weights(model)
 
     sequences = [[*r.prompt_ids, *r.token_ids] for r in rollouts]
-    routes = [r.routes for r in rollouts]
+    routes = [r.routes for r in rollouts] if has_experts else None
     scores = client.score(sequences, temperature=settings["temperature"], routes=routes)
     scored = [s.logprobs[-len(r.token_ids) :] for s, r in zip(scores, rollouts, strict=True)]
-    with torch.no_grad(), replay_routes(model, batch.routes) as choices:
+    replay = replay_routes(model, batch.routes) if has_experts else nullcontext()
+    with torch.no_grad(), replay as choices:
         logprobs = exact(model, batch)[batch.completion_mask].cpu()
-    assert (choices.sort().values != batch.routes.sort().values)[batch.routes >= 0].any()
+    if has_experts:
+        assert (choices.sort().values != batch.routes.sort().values)[batch.routes >= 0].any()
     assert_same_bits(logprobs, torch.from_numpy(np.concatenate(scored)))
 
 
@@ -64,6 +68,15 @@ def test_interpreted_kernels_agree_with_float32_masters(interpreter, tmp_path, e
     with serve_exactly(tmp_path, model, *flags) as client:
         prompts = [random_tokens(2), random_tokens(6)]
         train_and_compare(client, model, prompts, ["left"], max_new_tokens=3, temperature=0.7)
+
+
+@pytest.mark.slow
+def test_interpreted_kernels_agree_for_a_dense_model_with_a_window(interpreter, tmp_path):
+    model = save_tiny(tmp_path, "mistral", num_hidden_layers=1, sliding_window=4)
+    with serve_exactly(tmp_path, model, "--dtype", "float16", "--kv-tokens", 512) as client:
+        train_and_compare(
+            client, model, [random_tokens(6)], ["left"], max_new_tokens=3, temperature=1
+        )
 
 
 @pytest.mark.gpu
