@@ -3,6 +3,7 @@
 Times are NaN until a replica has been timed. Only the loads decide then.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from sampler.fleet.group import Group
@@ -14,38 +15,49 @@ _SLACK = 16
 """For its prefixes' sake, a replica may hold this many rollouts beyond its share, or a quarter."""
 _REPAY = 2
 """A prefill is certain and its gain is a guess, so the gain must be this many times larger."""
+_REPEATS = 0.04
+"""Episodes that merely even out the load may add this share to the prompt tokens computed."""
 
 
-class Lengths:
-    """How long rollouts turn out to be."""
+class Workload:
+    """How long rollouts turn out to be, and how much of their prompts the fleet repeats."""
 
     def __init__(self) -> None:
-        self._tokens = self._limits = 1.0
+        self._share, self._count = 1.0, 0
+        self.spare_tokens = 0.0
+        """What episodes may still compute again just to even out the load."""
 
-    def record(self, tokens: int, limit: int) -> None:
-        self._tokens, self._limits = 0.99 * self._tokens + tokens, 0.99 * self._limits + limit
+    def note_start(self, group: Group, replica: Replica, replicas: Sequence[Replica]) -> None:
+        best = max(group.match(each) for each in replicas)
+        group.continues |= best.continues
+        new, repeated = len(group.prefix) - best.tokens, best.tokens - group.match(replica).tokens
+        self.spare_tokens = max(self.spare_tokens + _REPEATS * new - repeated, 0)
 
-    def expected(self, group: Group) -> float:
+    def note_end(self, tokens: int, limit: int) -> None:
+        self._count = min(self._count + 1, 100)
+        self._share += (tokens / limit - self._share) / self._count
+
+    def expected_length(self, group: Group) -> float:
         """It should use as much of its limit as recent rollouts did."""
-        return group.limit * self._tokens / self._limits
+        return group.limit * self._share
 
 
-def choose(group: Group, replicas: Sequence[Replica], lengths: Lengths) -> Replica | None:
+def choose(group: Group, replicas: Sequence[Replica], workload: Workload) -> Replica | None:
     """None while no replica has room: the group stays here until it is clear who needs it."""
     if group.destination in replicas:
         return group.destination
     with_room = [replica for replica in replicas if replica.has_room]
-    return _best(group, replicas, with_room, lengths) if with_room else None
+    return _best(group, replicas, with_room, workload) if with_room else None
 
 
-def resume(group: Group, replicas: Sequence[Replica], lengths: Lengths) -> Replica | None:
+def resume(group: Group, replicas: Sequence[Replica], workload: Workload) -> Replica | None:
     """The replica on which the group's last turn ended, with room or not, if it should go there."""
     homes = [replica for replica in replicas if group.match(replica).continues]
-    return best if homes and (best := _best(group, replicas, replicas, lengths)) in homes else None
+    return best if homes and (best := _best(group, replicas, replicas, workload)) in homes else None
 
 
 def _best(
-    group: Group, replicas: Sequence[Replica], others: Sequence[Replica], lengths: Lengths
+    group: Group, replicas: Sequence[Replica], others: Sequence[Replica], workload: Workload
 ) -> Replica:
     """The one with most of its prefix, unless that is crowded and the wait outweighs a prefill.
 
@@ -60,12 +72,28 @@ def _best(
     for home in sorted(replicas, key=lambda replica: (-cached[replica], done(replica))):
         if (missing := cached[home] - cached[other]) <= 0:
             break
-        excess = home.rollouts - other.rollouts * home.speed / other.speed
+        excess = _excess(home, other)
         if excess < max(min(_SLACK, home.info.max_running), home.rollouts / 4):
             return home
-        if _wait(home, excess, lengths.expected(group)) < _price(missing, home, other):
+        rationed = group.match(home).continues and _evens_only(home, other)
+        if rationed and missing > workload.spare_tokens:
+            return home
+        if _wait(home, excess, workload.expected_length(group)) < _price(missing, home, other):
             return home
     return other
+
+
+def _evens_only(giver: Replica, taker: Replica) -> bool:
+    """Nothing waits on the giver, it is not far beyond its share, as it is after another's restart,
+    and the taker is no faster than shorter contexts can explain.
+    """
+    alike = taker.speed < _MARGIN**2 * giver.speed
+    return alike and not giver.backlog and _excess(giver, taker) < 2 * _SLACK
+
+
+def _excess(replica: Replica, other: Replica) -> float:
+    """The rollouts that it holds beyond what would load it as much as the other."""
+    return replica.rollouts - other.rollouts * replica.speed / other.speed
 
 
 def _wait(replica: Replica, ahead: float, length: float) -> float:
@@ -91,7 +119,7 @@ def pairs(replicas: Sequence[Replica]) -> Iterator[tuple[Replica, Replica]]:
 
 
 def to_move(
-    giver: Replica, taker: Replica, newest_first: Iterable[Group], lengths: Lengths
+    giver: Replica, taker: Replica, newest_first: Iterable[Group], workload: Workload
 ) -> Iterator[Group]:
     """A waiting group moves to a replica with a free place. A running one moves only to a replica
     that is running idle: an empty one as fast, or a faster one that is half empty.
@@ -104,7 +132,7 @@ def to_move(
         return
 
     def age(group: Group) -> float:
-        """The tokens that it has generated there, if it has been running."""
+        """The tokens that it has generated there. Too many, if it had to wait first."""
         return min((giver.status.steps - group.sent_at_step) * giver.tokens_per_step, group.limit)
 
     def missing(group: Group) -> int:
@@ -114,6 +142,7 @@ def to_move(
         return missing(group) + group.kept_tokens + age(group) * len(group.away)
 
     moved, room = 0, taker.token_budget - taker.tokens
+    spare = workload.spare_tokens if _evens_only(giver, taker) else math.inf
     for group in newest_first if giver.backlog else sorted(newest_first, key=prefill):
         size = len(group.away)
         had, taken = giver.rollouts - moved, taker.rollouts + moved + size
@@ -128,15 +157,17 @@ def to_move(
         if not (fits and ((evens and (empty or moved < giver.backlog)) or (faster and hastens))):
             return
         if moved < giver.backlog:
-            gain = _wait(giver, giver.backlog - moved, lengths.expected(group))
+            gain = _wait(giver, giver.backlog - moved, workload.expected_length(group))
             cost = _price(missing(group), giver, taker)
         else:
             # One that has outlasted most others is likely to go on for as long again.
-            left = min(max(lengths.expected(group), age(group)), group.limit - age(group))
-            gain = (here - _MARGIN * there) * left / giver.tokens_per_step
+            left = max(workload.expected_length(group), age(group))
+            left = min(left, max(group.limit - age(group), group.limit / 4))
+            gain = (here - there) * left / giver.tokens_per_step
             cost = _price(prefill(group), giver, taker)
-        if gain * size < cost:
+        if gain * size < cost or (group.continues and prefill(group) > spare):
             continue
         yield group
+        spare -= prefill(group)
         moved += size
         room -= group.sample_tokens * size

@@ -30,7 +30,7 @@ class Dispatcher:
         self._queue: OrderedDict[Group, None] = OrderedDict()
         self._sent: dict[Group, tuple[Replica, Job]] = {}
         """Each group's replica and its job there, oldest first."""
-        self._lengths = balance.Lengths()
+        self._workload = balance.Workload()
 
     def submit(self, job: Job) -> None:
         groups = [Group(job, index, self._info) for index in range(len(job.requests))]
@@ -42,7 +42,7 @@ class Dispatcher:
         # A next turn does not queue here, since its KV would be evicted meanwhile.
         ready = self._ready()
         for group in groups:
-            if group in self._queue and (home := balance.resume(group, ready, self._lengths)):
+            if group in self._queue and (home := balance.resume(group, ready, self._workload)):
                 self._send(group, home)
 
     def stop(self, job: Job, deltas: Sequence[TokenDelta]) -> None:
@@ -83,7 +83,7 @@ class Dispatcher:
         ready = self._ready()
         while self._queue:
             group = next(iter(self._queue))
-            if not (replica := balance.choose(group, ready, self._lengths)):
+            if not (replica := balance.choose(group, ready, self._workload)):
                 break
             self._send(group, replica)
 
@@ -115,7 +115,7 @@ class Dispatcher:
             groups = (group for group in reversed(self._sent) if self._sent[group][0] is giver)
             settled = takewhile(lambda group: group.sent_at < seen, groups)
             movable = (group for group in settled if isinstance(group.request, GroupRequest))
-            for group in balance.to_move(giver, taker, movable, self._lengths):
+            for group in balance.to_move(giver, taker, movable, self._workload):
                 group.destination = taker
                 self._recall(group)
                 engaged |= {giver, taker}
@@ -131,6 +131,7 @@ class Dispatcher:
         self._sent[group], group.destination = (replica, own), None
         group.sent_at, group.sent_at_step = time.monotonic(), replica.status.steps
         _load(replica, group, len(group.away))
+        self._workload.note_start(group, replica, self._ready())
         replica.prefixes.add(group.prefix)
         replica.engine.submit(own)
 
@@ -149,7 +150,7 @@ class Dispatcher:
                 replica.history.moved_rollouts += 1
             elif len(tokens) and isinstance(group.request, GroupRequest):
                 replica.prefixes.add(group.prefix + tokens.tolist(), ended=True)
-                self._lengths.record(len(tokens), group.limit)
+                self._workload.note_end(len(tokens), group.limit)
         if not group.away:
             self._take_back(group)
         self.dispatch()

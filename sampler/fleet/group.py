@@ -39,6 +39,8 @@ class Group:
         """By sample index, with what each had when it last came back."""
         self.away: dict[int, int] = {}
         """The samples that its replica has yet to return, with their request's index there."""
+        self.continues = False
+        """Whether it is an episode's later turn. Known once it has been sent."""
         self.sent_at = 0.0
         self.sent_at_step = 0
         """Its replica's count of steps then."""

@@ -247,7 +247,7 @@ def group(prompt=(5,), n=4, max_new_tokens=9):
 def test_groups_go_out_by_speed_until_batches_or_kv_are_full():
     def deal(count, *replicas):
         for _ in range(count):
-            if chosen := balance.choose(group(), replicas, balance.Lengths()):
+            if chosen := balance.choose(group(), replicas, balance.Workload()):
                 chosen.rollouts, chosen.tokens = chosen.rollouts + 4, chosen.tokens + 40
         return [each.rollouts // 4 for each in replicas]
 
@@ -272,7 +272,7 @@ def test_groups_go_out_by_speed_until_batches_or_kv_are_full():
 )
 def test_a_move_must_repay_itself(giver, taker, groups):
     sent = [group(max_new_tokens=100) for _ in range(giver.rollouts // 4)]
-    assert len(list(balance.to_move(giver, taker, sent, balance.Lengths()))) == groups
+    assert len(list(balance.to_move(giver, taker, sent, balance.Workload()))) == groups
 
 
 @pytest.mark.parametrize(
@@ -283,7 +283,7 @@ def test_a_long_prompt_moves_only_if_much_is_left_or_the_taker_has_it(giver, tak
 
     def moves(max_new_tokens):
         sent = [group(prompt, max_new_tokens=max_new_tokens)]
-        return bool(list(balance.to_move(giver, taker, sent, balance.Lengths())))
+        return bool(list(balance.to_move(giver, taker, sent, balance.Workload())))
 
     assert moves(50_000) and not moves(20)
     taker.prefixes.add(group(prompt).prefix)
@@ -305,7 +305,23 @@ def test_a_group_goes_to_its_prefix_unless_the_wait_costs_more(
     idle, home = replica(), replica(rollouts=rollouts, tokens=9000, token_budget=10**5)
     home.prefixes.add(group(range(prompt)).prefix)
     sibling = group(range(prompt), 1, max_new_tokens)
-    assert balance.choose(sibling, [idle, home], balance.Lengths()) is (home if stays else idle)
+    assert balance.choose(sibling, [idle, home], balance.Workload()) is (home if stays else idle)
+
+
+@pytest.mark.parametrize(
+    ("rollouts", "speed", "new_tokens", "leaves"),
+    [(20, 1, 0, False), (20, 1, 20_000, True), (20, 1.5, 0, True), (32, 1, 0, True)],
+)
+def test_episodes_even_out_the_load_only_within_a_share_of_new_tokens(
+    rollouts, speed, new_tokens, leaves
+):
+    idle, home, workload = replica(speed), replica(1, rollouts, tokens=9000), balance.Workload()
+    home.prefixes.add(group(range(640)).prefix, ended=True)
+    workload.note_start(group([7] * new_tokens), home, [idle, home])
+    turn = group(range(650), 1, 1000)
+    assert balance.choose(turn, [idle, home], workload) is (idle if leaves else home)
+    workload.note_start(turn, home, [idle, home])
+    assert list(balance.to_move(home, idle, [turn], workload)) == [turn] * leaves
 
 
 def test_accepted_drafts_do_not_make_a_replica_seem_faster():
