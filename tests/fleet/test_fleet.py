@@ -202,7 +202,8 @@ def test_abort_returns_running_and_queued_rollouts_and_they_can_be_resumed(fleet
     cases.wait_until_generating(client)
     with ThreadPoolExecutor() as pool:
         scoring = pool.submit(client.score, [[5, 6, 7]])
-        wait_until(lambda: client.status().queued_tokens == 48 * 1510 + 3)
+        wait_until(lambda: (now := client.status()).running + now.waiting == 49)
+        assert client.status().queued_tokens == 48 * 1510 + 3
         assert client.abort() == 49
         with refused("ABORTED"):
             scoring.result()

@@ -79,7 +79,7 @@ def test_ddp_finds_every_parameter(model):
 @pytest.mark.parametrize(
     ("family", "setting"),
     [
-        ("mixtral", {"sliding_window": 8}),
+        ("olmoe", {"sliding_window": 8}),
         ("mixtral", {"router_jitter_noise": 0.1}),
         ("olmoe", {"clip_qkv": 8.0}),
         ("llama", {"attention_dropout": 0.1}),
