@@ -14,8 +14,14 @@ from tests.engines import random_tokens
 from tests.episodes.cases import PROMPT, all_ids, cut
 from tests.servers import wait_until
 from tests.snippets import run_snippets
-from tests.tiny import reference
-from trainer_bridge import AsyncSamplerClient, collate, collate_scores, token_logprobs
+from tests.tiny import assert_same_routes, reference
+from trainer_bridge import (
+    AsyncSamplerClient,
+    collate,
+    collate_scores,
+    replay_routes,
+    token_logprobs,
+)
 
 TURN = {"max_new_tokens": 6, "ignore_eos": True}
 
@@ -82,7 +88,10 @@ def test_a_shared_prompt_is_scored_once_and_a_long_score_comes_in_parts(agent, c
 
     [whole] = asyncio.run(score_whole(tokens := random_tokens(1024)))
     assert 2 * whole.top_logprobs.nbytes > codec.RESPONSE_BYTES
-    expected = torch.tensor(reference(agent.models[1], tokens).logits[:-1]).log_softmax(1)
+    # Among so many tokens, two experts all but tie somewhere, and the CPU decides which wins.
+    assert_same_routes(whole.routes, reference(agent.models[1], tokens))
+    with replay_routes(agent.models[1], torch.from_numpy(whole.routes)[None]):
+        expected = torch.tensor(reference(agent.models[1], tokens[:-1]).logits).log_softmax(1)
     np.testing.assert_allclose(whole.top_logprobs, expected.topk(128).values, atol=2e-3)
 
 
