@@ -145,6 +145,8 @@ class WeightsInfo:
     nccl_host: str
     nccl_version: str
     computation: dict[str, str]
+    lossy_format: str = ""
+    rounded_axes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -266,7 +268,7 @@ class WeightStore(Protocol):
         """Why there are no weights to serve, if there are none."""
 
     def begin(self, bucket: IpcBucket | NcclBucket | None, lease: float) -> bool:
-        """Returns whether the last commit's bytes can be read back, as sparse chunks need."""
+        """Returns whether it holds the last commit, as sparse chunks need."""
 
     def declare(self, tensors: Sequence[TensorInfo], complete: bool = False) -> None:
         """Appends tensors to the stream. If they are `complete`, their coverage is checked now."""

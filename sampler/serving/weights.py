@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 import grpc
 
-from sampler.api import Chunk, EngineClient, IpcBucket, NcclBucket, Staging, TensorInfo
+from sampler.api import Chunk, EngineClient, IpcBucket, NcclBucket, Staging, TensorInfo, WeightsInfo
 from sampler.engine.lifecycle import Lifecycle
 from sampler.errors import InvalidRequestError, LeaseExpiredError, UnavailableError
 from sampler.frontend.limits import require
@@ -115,7 +115,9 @@ class _UpdateCall:
 
     def run(self, lifecycle: Lifecycle) -> None:
         weights = lifecycle.engine.weights
-        with lifecycle.update(self._begin(), self._check_cancelled) as update:
+        with lifecycle.update(
+            self._begin(lifecycle.engine.info.weights), self._check_cancelled
+        ) as update:
             begun = {"staging": f"STAGING_{update.staging.upper()}", "has_base": update.has_base}
             weights.connect(
                 lambda nccl_id: self._reply(begun={**begun, "nccl_unique_id": nccl_id}),
@@ -149,7 +151,7 @@ class _UpdateCall:
         )
         self._reply(committed=committed)
 
-    def _begin(self) -> Begin:
+    def _begin(self, info: WeightsInfo) -> Begin:
         request, _ = self._next()
         require(request.HasField("begin"), "an update must start with Begin")
         begin, longest = request.begin, framing.MAX_LEASE_SECONDS
@@ -167,7 +169,7 @@ class _UpdateCall:
             mode=_mode(begin.mode),
             staging=_STAGINGS.get(begin.staging),
             lease=self._lease,
-            base_id=begin.base_id,
+            base_id=begin.base_id if begin.rounded or not info.lossy_format else b"",
             owner=begin.owner,
             bucket=buckets.get(begin.WhichOneof("transport")),
         )

@@ -17,6 +17,7 @@ from torch import Tensor
 from sampler.api import Chunk, IpcBucket, NcclBucket, Staging, TensorInfo, WeightsInfo
 from sampler.errors import ChecksumError, InvalidRequestError
 from sampler.executor.executor import Executor
+from sampler.model.tensor_names import name_weights
 from sampler.weight_sync.rank import RankWeights
 from sampler.weight_sync.transports import Receiver
 from sampler_protos.channels import MAX_MESSAGE_BYTES
@@ -61,6 +62,12 @@ class EngineWeights:
             nccl_host=nccl.host_id(),
             nccl_version=nccl.version() if runner.device.type == "cuda" else "",
             computation=computation,
+            lossy_format="" if runner.weight_map.lossless else runner.weights.expert_format.name,
+            rounded_axes={
+                chunks.name_pattern(run.name): -2 if run.form.transposed else -1
+                for run in name_weights(runner.decoder.spec, runner.weights)
+                if not run.form.format.lossless
+            },
         )
         self.version, self.asleep, self.updating = 0, False, False
         self.missing: str | None = None
@@ -78,7 +85,7 @@ class EngineWeights:
         self._receiver.open(bucket, lease)
         if self.asleep:
             self._on_ranks(self._rank.storage.load)
-        return self._runner.weight_map.lossless and not self.missing
+        return not self.missing
 
     def declare(self, tensors: Sequence[TensorInfo], complete: bool = False) -> None:
         self._on_ranks(self._rank.declare, tensors)

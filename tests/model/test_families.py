@@ -84,7 +84,7 @@ def test_rollouts_sync_and_replay_match_transformers(case, device, tmp_path):
         for weight in second.parameters():
             weight.data.view(-1)[::97] += 0.1
         client.sync_weights(second, bucket_bytes=4112, delta=True)
-        assert client.last_sync.delta == (not expert_dtype)
+        assert client.last_sync.delta
         assert_serves(client, second, PROMPTS[1:2])
 
         client.sync_weights(load_file(tmp_path / "0" / "model.safetensors"), staging="in_place")

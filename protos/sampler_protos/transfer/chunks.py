@@ -1,6 +1,7 @@
 """The byte stream of weights.proto: padding, checksums, sparse chunks and framing."""
 
 import io
+import re
 import warnings
 import zlib
 
@@ -51,6 +52,11 @@ def fold(words: Tensor, lanes: int) -> Tensor:
 
 def not_finite(name: str, dtype: torch.dtype) -> str:
     return f"{name} holds NaN or infinity as {dtype}"
+
+
+def name_pattern(name: str) -> str:
+    """A tensor's key in `rounded_axes`, which it shares with other layers' and experts'."""
+    return re.sub(r"(?<=\.)\d+(?=\.)", "*", name)
 
 
 def as_tensor(data: bytes | memoryview) -> Tensor:

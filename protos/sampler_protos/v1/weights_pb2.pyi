@@ -120,6 +120,22 @@ class DescribeResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class RoundedAxesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     DTYPE_FIELD_NUMBER: builtins.int
     OTHER_DTYPES_FIELD_NUMBER: builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: builtins.int
@@ -127,6 +143,8 @@ class DescribeResponse(google.protobuf.message.Message):
     NCCL_HOST_FIELD_NUMBER: builtins.int
     COMPUTATION_FIELD_NUMBER: builtins.int
     NCCL_VERSION_FIELD_NUMBER: builtins.int
+    LOSSY_FORMAT_FIELD_NUMBER: builtins.int
+    ROUNDED_AXES_FIELD_NUMBER: builtins.int
     dtype: builtins.str
     """What each tensor must be sent as: "bfloat16", "float16" or "float32"."""
     weight_bytes: builtins.int
@@ -136,6 +154,8 @@ class DescribeResponse(google.protobuf.message.Message):
     """The server's NCCL_HOSTID. NCCL lets two ranks share a GPU only if theirs differ."""
     nccl_version: builtins.str
     """As "2.28.9", which the trainer's must equal. Empty on a CPU."""
+    lossy_format: builtins.str
+    """The value of --expert-dtype, if that format rounds the experts."""
     @property
     def other_dtypes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The exceptions, by tensor name."""
@@ -143,6 +163,12 @@ class DescribeResponse(google.protobuf.message.Message):
     @property
     def computation(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Every setting besides the weights that decides what the model computes, as JSON by name."""
+
+    @property
+    def rounded_axes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The tensors that it rounds, by name with "*" for each number between two dots. The value is
+        the axis that holds a row's inputs, -1 or -2.
+        """
 
     def __init__(
         self,
@@ -154,8 +180,10 @@ class DescribeResponse(google.protobuf.message.Message):
         nccl_host: builtins.str = ...,
         computation: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         nccl_version: builtins.str = ...,
+        lossy_format: builtins.str = ...,
+        rounded_axes: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["computation", b"computation", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "nccl_host", b"nccl_host", "nccl_version", b"nccl_version", "other_dtypes", b"other_dtypes", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["computation", b"computation", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "lossy_format", b"lossy_format", "nccl_host", b"nccl_host", "nccl_version", b"nccl_version", "other_dtypes", b"other_dtypes", "rounded_axes", b"rounded_axes", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
@@ -235,6 +263,7 @@ class Begin(google.protobuf.message.Message):
     IPC_FIELD_NUMBER: builtins.int
     NCCL_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    ROUNDED_FIELD_NUMBER: builtins.int
     mode: global___RolloutMode.ValueType
     staging: global___Staging.ValueType
     lease_seconds: builtins.float
@@ -243,6 +272,10 @@ class Begin(google.protobuf.message.Message):
     """For sparse chunks: the `weights_id` of the commit that they are relative to."""
     owner: builtins.str
     """Names the client, in at most 256 bytes, so that it can ask for rollouts of its own weights."""
+    rounded: builtins.bool
+    """This update and its base hold experts that are already rounded to `lossy_format`. A server
+    that has such a format keeps only rounded values, so it has no base without this.
+    """
     @property
     def ipc(self) -> global___IpcBucket: ...
     @property
@@ -257,9 +290,10 @@ class Begin(google.protobuf.message.Message):
         ipc: global___IpcBucket | None = ...,
         nccl: global___NcclBucket | None = ...,
         owner: builtins.str = ...,
+        rounded: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lease_seconds", b"_lease_seconds", "ipc", b"ipc", "lease_seconds", b"lease_seconds", "nccl", b"nccl", "transport", b"transport"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lease_seconds", b"_lease_seconds", "base_id", b"base_id", "ipc", b"ipc", "lease_seconds", b"lease_seconds", "mode", b"mode", "nccl", b"nccl", "owner", b"owner", "staging", b"staging", "transport", b"transport"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lease_seconds", b"_lease_seconds", "base_id", b"base_id", "ipc", b"ipc", "lease_seconds", b"lease_seconds", "mode", b"mode", "nccl", b"nccl", "owner", b"owner", "rounded", b"rounded", "staging", b"staging", "transport", b"transport"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lease_seconds", b"_lease_seconds"]) -> typing.Literal["lease_seconds"] | None: ...
     @typing.overload
