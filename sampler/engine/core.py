@@ -50,7 +50,7 @@ class Engine:
             drafts=self._plan_drafts(kv_cache),
         )
         computation = describe_computation(checkpoint.config)
-        self.weights = EngineWeights(self.executor, self.call, computation)
+        self.weights = EngineWeights(self.executor, self.post, computation)
         self.info = EngineInfo(
             folder=str(checkpoint.folder),
             vocab_size=spec.vocab_size,
@@ -116,6 +116,10 @@ class Engine:
 
     def call(self, action: Callable[[], T]) -> T:
         """Runs `action` on the step loop, with no step in flight, and waits for it."""
+        return self.post(action)()
+
+    def post(self, action: Callable[[], T]) -> Callable[[], T]:
+        """As `call`, but returns at once, with a function that waits for the result."""
         outcome: Future[T] = Future()
 
         def run() -> None:
@@ -125,11 +129,14 @@ class Engine:
             except Exception as error:
                 outcome.set_exception(error)
 
+        def result() -> T:
+            endings: list[Future[Any]] = [outcome, self._stopped, self.crashed]
+            if outcome not in wait(endings, return_when=FIRST_COMPLETED).done:
+                self.check_alive()
+            return outcome.result()
+
         self._commands.put(run)
-        endings: list[Future[Any]] = [outcome, self._stopped, self.crashed]
-        if outcome not in wait(endings, return_when=FIRST_COMPLETED).done:
-            self.check_alive()
-        return outcome.result()
+        return result
 
     def check_alive(self) -> None:
         if self.crashed.done():

@@ -18,6 +18,7 @@ from sampler.api import Chunk, IpcBucket, NcclBucket, Staging, TensorInfo, Weigh
 from sampler.errors import ChecksumError, InvalidRequestError
 from sampler.executor.executor import Executor
 from sampler.model.tensor_names import name_weights
+from sampler.weight_sync.backlog import Backlog, Post
 from sampler.weight_sync.rank import RankWeights
 from sampler.weight_sync.transports import Receiver
 from sampler_protos.channels import MAX_MESSAGE_BYTES
@@ -41,14 +42,8 @@ def plain_memory_errors() -> Iterator[None]:
 
 
 class EngineWeights:
-    def __init__(
-        self,
-        executor: Executor,
-        between_steps: Callable[[Callable[[], Any]], Any],
-        computation: dict[str, str],
-    ) -> None:
-        """`between_steps` runs a function on the step loop, and waits for it."""
-        self._executor, self._between_steps = executor, between_steps
+    def __init__(self, executor: Executor, post: Post, computation: dict[str, str]) -> None:
+        self._executor, self._post, self._backlog = executor, post, Backlog(post)
         self._runner = runner = executor.runner
         self._kv_tokens = runner.kv_cache.num_tokens
         self._rank = RankWeights(runner)
@@ -82,12 +77,17 @@ class EngineWeights:
     def begin(self, bucket: IpcBucket | NcclBucket | None, lease: float) -> bool:
         self.updating, self._committed, self._touched_live = True, False, False
         self._staging: Staging | None = None
+        # A chunk in a bucket cannot wait: the trainer reuses its memory once it is answered.
+        self._queues = self._executor.size > 1 and bucket is None
         self._receiver.open(bucket, lease)
         if self.asleep:
             self._on_ranks(self._rank.storage.load)
         return not self.missing
 
     def declare(self, tensors: Sequence[TensorInfo], complete: bool = False) -> None:
+        if self._queues and not complete:
+            rpc = self._executor.collective_rpc
+            return self._backlog.add(partial(rpc, self._rank.declare, tensors))
         self._on_ranks(self._rank.declare, tensors)
         if complete:
             self._rank.assembly.check_tensors()
@@ -99,14 +99,21 @@ class EngineWeights:
     def connect(self, reply: Callable[[bytes], None], check_cancelled: Callable[[], None]) -> None:
         self._receiver.connect(reply, check_cancelled)
 
+    def write(self, chunk: Chunk) -> None:
+        if self._queues:
+            write = partial(self._write, chunk, self._executor.collective_rpc)
+            self._backlog.add(write, max(chunk.size, len(chunk.data)))
+        else:
+            self._write(chunk, self._on_ranks)
+
     @plain_memory_errors()
     @cpu_threads(1)
-    def write(self, chunk: Chunk) -> None:
+    def _write(self, chunk: Chunk, on_ranks: Callable[..., Any]) -> None:
         self._rank.assembly.check_size(chunk.size)
         if not chunk.sparse:
             content = self._receiver.fetch(chunk)
         elif chunk.size <= MAX_MESSAGE_BYTES:
-            content = self._on_ranks(self._rank.read_live, chunk.size)
+            content = on_ranks(self._rank.read_live, chunk.size)
             chunks.apply_changes(content, chunks.as_tensor(chunk.data))
         else:
             raise InvalidRequestError(
@@ -119,7 +126,7 @@ class EngineWeights:
         self._touched_live |= self._staging == "in_place"
         start = self._rank.assembly.position
         with cpu_threads(self._threads):
-            self._on_ranks(self._rank.write, chunk.size, chunk=content)
+            on_ranks(self._rank.write, chunk.size, chunk=content)
             # Last, so that it also shows whether the trainer touched shared memory during the copy.
             checksum, suspects = self._scan(content)
             if checksum != chunk.checksum:
@@ -133,6 +140,7 @@ class EngineWeights:
                 check(content[low:high], start + low)
 
     def verify(self) -> None:
+        self._backlog.finish()
         self._finish_check()
         self._rank.assembly.verify()
 
@@ -143,6 +151,7 @@ class EngineWeights:
         self.version, self.missing, self._committed = version, None, True
 
     def end(self) -> None:
+        self._backlog.reset()
         self._runner.group.synchronize()  # Queued copies must land before the KV pool is reused.
         if self._touched_live and not self._committed:
             self._lose(
@@ -240,7 +249,7 @@ class EngineWeights:
     def _on_step_loop(self, method: Callable[..., T], *args: Any, **local: Any) -> T:
         self._runner.group.synchronize()
         rpc = partial(self._executor.collective_rpc, method, *args, **local)
-        result: T = self._between_steps(rpc)
+        result: T = self._post(rpc)()
         return result
 
 

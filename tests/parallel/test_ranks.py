@@ -16,8 +16,11 @@ from safetensors.torch import load_file
 from sampler.cli.main import main
 from sampler.placement.files import read_profile, read_trace
 from sampler_protos.channels import Endpoint, open_channel
+from sampler_protos.errors import sampler_errors
 from sampler_protos.v1 import placement_pb2 as pb
+from sampler_protos.v1 import weights_pb2
 from sampler_protos.v1.placement_pb2_grpc import PlacementStub
+from sampler_protos.v1.weights_pb2_grpc import WeightsStub
 from tests.checks import assert_all_follow, assert_top_follows, refused
 from tests.parallel.cases import (
     PROMPTS,
@@ -33,6 +36,7 @@ from tests.surface import describe
 from tests.surface.compatibility import assert_kept
 from tests.tiny import reference, save_tiny, tiny_model
 from tests.trainer_bridge.sync.cases import failing_halfway, stalled_sync
+from tests.trainer_bridge.sync.test_wire import transaction
 from trainer_bridge import SamplerClient
 
 FAMILY = "qwen2_moe"
@@ -189,6 +193,17 @@ def test_a_sync_returns_only_when_a_slow_rank_has_its_part(server, client, b):
     for weight in source.parameters():
         weight.data.fill_(torch.nan)
     assert_all_follow(generate(client), b)
+
+
+def test_a_bad_chunk_that_was_already_answered_fails_the_sync(server, client, a, b):
+    with open_channel(Endpoint(address=server.address)) as channel, generating(client):
+        for index in 1, -3:
+            requests = transaction(b.state_dict(), mode=weights_pb2.ROLLOUT_MODE_IN_FLIGHT)
+            requests[index].chunk.checksum ^= 1
+            del requests[-2]  # Verify is optional.
+            with refused("DATA_LOSS", "checksum"), sampler_errors():
+                list(WeightsStub(channel).Update(iter(requests), timeout=60))
+    assert_all_follow(generate(client), a)
 
 
 def test_a_failed_sync_changes_no_rank(client, a, b):

@@ -50,6 +50,7 @@ class WeightsServicer(object):
     def Update(self, request_iterator, context):
         """One transaction: begin, chunks, optionally verify, then commit. Each request gets one
         response. A call that ends in any other way, or holds NaN or infinity, is rolled back.
+        A fault in a chunk may end the call at any later request, up to Verify or Commit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

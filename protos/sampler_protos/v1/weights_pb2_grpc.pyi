@@ -37,6 +37,7 @@ class WeightsStub:
     ]
     """One transaction: begin, chunks, optionally verify, then commit. Each request gets one
     response. A call that ends in any other way, or holds NaN or infinity, is rolled back.
+    A fault in a chunk may end the call at any later request, up to Verify or Commit.
     """
 
     Sleep: grpc.UnaryUnaryMultiCallable[
@@ -63,6 +64,7 @@ class WeightsAsyncStub:
     ]
     """One transaction: begin, chunks, optionally verify, then commit. Each request gets one
     response. A call that ends in any other way, or holds NaN or infinity, is rolled back.
+    A fault in a chunk may end the call at any later request, up to Verify or Commit.
     """
 
     Sleep: grpc.aio.UnaryUnaryMultiCallable[
@@ -93,6 +95,7 @@ class WeightsServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[sampler_protos.v1.weights_pb2.UpdateResponse], collections.abc.AsyncIterator[sampler_protos.v1.weights_pb2.UpdateResponse]]:
         """One transaction: begin, chunks, optionally verify, then commit. Each request gets one
         response. A call that ends in any other way, or holds NaN or infinity, is rolled back.
+        A fault in a chunk may end the call at any later request, up to Verify or Commit.
         """
 
     @abc.abstractmethod
