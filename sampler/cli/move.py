@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--plan", type=Path, metavar="PLAN.json", help="the plan to move to")
     add("--save", type=Path, metavar="PLAN.json", help="where to write the plan that it has now")
+    calls.add_replica_argument(parser, "all for --plan, and 0 for --save")
     add_connection_arguments(parser)
 
 
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     if args.save:
         files.check_output(args.save, *filter(None, [args.plan]))
     with calls.placement_service(args) as service:
-        live = service.GetPlan(pb.GetPlanRequest(), timeout=calls.WAIT_SECONDS)
+        live = service.GetPlan(pb.GetPlanRequest(replica=args.replica), timeout=calls.WAIT_SECONDS)
         ids = np.array(live.rank_of_expert, np.int64).reshape(live.layers, -1)
         if args.save:
             saved = Plan(device_of_expert=ids, num_devices=live.ranks, model=live.model)
@@ -37,6 +38,8 @@ def run(args: argparse.Namespace) -> int:
             layers, experts = ids.shape
             plan.check(layers=layers, experts=experts, devices=live.ranks, model=live.model)
             live.rank_of_expert[:] = plan.device_of_expert.ravel().tolist()
+            if args.replica is not None:
+                live.replica = args.replica
             reply = service.Move(live, timeout=calls.WAIT_SECONDS)
             print(f"Moved {reply.moved} experts in a pause of {reply.paused_seconds:.3f} s.")
     return 0

@@ -26,7 +26,17 @@ def placement_service(args: argparse.Namespace) -> Iterator[PlacementStub]:
         except SamplerError as error:
             if error.code != grpc.StatusCode.UNIMPLEMENTED:
                 raise
-            raise SamplerError(error.code, "this takes a single server, not a fleet") from None
+            raise SamplerError(error.code, "this fleet's release has no placement calls") from None
+
+
+def add_replica_argument(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--replica", type=_index, help=f"of a fleet (default: {default})")
+
+
+def _index(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**31:
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text}")
+    return int(text)
 
 
 def count(text: str) -> int:

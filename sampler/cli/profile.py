@@ -26,12 +26,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="that a plan may give one rank, per layer (default: the room that the rank has)",
     )
     add("--seconds", type=calls.seconds, default=2, help="to spend on timing (default: 2)")
+    calls.add_replica_argument(parser, "0")
     add_connection_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     request = pb.ProfileRequest(
-        tokens=args.tokens, max_experts=args.max_experts, seconds=args.seconds / _REPEATS
+        tokens=args.tokens,
+        max_experts=args.max_experts,
+        seconds=args.seconds / _REPEATS,
+        replica=args.replica,
     )
     files.check_output(args.out)
     with calls.placement_service(args) as service:

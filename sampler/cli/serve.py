@@ -16,12 +16,14 @@ from sampler.errors import StartupError
 from sampler.executor.launch import torchrun_rank
 from sampler.fleet.fleet import Fleet
 from sampler.fleet.launch import FleetOptions, launcher
+from sampler.fleet.placer import FleetPlacer
 from sampler.frontend.limits import QueueLimits
 from sampler.model.hub import hub_name
 from sampler.options import EngineOptions
 from sampler.process import without_collections
 from sampler.serving.access import Access, read_tls, read_token
 from sampler.serving.gateway import GatewayOptions
+from sampler.serving.placement import PlacementService
 from sampler.serving.server import ServerOptions, serve
 from sampler_kernels.formats import EXPERT_FORMATS
 
@@ -108,14 +110,15 @@ def run(args: argparse.Namespace) -> int:
         # torch takes seconds to import, by which time the port is bound and answers "loading".
         with without_collections():
             from sampler.engine.core import Engine
-            from sampler.serving.placement import PlacementService
 
         loaded = Engine(engine)
         loop.call_soon_threadsafe(PlacementService(loaded.placer).add_to, server)
         return loaded
 
     def load_fleet(server: grpc.aio.Server, loop: AbstractEventLoop) -> EngineClient:
-        return Fleet(fleet, engine, launcher(fleet, engine, tls is not None), loop)
+        loaded = Fleet(fleet, engine, launcher(fleet, engine, tls is not None), loop)
+        loop.call_soon_threadsafe(PlacementService(FleetPlacer(loaded)).add_to, server)
+        return loaded
 
     options = _options(
         ServerOptions,
@@ -124,7 +127,6 @@ def run(args: argparse.Namespace) -> int:
         gateway=_options(GatewayOptions, args),
         limits=_options(QueueLimits, args),
         time_ranks=args.metrics_port is not None and args.expert_parallel > 1,
-        more_services=() if is_fleet else ("moe_sampler.v1.Placement",),
     )
     return serve(args.model, load_fleet if is_fleet else load_engine, options)
 

@@ -23,18 +23,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=calls.count, default=256, help="to record (default: 256)")
     add("--seconds", type=calls.seconds, default=60, help="to wait for them (default: 60)")
     add("--max-tokens", type=calls.count, help="leave out larger steps, such as prefill")
+    calls.add_replica_argument(parser, "whichever has its steps first")
     add_connection_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    request = pb.TraceRequest(steps=args.steps, seconds=args.seconds, max_tokens=args.max_tokens)
+    request = pb.TraceRequest(
+        steps=args.steps, seconds=args.seconds, max_tokens=args.max_tokens, replica=args.replica
+    )
     files.check_output(args.out)
     with (
         calls.placement_service(args) as service,
         SamplerClient(**connection_options(args)) as client,
         progress("Steps", args.steps) as show,
     ):
-        # The bar counts every step, and so runs ahead if --max-tokens leaves some out.
+        # The bar counts every step, and so runs ahead on a fleet or with --max-tokens.
         first, ended = client.status().steps, threading.Event()
         call = service.Trace.future(request, timeout=args.seconds + calls.WAIT_SECONDS)
         call.add_done_callback(lambda _: ended.set())

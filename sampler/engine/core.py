@@ -163,7 +163,7 @@ class Engine:
         )
 
     def rank_speeds(self) -> dict[int, list[float]]:
-        with suppress(NotServingError, torch.OutOfMemoryError):
+        with suppress(NotServingError, MemoryError):
             return {0: self.placer.rank_speeds()}
         return {}
 

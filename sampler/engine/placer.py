@@ -10,8 +10,16 @@ import numpy as np
 
 from sampler.errors import InvalidRequestError, NotServingError
 from sampler.model.shard import experts_held
-from sampler.placement.records import Device, PlacementError, Plan, Profile, Trace
+from sampler.placement.records import (
+    MAX_PROFILE_SECONDS,
+    Device,
+    PlacementError,
+    Plan,
+    Profile,
+    Trace,
+)
 from sampler.scheduling.plan import Routes
+from sampler.weight_sync.engine import plain_memory_errors
 from sampler.worker.expert_timing import kernel_tile, mean_count
 
 if TYPE_CHECKING:
@@ -33,6 +41,11 @@ class Placer:
         self._ranks = engine.options.expert_parallel
         self._layers, self._experts = len(engine.spec.moe_layers), engine.spec.num_experts
         self._model = engine.spec.moe_signature
+
+    def select(self, replica: int | None) -> "Placer":
+        if replica:
+            raise InvalidRequestError(f"this server is not a fleet, so it has no replica {replica}")
+        return self
 
     def plan(self) -> Plan:
         self._require_experts()
@@ -74,7 +87,7 @@ class Placer:
         self._require_experts()
         runner, experts = self.engine.runner, self._experts
         _require("tokens", tokens, 1, runner.limits.rows)
-        _require("seconds", seconds, 0, 60)
+        _require("seconds", seconds, 0, MAX_PROFILE_SECONDS)
         rooms = [min(max_experts, experts)] * self._ranks if max_experts else self._rooms()
         _require("max_experts", most := max(rooms), -(-experts // self._ranks), experts)
         # One expert is kept back, to stand for those of other ranks.
@@ -142,6 +155,7 @@ class Placer:
         rooms: list[int] = (least if least.sum() >= self._experts else shard.room.max(0)).tolist()
         return rooms
 
+    @plain_memory_errors()
     def _between_steps(self, action: Callable[[], T]) -> T:
         """Takes its turn with updates, since one under way has chosen its experts' slots."""
 

@@ -169,7 +169,6 @@ class Fleet:
             if not self._closed.is_set():
                 log.warning("Replica %d is lost: %s", index, cause)
             if replica := self._restart(index, lost.history):
-                self._wait(replica.restore_placement())
                 self.control.submit(self._join, index, replica).result()
 
     def _restart(self, index: int, history: History) -> Replica | None:
@@ -212,6 +211,7 @@ class Fleet:
 
     def _join(self, index: int, replica: Replica) -> None:
         """Brings a new replica into the fleet's state, between two transitions."""
+        self._wait(replica.restore_placement())
         replica.current = self.weights.pristine and self._loaded_the_same(index, replica)
         try:
             if self._dispatcher.frozen:

@@ -20,7 +20,7 @@ from sampler_protos.errors import SamplerError
 
 POLL_SECONDS = 0.1
 _POLLS_PER_PLAN = 10
-_PATIENCE = 10
+PATIENCE = 10
 """A method that may move all weights gets this many times --replica-timeout."""
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class History:
     moved_rollouts: int = 0
     restarts: int = 0
     plan: Plan | None = None
-    """Where its experts were last seen, if it moves them by itself."""
+    """Where its experts were last moved to, or last seen if it moves them by itself."""
 
 
 class Replica:
@@ -49,6 +49,8 @@ class Replica:
         self.speed = 1.0
         self.current = True
         """Whether it holds the fleet's weights."""
+        self.paused = False
+        """A profile or a move keeps it from running steps."""
         self.rollouts = self.tokens = 0
         """What it has been given and not returned; tokens as if all ran to their limit."""
         self.peak = 0
@@ -96,13 +98,16 @@ class Replica:
             self.history.restarts += 1
             self.lost.set_result(cause)
 
-    async def call(self, method: str, *args: object, patience: float = _PATIENCE) -> Any:
+    async def call(self, method: str, *args: object, patience: float = PATIENCE) -> Any:
         """Raises UnavailableError once the replica is lost, as it is if it stays silent."""
         answer = asyncio.ensure_future(self.engine.call(method, *args))
         timeout, waiting = patience * self.timeout, Stopwatch()
-        while self.alive and not answer.done() and waiting.elapsed() < timeout:
-            await asyncio.wait([answer], timeout=POLL_SECONDS)
-        if answer.cancel() or answer.cancelled():
+        try:
+            while self.alive and not answer.done() and waiting.elapsed() < timeout:
+                await asyncio.wait([answer], timeout=POLL_SECONDS)
+        finally:
+            unanswered = answer.cancel() or answer.cancelled()
+        if unanswered:
             self.lose(f"it gave no answer for {timeout:g} s")
         elif isinstance(error := answer.exception(), UnavailableError):
             self.lose(str(error))
@@ -136,7 +141,7 @@ class Replica:
         while self.alive:
             self.note_status(await self.call("status", patience=1))
             seconds = since.elapsed()
-            if not self.rollouts or paused() or self.note_steps(before, seconds):
+            if not self.rollouts or self.paused or paused() or self.note_steps(before, seconds):
                 before, since = self.status, Stopwatch()
             elif seconds > self.timeout:
                 self._stuck = True

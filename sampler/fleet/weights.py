@@ -4,14 +4,23 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from sampler.api import Chunk, IpcBucket, NcclBucket, Staging, TensorInfo
 from sampler.errors import AbortedError, UnavailableError
-from sampler.fleet.replica import Replica
+from sampler.fleet.replica import PATIENCE, Replica
 from sampler.host_memory import hosts_have_room
 
 log = logging.getLogger(__name__)
+
+
+def start_call(
+    replica: Replica, method: str, *args: object, patience: float = PATIENCE
+) -> Future[Any]:
+    """From outside the event loop."""
+    call = replica.call(method, *args, patience=patience)
+    return asyncio.run_coroutine_threadsafe(call, replica.lost.get_loop())
 
 
 def ask_each(replicas: Iterable[Replica], method: str, *args: object) -> dict[Replica, Any]:
@@ -19,13 +28,7 @@ def ask_each(replicas: Iterable[Replica], method: str, *args: object) -> dict[Re
 
     Replicas that are lost are left out.
     """
-    calls = {
-        replica: asyncio.run_coroutine_threadsafe(
-            replica.call(method, *args), replica.lost.get_loop()
-        )
-        for replica in replicas
-        if replica.alive
-    }
+    calls = {replica: start_call(replica, method, *args) for replica in replicas if replica.alive}
     answers = {replica: call.exception() or call.result() for replica, call in calls.items()}
     return {r: answer for r, answer in answers.items() if not isinstance(answer, UnavailableError)}
 

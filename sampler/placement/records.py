@@ -13,6 +13,7 @@ Floats = NDArray[np.float64]
 
 # The search keeps a table with a row per possible load; no real step comes near this.
 MAX_STEP_TOKENS = 2**22
+MAX_PROFILE_SECONDS = 60
 
 
 class PlacementError(Exception):

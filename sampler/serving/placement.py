@@ -4,22 +4,26 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 import numpy as np
 from google.protobuf.message import Message
 
-from sampler.engine.placer import Placer
 from sampler.errors import NotServingError
 from sampler.placement.records import PlacementError, Plan
 from sampler.serving.handlers import Context, add_service, parse, run_blocking
-from sampler.weight_sync.engine import plain_memory_errors
 from sampler_protos.v1 import placement_pb2 as pb
+
+if TYPE_CHECKING:  # A fleet's front end does not import torch.
+    from sampler.engine.placer import Placer
+    from sampler.fleet.placer import FleetPlacer
+
+NAME: str = pb.DESCRIPTOR.services_by_name["Placement"].full_name
 
 
 class PlacementService:
-    def __init__(self, placer: Placer) -> None:
+    def __init__(self, placer: "Placer | FleetPlacer") -> None:
         self._placer = placer
         # Its own, so that calls that wait here take no thread from generation.
         self._threads = ThreadPoolExecutor(8, "placement")
@@ -31,12 +35,11 @@ class PlacementService:
             "GetPlan": self._handler(pb.GetPlanRequest, self._get_plan),
             "Move": self._handler(pb.Plan, self._move),
         }
-        add_service(server, pb.DESCRIPTOR.services_by_name["Placement"].full_name, handlers)
+        add_service(server, NAME, handlers)
 
     def _handler(
         self, kind: type[Message], method: Callable[[Any, threading.Event], Message]
     ) -> Any:
-        @plain_memory_errors()
         def answer(data: bytes, cancelled: threading.Event) -> bytes:
             return method(parse(kind, data), cancelled).SerializeToString()
 
@@ -45,8 +48,12 @@ class PlacementService:
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
+    def _select(self, request: Any) -> "Placer | FleetPlacer":
+        return self._placer.select(request.replica if request.HasField("replica") else None)
+
     def _trace(self, request: pb.TraceRequest, cancelled: threading.Event) -> Message:
-        trace = self._placer.trace(request.steps, request.seconds, request.max_tokens, cancelled)
+        placer = self._select(request)
+        trace = placer.trace(request.steps, request.seconds, request.max_tokens, cancelled)
         if trace is None:
             size = f" of at most {request.max_tokens} tokens" if request.max_tokens else ""
             raise NotServingError(
@@ -59,7 +66,8 @@ class PlacementService:
         )
 
     def _profile(self, request: pb.ProfileRequest, _: threading.Event) -> Message:
-        profile, move = self._placer.profile(request.tokens, request.max_experts, request.seconds)
+        placer = self._select(request)
+        profile, move = placer.profile(request.tokens, request.max_experts, request.seconds)
         return pb.ProfileResponse(
             model=profile.model or "",
             tile=profile.tile,
@@ -69,7 +77,7 @@ class PlacementService:
         )
 
     def _get_plan(self, request: pb.GetPlanRequest, _: threading.Event) -> Message:
-        plan = self._placer.plan()
+        plan = self._select(request).plan()
         return pb.Plan(
             model=plan.model or "",
             ranks=plan.num_devices or 0,
@@ -86,5 +94,5 @@ class PlacementService:
             num_devices=request.ranks or None,
             model=request.model,
         )
-        moved, seconds = self._placer.move(plan)
+        moved, seconds = self._select(request).move(plan)
         return pb.MoveResponse(moved=moved, paused_seconds=seconds)

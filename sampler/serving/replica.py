@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
@@ -37,6 +38,8 @@ class ReplicaService:
 
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
+        # More than the front end's Placement service has, so that its polls never wait for traces.
+        self._placer_threads = ThreadPoolExecutor(16, "placement")
         self._introduction = remote.Introduction(
             info=engine.info,
             status=engine.status(),
@@ -59,12 +62,17 @@ class ReplicaService:
         if name in ("introduce", "status"):
             return pack(self._engine.status() if name == "status" else self._introduction)
 
-        def call(_: threading.Event) -> bytes:
+        def call(cancelled: threading.Event) -> bytes:
+            if name == "placer.trace":  # In 32 bits, so that the largest fits in a message.
+                steps, seconds, max_tokens = args
+                trace = self._engine.placer.trace(steps, seconds, max_tokens, cancelled)
+                return pack(trace and [trace.counts.astype("int32"), trace.model])
             result = attrgetter(name)(self._engine)
             return pack(result(*args) if callable(result) else result)
 
         # The placer, which also times the ranks, finds its own way to the control thread.
-        threads = None if name.startswith(("placer.", "rank_speeds")) else self._engine.control
+        for_placer = name.startswith(("placer.", "rank_speeds"))
+        threads = self._placer_threads if for_placer else self._engine.control
         return await run_blocking(name, threads, call, context)
 
     async def _jobs(self, stream: AsyncIterator[bytes], context: Context) -> None:

@@ -19,7 +19,7 @@ from grpc_reflection.v1alpha import reflection
 from sampler.api import EngineClient
 from sampler.frontend.frontend import Frontend
 from sampler.frontend.limits import QueueLimits
-from sampler.serving import health, service, weights
+from sampler.serving import health, placement, service, weights
 from sampler.serving.access import Access, RequireToken, listen
 from sampler.serving.gateway import GatewayOptions, GatewayProcess
 from sampler.serving.metrics import Metrics, log_status
@@ -47,8 +47,6 @@ class ServerOptions:
     """For the metrics."""
     log_interval: float = 30.0
     drain_seconds: float = 20.0
-    more_services: tuple[str, ...] = ()
-    """What `load` will add. Reflection needs the names before the server starts."""
 
 
 Load = Callable[[grpc.aio.Server, asyncio.AbstractEventLoop], EngineClient]
@@ -80,8 +78,8 @@ async def _serve(model: str, load: Load, options: ServerOptions) -> int:
     checks = health.Health(sampler)
     checks.add_to(server)
     sampler.add_to(server)
-    names = [service.NAME, weights.NAME, health.NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection([*names, *options.more_services], server)
+    names = [service.NAME, weights.NAME, placement.NAME, health.NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
     gateway = None
     if options.gateway.http_port is not None:
         gateway = GatewayProcess(options.gateway, options.access, server)

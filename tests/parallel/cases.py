@@ -18,12 +18,12 @@ def cli(server, command, *flags):
     return main([command, "--address", server.address, *map(str, flags)])
 
 
-def move(server, folder, device_of_expert):
-    return cli(server, "move", "--plan", write_plan(folder / "next.json", device_of_expert))
+def move(server, folder, device_of_expert, *flags):
+    return cli(server, "move", "--plan", write_plan(folder / "next.json", device_of_expert), *flags)
 
 
-def live_plan(server, folder):
-    assert cli(server, "move", "--save", folder / "live.json") == 0
+def live_plan(server, folder, *flags):
+    assert cli(server, "move", "--save", folder / "live.json", *flags) == 0
     return json.loads((folder / "live.json").read_text())["device_of_expert"]
 
 

@@ -276,6 +276,7 @@ def test_commands_that_cannot_work_say_why(server, tmp_path, capsys):
         (lambda: ("trace", *out, "--steps", 10**8), "steps must be from 1 to"),
         (lambda: ("profile", *out, "--tokens", 5000), "tokens must be from 1 to 1024"),
         (lambda: ("profile", *out, "--max-experts", 1), "max_experts must be from 2 to 6"),
+        (lambda: ("profile", *out, "--replica", 1), "not a fleet, so it has no replica 1"),
         (lambda: ("profile", "--out", tmp_path), "it is a folder"),
     ]:
         assert cli(server, *command()) == 1

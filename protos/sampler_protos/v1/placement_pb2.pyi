@@ -19,19 +19,25 @@ class TraceRequest(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     MAX_TOKENS_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
     steps: builtins.int
     seconds: builtins.float
     """After this long, the steps so far are returned."""
     max_tokens: builtins.int
     """Steps of more tokens are left out. 0 leaves out none."""
+    replica: builtins.int
+    """Default: whichever has its trace first."""
     def __init__(
         self,
         *,
         steps: builtins.int = ...,
         seconds: builtins.float = ...,
         max_tokens: builtins.int = ...,
+        replica: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_tokens", b"max_tokens", "seconds", b"seconds", "steps", b"steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "max_tokens", b"max_tokens", "replica", b"replica", "seconds", b"seconds", "steps", b"steps"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 global___TraceRequest = TraceRequest
 
@@ -68,19 +74,25 @@ class ProfileRequest(google.protobuf.message.Message):
     TOKENS_FIELD_NUMBER: builtins.int
     MAX_EXPERTS_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
     tokens: builtins.int
     """The size of the step to time, which decides the kernel's tile."""
     max_experts: builtins.int
     """The most experts of a layer that a plan may give one rank. 0 for the default."""
     seconds: builtins.float
+    replica: builtins.int
+    """Default: 0."""
     def __init__(
         self,
         *,
         tokens: builtins.int = ...,
         max_experts: builtins.int = ...,
         seconds: builtins.float = ...,
+        replica: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_experts", b"max_experts", "seconds", b"seconds", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "max_experts", b"max_experts", "replica", b"replica", "seconds", b"seconds", "tokens", b"tokens"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 global___ProfileRequest = ProfileRequest
 
@@ -142,9 +154,17 @@ global___ProfileResponse = ProfileResponse
 class GetPlanRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    REPLICA_FIELD_NUMBER: builtins.int
+    replica: builtins.int
+    """Default: 0."""
     def __init__(
         self,
+        *,
+        replica: builtins.int | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 global___GetPlanRequest = GetPlanRequest
 
@@ -156,10 +176,13 @@ class Plan(google.protobuf.message.Message):
     RANKS_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
     RANK_OF_EXPERT_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
     model: builtins.str
     """In a request, `model` and `ranks` are checked unless they are unset."""
     ranks: builtins.int
     layers: builtins.int
+    replica: builtins.int
+    """Only in a request. Default: all."""
     @property
     def rank_of_expert(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """[layers, experts], row by row."""
@@ -171,8 +194,11 @@ class Plan(google.protobuf.message.Message):
         ranks: builtins.int = ...,
         layers: builtins.int = ...,
         rank_of_expert: collections.abc.Iterable[builtins.int] | None = ...,
+        replica: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["layers", b"layers", "model", b"model", "rank_of_expert", b"rank_of_expert", "ranks", b"ranks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "layers", b"layers", "model", b"model", "rank_of_expert", b"rank_of_expert", "ranks", b"ranks", "replica", b"replica"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 global___Plan = Plan
 
@@ -183,6 +209,7 @@ class MoveResponse(google.protobuf.message.Message):
     MOVED_FIELD_NUMBER: builtins.int
     PAUSED_SECONDS_FIELD_NUMBER: builtins.int
     moved: builtins.int
+    """On a fleet, these are the replicas' sum and their longest pause."""
     paused_seconds: builtins.float
     def __init__(
         self,

@@ -7,6 +7,7 @@ from sampler_protos.v1 import placement_pb2 as sampler__protos_dot_v1_dot_placem
 
 class PlacementStub(object):
     """Profile and Move take turns with weight updates, sleep and wake.
+    `replica` chooses one of a fleet's. A single server counts as replica 0.
     """
 
     def __init__(self, channel):
@@ -39,6 +40,7 @@ class PlacementStub(object):
 
 class PlacementServicer(object):
     """Profile and Move take turns with weight updates, sleep and wake.
+    `replica` chooses one of a fleet's. A single server counts as replica 0.
     """
 
     def Trace(self, request, context):
@@ -100,6 +102,7 @@ def add_PlacementServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Placement(object):
     """Profile and Move take turns with weight updates, sleep and wake.
+    `replica` chooses one of a fleet's. A single server counts as replica 0.
     """
 
     @staticmethod

@@ -18,7 +18,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class PlacementStub:
-    """Profile and Move take turns with weight updates, sleep and wake."""
+    """Profile and Move take turns with weight updates, sleep and wake.
+    `replica` chooses one of a fleet's. A single server counts as replica 0.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Trace: grpc.UnaryUnaryMultiCallable[
@@ -45,7 +47,9 @@ class PlacementStub:
     """Takes effect between two steps, and changes no rollout."""
 
 class PlacementAsyncStub:
-    """Profile and Move take turns with weight updates, sleep and wake."""
+    """Profile and Move take turns with weight updates, sleep and wake.
+    `replica` chooses one of a fleet's. A single server counts as replica 0.
+    """
 
     Trace: grpc.aio.UnaryUnaryMultiCallable[
         sampler_protos.v1.placement_pb2.TraceRequest,
@@ -71,7 +75,9 @@ class PlacementAsyncStub:
     """Takes effect between two steps, and changes no rollout."""
 
 class PlacementServicer(metaclass=abc.ABCMeta):
-    """Profile and Move take turns with weight updates, sleep and wake."""
+    """Profile and Move take turns with weight updates, sleep and wake.
+    `replica` chooses one of a fleet's. A single server counts as replica 0.
+    """
 
     @abc.abstractmethod
     def Trace(

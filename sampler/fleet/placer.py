@@ -1,0 +1,109 @@
+"""Traces, profiles and moves on a fleet. Each replica's own `Placer` does the work."""
+
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, wait
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from sampler.errors import InvalidRequestError, UnavailableError
+from sampler.fleet.fleet import Fleet
+from sampler.fleet.replica import PATIENCE, POLL_SECONDS, Replica
+from sampler.fleet.weights import ask_each, start_call
+from sampler.placement.records import MAX_PROFILE_SECONDS, Plan, Profile, Trace
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class FleetPlacer:
+    """Its methods block, and may be called from any thread but the fleet's control and loop."""
+
+    fleet: Fleet
+    index: int | None = None
+    """Without one, `plan` and `profile` ask replica 0, and `trace` and `move` go to all."""
+
+    def select(self, replica: int | None) -> "FleetPlacer":
+        if (replica or 0) >= (count := len(self.fleet.replicas)):
+            raise InvalidRequestError(f"replica must be from 0 to {count - 1}, not {replica}")
+        return replace(self, index=replica)
+
+    def plan(self) -> Plan:
+        plan: Plan = self._ask_first("placer.plan")
+        return plan
+
+    def trace(
+        self, steps: int, seconds: float, max_tokens: int, cancelled: threading.Event
+    ) -> Trace | None:
+        """The first trace to be finished, since some replicas may have no work."""
+        request = "placer.trace", steps, seconds, max_tokens
+        pending = calls = {
+            start_call(r, *request, patience=math.inf) for r in self._replicas if r.alive
+        }
+        try:
+            while pending and not cancelled.is_set():
+                done, pending = wait(pending, POLL_SECONDS, FIRST_COMPLETED)
+                for call in done:
+                    if not isinstance(call.exception(), UnavailableError) and call.result():
+                        counts, model = call.result()
+                        return Trace(counts=counts, model=model)
+            if not pending and all(call.exception() for call in calls):
+                raise self._restarting()
+            return None
+        finally:
+            for call in pending:
+                call.cancel()
+
+    def profile(self, tokens: int, max_experts: int, seconds: float) -> tuple[Profile, float]:
+        profile, move = self.select(self.index or 0)._pausing(
+            lambda: self._ask_first("placer.profile", tokens, max_experts, seconds)
+        )
+        prefix = f"replica {self.index or 0}, "
+        devices = tuple(replace(device, name=prefix + device.name) for device in profile.devices)
+        return replace(profile, devices=devices), move
+
+    def move(self, plan: Plan) -> tuple[int, float]:
+        """Returns the experts moved in all, and the longest pause."""
+
+        def move() -> tuple[int, float]:
+            answers = ask_each(self._replicas, "placer.move", plan)
+            refusals = {r: error for r, error in answers.items() if isinstance(error, Exception)}
+            if len(refusals) < len(answers):  # The plan is valid, so a lost replica gets it too.
+                for replica in set(self._replicas) - refusals.keys():
+                    replica.history.plan = plan
+            if refusals or not answers:
+                raise next(iter(refusals.values()), self._restarting())
+            moved, seconds = zip(*answers.values(), strict=True)
+            return sum(moved), max(seconds)
+
+        return self._pausing(move)
+
+    @property
+    def _replicas(self) -> list[Replica]:
+        return self.fleet.replicas[:] if self.index is None else [self.fleet.replicas[self.index]]
+
+    def _ask_first(self, method: str, *args: object) -> Any:
+        if (replica := self._replicas[0]).alive:
+            patience = PATIENCE + MAX_PROFILE_SECONDS / replica.timeout
+            return start_call(replica, method, *args, patience=patience).result()
+        raise self.select(self.index or 0)._restarting()
+
+    def _pausing(self, action: Callable[[], T]) -> T:
+        """Takes its turn with updates and restarts. The pause is not taken for a stall."""
+
+        def run() -> T:
+            replicas = self._replicas
+            for replica in replicas:
+                replica.paused = True
+            try:
+                return action()
+            finally:
+                for replica in replicas:
+                    replica.paused = False
+
+        return self.fleet.control.submit(run).result()
+
+    def _restarting(self) -> UnavailableError:
+        which = "every replica" if self.index is None else f"replica {self.index}"
+        return UnavailableError(f"{which} is restarting")
