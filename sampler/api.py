@@ -147,6 +147,7 @@ class WeightsInfo:
     computation: dict[str, str]
     lossy_format: str = ""
     rounded_axes: dict[str, int] = field(default_factory=dict)
+    unused_prefixes: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,7 +50,7 @@ class WeightMap:
         self._fixed_pieces: dict[str, list[Piece]] = {}
         self._shard, self._experts = shard, spec.num_experts
         drafts = range(spec.layers, spec.layers + spec.draft_layers)
-        self._drafts = tuple(f"model.layers.{layer}." for layer in drafts)
+        self.unused_prefixes = tuple(f"model.layers.{layer}." for layer in drafts)
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Raise WeightError unless these tensors set every weight exactly once."""
@@ -127,7 +127,7 @@ class WeightMap:
         return pieces
 
     def _unused(self, name: str) -> bool:
-        return name.endswith(DERIVED) or name.startswith(self._drafts)
+        return name.endswith(DERIVED) or name.startswith(self.unused_prefixes)
 
     def _names_for(self, gaps: dict[int, list[tuple[int, int]]]) -> list[str]:
         """Names that would fill the gaps. Stacked ones come first, and so are preferred."""

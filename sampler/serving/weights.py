@@ -115,9 +115,8 @@ class _UpdateCall:
 
     def run(self, lifecycle: Lifecycle) -> None:
         weights = lifecycle.engine.weights
-        with lifecycle.update(
-            self._begin(lifecycle.engine.info.weights), self._check_cancelled
-        ) as update:
+        begin = self._begin(lifecycle.engine.info.weights)
+        with lifecycle.update(begin, self._check_cancelled) as update:
             begun = {"staging": f"STAGING_{update.staging.upper()}", "has_base": update.has_base}
             weights.connect(
                 lambda nccl_id: self._reply(begun={**begun, "nccl_unique_id": nccl_id}),

@@ -63,6 +63,7 @@ class EngineWeights:
                 for run in name_weights(runner.decoder.spec, runner.weights)
                 if not run.form.format.lossless
             },
+            unused_prefixes=runner.weight_map.unused_prefixes,
         )
         self.version, self.asleep, self.updating = 0, False, False
         self.missing: str | None = None

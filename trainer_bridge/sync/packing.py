@@ -1,16 +1,13 @@
 """Cuts tensors into the chunks of weights.proto, casting them on the way."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from sampler_kernels.formats import format_named
-from sampler_kernels.formats.base import ExpertFormat
 from sampler_protos.errors import invalid
-from sampler_protos.transfer.chunks import DTYPES, name_pattern, not_finite, padded
+from sampler_protos.transfer.chunks import DTYPES, not_finite, padded
 from sampler_protos.transfer.threads import cpu_threads
 from sampler_protos.v1 import weights_pb2 as pb
 from trainer_bridge.sync.sources import Entry
@@ -38,30 +35,6 @@ def check_finite(entries: Iterable[Entry], sampler: pb.DescribeResponse) -> None
         # Cast as the tensor will be, since that can overflow.
         if not torch.stack(entry.load().aminmax()).to(dtype).isfinite().all():
             raise invalid(not_finite(entry.name, dtype))
-
-
-def round_experts(entries: Iterable[Entry], sampler: pb.DescribeResponse) -> Iterator[Entry]:
-    """Makes experts load as the values that the sampler will keep, which a delta can build on.
-
-    Rounding twice changes nothing, so the sampler ends up as if it had been sent the originals.
-    """
-    expert_format = format_named(sampler.lossy_format)
-    for entry in entries:
-        if axis := sampler.rounded_axes.get(name_pattern(entry.name)):
-            dtype = DTYPES[describe_tensor(entry, sampler).dtype]
-            rounding = partial(_round, expert_format, dtype, axis)
-            entry = replace(entry, merges=(*entry.merges, rounding))
-        yield entry
-
-
-def _round(expert_format: ExpertFormat, dtype: torch.dtype, axis: int, weight: Tensor) -> Tensor:
-    if weight.ndim < 2 or not weight.numel() or expert_format.obstacle(weight.shape[axis]):
-        return weight  # The sampler refuses its shape by name.
-    rounded = weight.to(dtype, memory_format=torch.contiguous_format, copy=True)
-    for expert in rounded.view(-1, *weight.shape[-2:]):  # One at a time, to bound scratch memory.
-        rows = expert.movedim(axis, -1)
-        rows.copy_(expert_format.round(rows.contiguous()))
-    return rounded
 
 
 def pack(

@@ -12,7 +12,6 @@ from typing import Unpack
 import grpc
 import torch
 
-from sampler_kernels.formats import EXPERT_FORMATS
 from sampler_protos.errors import SamplerError, invalid, sampler_errors
 from sampler_protos.transfer import nccl
 from sampler_protos.transfer.chunks import checksum
@@ -20,11 +19,11 @@ from sampler_protos.v1 import weights_pb2 as pb
 from sampler_protos.v1.weights_pb2_grpc import WeightsStub
 from trainer_bridge import arguments
 from trainer_bridge.owner import Owner
-from trainer_bridge.sync import sources, transports
+from trainer_bridge.sync import delta, sources, transports
 from trainer_bridge.sync.call import UpdateCall
 from trainer_bridge.sync.config_check import check_config
 from trainer_bridge.sync.options import Mode, Settings, SyncOptions, SyncReport
-from trainer_bridge.sync.packing import check_finite, describe_tensor, pack, round_experts
+from trainer_bridge.sync.packing import check_finite, describe_tensor, pack
 from trainer_bridge.sync.ranks import sync_sharded
 
 
@@ -133,13 +132,12 @@ class WeightSender:
                 left = started + settings.seconds - time.monotonic()
                 call = stack.enter_context(closing(UpdateCall(self._channel, left)))
                 manifest = [describe_tensor(entry, sampler) for entry in contents.known]
-                begin = self._begin(transport, sampler)
-                call.send(pb.UpdateRequest(tensors=manifest, begin=begin))
+                call.send(pb.UpdateRequest(tensors=manifest, begin=self._begin(transport, sampler)))
                 # A source that can be read again is packed while the sampler gets ready.
                 rereadable = bool(contents.known) and not contents.sharded
                 entries = contents.known if rereadable else contents.entries
-                if begin.rounded:
-                    entries = round_experts(entries, sampler)
+                if settings.delta:
+                    entries = delta.as_held(entries, sampler)
                 chunks = pack(entries, sampler, lambda: transport.next_slot(call))
                 first = [next(chunks)] if rereadable else []
                 begun = call.wait().begun
@@ -176,7 +174,7 @@ class WeightSender:
         begin.mode, begin.lease_seconds = _wire_mode(settings.mode), settings.lease
         begin.staging = pb.Staging.Value(f"STAGING_{settings.staging.upper()}")
         begin.base_id = self._state.base_id if settings.delta else b""
-        begin.rounded = settings.delta and sampler.lossy_format in EXPERT_FORMATS
+        begin.rounded = settings.delta and delta.can_round(sampler)
         begin.owner = self._owner.id
         return begin
 

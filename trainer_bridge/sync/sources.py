@@ -20,7 +20,7 @@ class Entry:
     name: str
     tensor: Tensor
     merges: tuple[Callable[[Tensor], Tensor], ...] = ()
-    """Each takes the tensor, and returns a copy with an adapter merged into it, or rounded."""
+    """Each takes the tensor, and returns a changed copy, such as with an adapter merged in."""
 
     def load(self) -> Tensor:
         """The whole tensor. If it is sharded, every rank must call this."""

@@ -145,6 +145,7 @@ class DescribeResponse(google.protobuf.message.Message):
     NCCL_VERSION_FIELD_NUMBER: builtins.int
     LOSSY_FORMAT_FIELD_NUMBER: builtins.int
     ROUNDED_AXES_FIELD_NUMBER: builtins.int
+    UNUSED_PREFIXES_FIELD_NUMBER: builtins.int
     dtype: builtins.str
     """What each tensor must be sent as: "bfloat16", "float16" or "float32"."""
     weight_bytes: builtins.int
@@ -170,6 +171,10 @@ class DescribeResponse(google.protobuf.message.Message):
         the axis that holds a row's inputs, -1 or -2.
         """
 
+    @property
+    def unused_prefixes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Tensors whose names begin so are taken but not kept. To a sparse chunk they were all zeros."""
+
     def __init__(
         self,
         *,
@@ -182,8 +187,9 @@ class DescribeResponse(google.protobuf.message.Message):
         nccl_version: builtins.str = ...,
         lossy_format: builtins.str = ...,
         rounded_axes: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        unused_prefixes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["computation", b"computation", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "lossy_format", b"lossy_format", "nccl_host", b"nccl_host", "nccl_version", b"nccl_version", "other_dtypes", b"other_dtypes", "rounded_axes", b"rounded_axes", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["computation", b"computation", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "lossy_format", b"lossy_format", "nccl_host", b"nccl_host", "nccl_version", b"nccl_version", "other_dtypes", b"other_dtypes", "rounded_axes", b"rounded_axes", "unused_prefixes", b"unused_prefixes", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 

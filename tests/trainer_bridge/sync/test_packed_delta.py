@@ -59,8 +59,8 @@ def assert_deltas_equal_a_full_sync(client, state, staging="auto"):
 @pytest.mark.parametrize(
     ("family", "dtype", "staging"),
     [
-        ("qwen3_moe", "bfloat16", "host"),  # A tensor for each expert.
         ("gpt_oss", "bfloat16", "in_place"),  # Stacked, transposed and interleaved.
+        pytest.param("qwen3_moe", "bfloat16", "host", marks=pytest.mark.slow),  # One per expert.
         pytest.param("granitemoe", "float16", "in_place", marks=pytest.mark.slow),
         pytest.param("llama4_text", "float32", "host", marks=pytest.mark.slow),
     ],
@@ -74,10 +74,18 @@ def test_a_delta_gives_the_bits_of_a_full_sync(tmp_path, family, dtype, staging,
         assert_deltas_equal_a_full_sync(client, state, staging)
 
 
-@pytest.mark.parametrize(
-    "expert_dtype",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name != "fp8")) for name in LOSSY],
-)
+@pytest.mark.parametrize("expert_dtype", ["auto", pytest.param(LOSSY[0], marks=pytest.mark.slow)])
+def test_a_delta_passes_over_tensors_that_the_sampler_ignores(tmp_path, expert_dtype):
+    with serving(tmp_path, "glm4_moe", expert_dtype) as (_, client, state):
+        # Layer 3 stands for the checkpoint's multi-token prediction layer.
+        last = {name: each for name, each in state.items() if ".layers.2." in name}
+        state |= {name.replace(".2.", ".3.", 1): each.clone() for name, each in last.items()}
+        client.sync_weights(state, **DELTA)
+        assert_deltas_equal_a_full_sync(client, state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("expert_dtype", LOSSY)
 def test_bad_experts_are_named_and_a_client_that_does_not_round_has_no_base(tmp_path, expert_dtype):
     name = "model.layers.1.mlp.experts.3.down_proj.weight"
     with serving(tmp_path, "qwen3_moe", expert_dtype, dtype="float32") as (server, client, state):
