@@ -28,7 +28,9 @@ def run(args: argparse.Namespace) -> int:
     if args.save:
         files.check_output(args.save, *filter(None, [args.plan]))
     with calls.placement_service(args) as service:
-        live = service.GetPlan(pb.GetPlanRequest(replica=args.replica), timeout=calls.WAIT_SECONDS)
+        # Any replica's plan will do for checking the new one.
+        request = pb.GetPlanRequest(replica=(args.replica or 0) if args.save else args.replica)
+        live = service.GetPlan(request, timeout=calls.WAIT_SECONDS)
         ids = np.array(live.rank_of_expert, np.int64).reshape(live.layers, -1)
         if args.save:
             saved = Plan(device_of_expert=ids, num_devices=live.ranks, model=live.model)

@@ -26,7 +26,7 @@ def placement_service(args: argparse.Namespace) -> Iterator[PlacementStub]:
         except SamplerError as error:
             if error.code != grpc.StatusCode.UNIMPLEMENTED:
                 raise
-            raise SamplerError(error.code, "this fleet's release has no placement calls") from None
+            raise SamplerError(error.code, "this fleet is too old for the command") from None
 
 
 def add_replica_argument(parser: argparse.ArgumentParser, default: str) -> None:

@@ -7,10 +7,10 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from sampler.errors import InvalidRequestError, UnavailableError
+from sampler.errors import AbortedError, InvalidRequestError, UnavailableError
 from sampler.fleet.fleet import Fleet
 from sampler.fleet.replica import PATIENCE, POLL_SECONDS, Replica
-from sampler.fleet.weights import ask_each, start_call
+from sampler.fleet.weights import ask_each, call_each, start_call
 from sampler.placement.records import MAX_PROFILE_SECONDS, Plan, Profile, Trace
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class FleetPlacer:
 
     fleet: Fleet
     index: int | None = None
-    """Without one, `plan` and `profile` ask replica 0, and `trace` and `move` go to all."""
+    """Without one, `profile` asks replica 0, and the other methods go to all."""
 
     def select(self, replica: int | None) -> "FleetPlacer":
         if (replica or 0) >= (count := len(self.fleet.replicas)):
@@ -30,8 +30,12 @@ class FleetPlacer:
         return replace(self, index=replica)
 
     def plan(self) -> Plan:
-        plan: Plan = self._ask_first("placer.plan")
-        return plan
+        """Of the first replica that answers."""
+        for replica in self._replicas:
+            answers: dict[Replica, Plan] = call_each([replica], "placer.plan")
+            if answers:
+                return answers[replica]
+        raise self._restarting()
 
     def trace(
         self, steps: int, seconds: float, max_tokens: int, cancelled: threading.Event
@@ -56,10 +60,18 @@ class FleetPlacer:
                 call.cancel()
 
     def profile(self, tokens: int, max_experts: int, seconds: float) -> tuple[Profile, float]:
-        profile, move = self.select(self.index or 0)._pausing(
-            lambda: self._ask_first("placer.profile", tokens, max_experts, seconds)
-        )
-        prefix = f"replica {self.index or 0}, "
+        if self.index is None:
+            return self.select(0).profile(tokens, max_experts, seconds)
+
+        def measure() -> Any:
+            [replica], request = self._replicas, ("placer.profile", tokens, max_experts, seconds)
+            if not replica.alive:
+                raise self._restarting()
+            patience = PATIENCE + MAX_PROFILE_SECONDS / replica.timeout
+            return start_call(replica, *request, patience=patience).result()
+
+        profile, move = self._pausing(measure)
+        prefix = f"replica {self.index}, "
         devices = tuple(replace(device, name=prefix + device.name) for device in profile.devices)
         return replace(profile, devices=devices), move
 
@@ -69,11 +81,13 @@ class FleetPlacer:
         def move() -> tuple[int, float]:
             answers = ask_each(self._replicas, "placer.move", plan)
             refusals = {r: error for r, error in answers.items() if isinstance(error, Exception)}
-            if len(refusals) < len(answers):  # The plan is valid, so a lost replica gets it too.
-                for replica in set(self._replicas) - refusals.keys():
-                    replica.history.plan = plan
-            if refusals or not answers:
+            if len(refusals) == len(answers):
                 raise next(iter(refusals.values()), self._restarting())
+            for replica in set(self._replicas) - refusals.keys():  # A lost one gets it later.
+                replica.history.plan = plan
+            if refusals:
+                causes = (f"replica {self._replicas.index(r)}: {e}" for r, e in refusals.items())
+                raise AbortedError(f"all replicas have moved except {'; '.join(causes)}")
             moved, seconds = zip(*answers.values(), strict=True)
             return sum(moved), max(seconds)
 
@@ -82,12 +96,6 @@ class FleetPlacer:
     @property
     def _replicas(self) -> list[Replica]:
         return self.fleet.replicas[:] if self.index is None else [self.fleet.replicas[self.index]]
-
-    def _ask_first(self, method: str, *args: object) -> Any:
-        if (replica := self._replicas[0]).alive:
-            patience = PATIENCE + MAX_PROFILE_SECONDS / replica.timeout
-            return start_call(replica, method, *args, patience=patience).result()
-        raise self.select(self.index or 0)._restarting()
 
     def _pausing(self, action: Callable[[], T]) -> T:
         """Takes its turn with updates and restarts. The pause is not taken for a stall."""

@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.fleet import PACED
 from sampler.api import GroupRequest, Sampling
+from sampler.placement.files import read_profile, read_trace
 from sampler_protos.channels import Endpoint, open_channel
 from sampler_protos.codec import prompt_seed
 from sampler_protos.errors import sampler_errors
@@ -24,6 +25,7 @@ from tests.episodes import cases as episodes
 from tests.episodes.test_streams import follow
 from tests.fleet import cases
 from tests.fleet.cases import assert_same_draws, assert_versions_hold, flat, in_order, prompts
+from tests.parallel.cases import cli
 from tests.servers import Shared, is_gone, serve, wait_until, write_certificates
 from tests.serving.conftest import wait_until_idle
 from tests.serving.test_text import spanning_stop
@@ -131,6 +133,21 @@ def test_a_fleet_keeps_its_public_json_keys_and_metrics(fleet, client, monkeypat
     client.generate(prompts(2), max_new_tokens=1)
     wait_until(lambda: ("calls_total", "OK", "Generate") in fleet.server.metrics())
     assert_kept("fleet", describe.fleet(fleet.server, "--tls-ca", fleet.access["tls_ca"]))
+
+
+def test_one_replica_is_traced_and_profiled_through_the_front_end(
+    fleet, client, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MOE_SAMPLER_TOKEN", TOKEN)
+    flags = "--tls-ca", fleet.access["tls_ca"], "--replica", 1, "--out", tmp_path / "out"
+    stream = client.stream(prompts(8), **ENDLESS)
+    try:
+        assert cli(fleet.server, "trace", "--steps", 2, *flags) == 0
+    finally:
+        stream.abort()
+    assert read_trace(tmp_path / "out").counts.shape == (2, 2, 8)
+    assert cli(fleet.server, "profile", "--tokens", 2, "--seconds", 0.01, *flags) == 0
+    assert [d.name for d in read_profile(tmp_path / "out").devices] == ["replica 1, rank 0 (cpu)"]
 
 
 def test_a_straggler_moves_to_the_faster_replica_and_continues_unchanged(fleet, client):

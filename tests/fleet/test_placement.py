@@ -15,7 +15,7 @@ from sampler_protos.v1 import placement_pb2 as pb
 from sampler_protos.v1.placement_pb2_grpc import PlacementStub
 from tests.fleet import cases
 from tests.fleet.cases import assert_versions_hold, flat, in_order, prompts
-from tests.parallel.cases import cli, live_plan, move
+from tests.parallel.cases import cli, live_plan, move, write_plan
 from tests.servers import serve, wait_until
 from tests.tiny import save_tiny, tiny_model
 from tests.trainer_bridge.sync.cases import stalled_sync
@@ -23,6 +23,8 @@ from trainer_bridge import SamplerClient
 
 LINEAR, STRIPED, LOPSIDED = [[0] * 4 + [1] * 4] * 2, [[1, 0] * 4] * 2, [[1] * 6 + [0] * 2] * 2
 TIMEOUT = 8
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +53,12 @@ def plans(server, folder):
 
 def restarts(client):
     return [replica.restarts for replica in client.status().replicas]
+
+
+def kill(server, client, index):
+    before = restarts(client)[index]
+    cases.replica_process(server, index).kill()
+    wait_until(lambda: restarts(client)[index] > before)
 
 
 @contextmanager
@@ -117,7 +125,6 @@ def test_commands_that_cannot_work_say_why_and_change_nothing(fleet, tmp_path, c
     assert plans(server, tmp_path) == [LINEAR, LINEAR] and restarts(client) == before
 
 
-@pytest.mark.slow
 def test_a_move_waits_for_an_update_under_way(fleet, tmp_path):
     (server, client, model), other = fleet, tiny_model("qwen3_moe", 1)
     with ThreadPoolExecutor(1) as pool:
@@ -131,7 +138,6 @@ def test_a_move_waits_for_an_update_under_way(fleet, tmp_path):
     client.sync_weights(model)
 
 
-@pytest.mark.slow
 def test_a_long_profile_is_no_stall_and_a_cancelled_trace_ends(fleet):
     server, client, model = fleet
     before = restarts(client)
@@ -145,28 +151,28 @@ def test_a_long_profile_is_no_stall_and_a_cancelled_trace_ends(fleet):
     assert restarts(client) == before
 
 
-@pytest.mark.slow
 def test_a_restarted_replica_takes_its_last_plan_even_one_that_it_missed(fleet, tmp_path, capsys):
     server, client, model = fleet
     version = client.sync_weights(model)
 
-    def kill():
-        before = restarts(client)[1]
-        cases.replica_process(server, 1).kill()
-        wait_until(lambda: restarts(client)[1] > before)
-
     assert move(server, tmp_path, LOPSIDED, "--replica", 1) == 0
     assert move(server, tmp_path, [[0] * 8] * 2) == 1  # A refused plan is not kept.
-    kill()
+    kill(server, client, 1)
     cases.wait_until_whole(client)
     assert plans(server, tmp_path) == [LINEAR, LOPSIDED]
 
     config = Path(client.status().model, "config.json")
     hidden = config.rename(tmp_path / "hidden")  # So that the replica cannot come back yet.
     try:
-        kill()
-        assert move(server, tmp_path, LINEAR, "--replica", 1) == 1
-        assert "replica 1 is restarting" in capsys.readouterr().err
+        kill(server, client, 0)
+        for command in [
+            lambda: move(server, tmp_path, LINEAR, "--replica", 0),
+            lambda: cli(server, "move", "--save", tmp_path / "out"),
+            lambda: cli(server, "profile", "--out", tmp_path / "out"),
+            lambda: cli(server, "trace", "--out", tmp_path / "out", "--replica", 0),
+        ]:
+            assert command() == 1
+            assert "replica 0 is restarting" in capsys.readouterr().err
         assert move(server, tmp_path, STRIPED) == 0
     finally:
         hidden.rename(config)
@@ -174,3 +180,17 @@ def test_a_restarted_replica_takes_its_last_plan_even_one_that_it_missed(fleet, 
     assert plans(server, tmp_path) == [STRIPED, STRIPED]
     with both_generating(client, model):
         assert client.status().weight_version == version
+
+
+def test_a_move_that_only_some_replicas_can_make_names_the_others(tmp_path, capsys):
+    save_tiny(tmp_path, "qwen3_moe")
+    start = write_plan(tmp_path / "start.json", LOPSIDED)
+    flags = "--replicas", 2, "--expert-parallel", 2, "--placement", start, "--kv-tokens", 1024
+    with serve(tmp_path, *flags) as server, SamplerClient(server.address) as client:
+        write_plan(start, LINEAR)  # So that the replacement has room for fewer experts on rank 1.
+        kill(server, client, 1)
+        cases.wait_until_whole(client)
+        target = [row[::-1] for row in LOPSIDED]
+        assert move(server, tmp_path, target) == 1
+        assert "all replicas have moved except replica 1: " in capsys.readouterr().err
+        assert plans(server, tmp_path) == [target, LINEAR]

@@ -156,7 +156,7 @@ class GetPlanRequest(google.protobuf.message.Message):
 
     REPLICA_FIELD_NUMBER: builtins.int
     replica: builtins.int
-    """Default: 0."""
+    """Default: the first that is not restarting."""
     def __init__(
         self,
         *,
