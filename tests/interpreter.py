@@ -1,4 +1,4 @@
-"""Spares Triton's interpreter work that has no effect, which is over half of its time."""
+"""Spares Triton's interpreter needless work, over half of its time, and steadies its sums."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -14,9 +14,23 @@ def speed_up_interpreter():
     if hasattr(interpreter, "_patch_lang") and interpreter._patch_lang.__module__ != __name__:
         _patch_once_per_launch(interpreter)
         _derive_once_per_type(interpreter, language)
+        _sum_products_in_float64(interpreter)
     builder = interpreter.interpreter_builder
     # It tests every integer operation for overflow, and ignores the outcome unless it is debugging.
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _sum_products_in_float64(interpreter):
+    """BLAS sums a row in an order that depends on its place in the tile. Tensor cores do not."""
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+    dot = builder.create_dot
+
+    def wide_dot(self, left, right, total, *options):
+        wide = handle(total.data.astype("float64"), interpreter.tl.float64)
+        result = dot(self, left, right, wide, *options)
+        return handle(result.data.astype(total.data.dtype), total.dtype.scalar)
+
+    builder.create_dot = wide_dot
 
 
 def _patch_once_per_launch(interpreter):

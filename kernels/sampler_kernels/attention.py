@@ -63,7 +63,8 @@ def attention(
     rows = _tile_rows(queries.dtype)
     items = 64 + (2 * tokens if tokens <= 512 else tokens * (heads // kv_heads) // rows)
     folds = tokens if tokens <= 512 else 128
-    roomy = 4 * PAGE * block * queries.itemsize <= current_gpu().shared_bytes // 2
+    page_pairs = current_gpu().shared_bytes // (2 * PAGE * block * queries.itemsize)
+    stages = 3 if page_pairs >= 4 else 2 if page_pairs == 3 and block > 128 else 1
     tma = is_hopper_or_later() and queries.itemsize == 2 and dim == block
     caches = [
         create_ragged_descriptor(cache.view(-1, dim), [PAGE, dim]) if tma else cache
@@ -74,7 +75,7 @@ def attention(
         queries, *caches, sinks, out, part_sums, part_stats, batch.positions, batch.work,
         scale * LOG2_E.value, HEADS=heads, KV_HEADS=kv_heads, DIM=dim, BLOCK=block,
         WINDOW=window, CHUNK=chunk, ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT, TMA=tma,
-        num_warps=4, num_stages=3 if roomy else 1,
+        num_warps=4 if block <= 128 else 8, num_stages=stages,
     )  # fmt: skip
     launch(
         _fold_parts, (folds, cdiv(heads, 8)), sinks, out, part_sums, part_stats, batch.work,

@@ -18,6 +18,7 @@ from sampler_kernels.operands import PAGE, Ints, Spans
 SEGMENT = 256
 MAX_GROUP = 32
 """Query heads per KV head."""
+MAX_HEAD_DIM = 256
 MAX_PARTS = 8192
 """Scratch space, in partial results of one row each."""
 _SHORT_SPAN = 32

@@ -79,6 +79,7 @@ class Kernels:
     linear: Callable[..., Tensor]
     add_norm: Callable[..., tuple[Tensor, Tensor]]
     rope_and_store: Callable[..., Tensor]
+    delta_rule: Callable[..., Tensor]
     route: Callable[..., Routing]
     combine: Callable[..., Tensor]
     sample: Callable[[Tensor, Draws, bool], Drawn]
@@ -244,6 +245,7 @@ _OPERATIONS = {
     "linear": "linear",
     "add_norm": "norm",
     "rope_and_store": "rope",
+    "delta_rule": "delta",
     "route": "router",
     "combine": "combine",
     "sample": "sampling",

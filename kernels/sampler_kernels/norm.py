@@ -14,9 +14,14 @@ from sampler_kernels.operands import Mix
 
 
 def add_norm(
-    residual: Tensor, delta: Tensor | Mix | None, weight: Tensor, eps: float, scale: float = 1.0
+    residual: Tensor,
+    delta: Tensor | Mix | None,
+    weight: Tensor,
+    eps: float,
+    scale: float = 1.0,
+    centered: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """residual + delta * scale, and its norm; both [T, H]."""
+    """residual + delta * scale, and its norm; both [T, H]. `centered` is as in `HeadNorms`."""
     tokens, hidden = residual.shape
     residual = residual.contiguous()
     summed = residual if delta is None else torch.empty_like(residual)
@@ -27,7 +32,7 @@ def add_norm(
         _add_norm, (tokens,),
         residual, terms if terms is None else terms.contiguous(), gates, weight, summed, normed,
         eps, scale, HIDDEN=hidden, BLOCK=block, TOP_K=0 if gates is None else gates.shape[1],
-        num_warps=min(max(block // 256, 1), 16),
+        CENTERED=centered, num_warps=min(max(block // 256, 1), 16),
     )  # fmt: skip
     return summed, normed
 
@@ -45,6 +50,7 @@ def _add_norm(
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
+    CENTERED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     token, cols = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -60,8 +66,13 @@ def _add_norm(
             change = exact_sum(delta, gates, token, cols, HIDDEN, TOP_K).to(tl.float32)
         x = rounded(x + rounded(rounded(change, dtype) * scale, dtype), dtype)
         tl.store(summed + at, x, inside)
-    x = rounded(x * tl.rsqrt(tl.sum(x * x) / HIDDEN + eps), dtype)
-    tl.store(normed + at, x * gain, inside)
+    x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)
+    tl.store(normed + at, gained(x, gain, dtype, CENTERED), inside)
+
+
+@jit
+def gained(x: tl.tensor, gain: tl.tensor, dtype: tl.constexpr, CENTERED: tl.constexpr) -> tl.tensor:
+    return x * (1 + gain) if CENTERED else rounded(x, dtype) * gain
 
 
 @jit

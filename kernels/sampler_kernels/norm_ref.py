@@ -8,13 +8,21 @@ from sampler_kernels.operands import Mix
 
 
 def add_norm(
-    residual: Tensor, delta: Tensor | Mix | None, weight: Tensor, eps: float, scale: float = 1.0
+    residual: Tensor,
+    delta: Tensor | Mix | None,
+    weight: Tensor,
+    eps: float,
+    scale: float = 1.0,
+    centered: bool = False,
 ) -> tuple[Tensor, Tensor]:
     if delta is not None:
         residual = residual + (combine(delta) if isinstance(delta, Mix) else delta) * scale
-    return residual, rms_norm(residual, weight, eps)
+    return residual, rms_norm(residual, weight, eps, centered)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, centered: bool = False) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    if centered:
+        return (wide * (1 + weight.to(wide.dtype))).to(x.dtype)
+    return weight * wide.to(x.dtype)

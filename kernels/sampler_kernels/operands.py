@@ -63,6 +63,8 @@ class HeadNorms(NamedTuple):
     query: Tensor | None
     key: Tensor | None
     eps: float
+    centered: bool = False
+    """Gains are 1 + weight, and the result is rounded only once."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sampler_kernels.launch import await_inputs, jit, launch, next_power_of_2, start_next
-from sampler_kernels.norm import rounded
+from sampler_kernels.norm import gained, rounded
 from sampler_kernels.operands import PAGE, HeadNorms
 from sampler_kernels.variants import Rotation
 
@@ -27,7 +27,7 @@ def rope_and_store(
     _, kv_heads, _, dim = k_cache.shape
     heads = qkv.shape[1] // dim - 2 * kv_heads
     queries = qkv.new_empty((len(qkv), heads, dim))
-    q_gain, k_gain, eps = norms or (None, None, 0.0)
+    q_gain, k_gain, eps, centered = norms or (None, None, 0.0, False)
     period, gain = rotation.temperature or (None, None)
     launch(
         _rope_and_store, (len(qkv), 2),
@@ -37,7 +37,7 @@ def rope_and_store(
         PAIRS=cos_sin.shape[1] // 2 * rotation.rotate, INTERLEAVED=rotation.interleaved,
         NORM=norms and ("after" if rotation.norm_after else "before"),
         PER_HEAD=q_gain is None or len(q_gain) == dim, PERIOD=period, GAIN=gain,
-        PAGE=PAGE, num_warps=4,
+        CENTERED=centered, PAGE=PAGE, num_warps=4,
     )  # fmt: skip
     return queries
 
@@ -53,13 +53,14 @@ def _normed(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PER_HEAD: tl.constexpr,
+    CENTERED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     squares = tl.sum(low * low + high * high, 1, keep_dims=True) / DIM
     if not PER_HEAD:
         squares = tl.sum(squares, 0, keep_dims=True) / HEADS
     factor = tl.rsqrt(squares + eps)
-    low = rounded(rounded(low * factor, dtype) * low_gain, dtype)
-    return low, rounded(rounded(high * factor, dtype) * high_gain, dtype)
+    low = rounded(gained(low * factor, low_gain, dtype, CENTERED), dtype)
+    return low, rounded(gained(high * factor, high_gain, dtype, CENTERED), dtype)
 
 
 @jit
@@ -80,6 +81,7 @@ def _rotate(
     INTERLEAVED: tl.constexpr,
     NORM: tl.constexpr,
     PER_HEAD: tl.constexpr,
+    CENTERED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """A head is taken as DIM / 2 pairs. Those beyond the first PAIRS rotate by an angle of 0."""
@@ -106,13 +108,17 @@ def _rotate(
     low = tl.load(source + heads * DIM + lows, inside, 0.0).to(tl.float32)
     high = tl.load(source + heads * DIM + highs, inside, 0.0).to(tl.float32)
     if NORM == "before":
-        low, high = _normed(low, high, low_gain, high_gain, eps, dtype, HEADS, DIM, PER_HEAD)
+        low, high = _normed(
+            low, high, low_gain, high_gain, eps, dtype, HEADS, DIM, PER_HEAD, CENTERED
+        )
     low, high = (
         rounded(rounded(low * cos, dtype) - rounded(high * sin, dtype), dtype),
         rounded(rounded(high * cos, dtype) + rounded(low * sin, dtype), dtype),
     )
     if NORM == "after":
-        low, high = _normed(low, high, low_gain, high_gain, eps, dtype, HEADS, DIM, PER_HEAD)
+        low, high = _normed(
+            low, high, low_gain, high_gain, eps, dtype, HEADS, DIM, PER_HEAD, CENTERED
+        )
     if growth is not None:
         low, high = low * growth, high * growth
     at, stored = target + heads * head_stride, inside & (heads < stored_heads)
@@ -142,6 +148,7 @@ def _rope_and_store(
     INTERLEAVED: tl.constexpr,
     NORM: tl.constexpr,
     PER_HEAD: tl.constexpr,
+    CENTERED: tl.constexpr,
     PERIOD: tl.constexpr,
     GAIN: tl.constexpr,
     PAGE: tl.constexpr,
@@ -158,7 +165,8 @@ def _rope_and_store(
     if tl.program_id(1) == 0:
         _rotate(
             row, q_gain, queries + token * (HEADS * DIM), DIM, HEADS, angles, eps, growth,
-            HEADS, DIM, HEAD_BLOCK, HALF_BLOCK, PAIRS, INTERLEAVED, NORM, PER_HEAD, OVERLAP,
+            HEADS, DIM, HEAD_BLOCK, HALF_BLOCK, PAIRS, INTERLEAVED, NORM, PER_HEAD,
+            CENTERED, OVERLAP,
         )  # fmt: skip
     else:
         slot = tl.load(slots + token).to(tl.int64)
@@ -166,7 +174,8 @@ def _rope_and_store(
         start = (slot // PAGE * (KV_HEADS * PAGE) + slot % PAGE) * DIM
         _rotate(
             row + HEADS * DIM, k_gain, k_cache + start, PAGE * DIM, stored_heads, angles, eps, None,
-            KV_HEADS, DIM, KV_BLOCK, HALF_BLOCK, PAIRS, INTERLEAVED, NORM, PER_HEAD, OVERLAP,
+            KV_HEADS, DIM, KV_BLOCK, HALF_BLOCK, PAIRS, INTERLEAVED, NORM, PER_HEAD,
+            CENTERED, OVERLAP,
         )  # fmt: skip
         heads, dims = tl.arange(0, KV_BLOCK)[:, None], tl.arange(0, 2 * HALF_BLOCK)[None, :]
         inside = (heads < stored_heads) & (dims < DIM)

@@ -38,12 +38,12 @@ def positioned(
 ) -> tuple[Tensor, Tensor]:
     """Queries and keys [T, heads, D], normed and rotated."""
     if norms and not rotation.norm_after:
-        q, k = _norm(q, norms.query, norms.eps), _norm(k, norms.key, norms.eps)
+        q, k = _norm(q, norms.query, norms), _norm(k, norms.key, norms)
     if rotation.rotate:
         cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
         q, k = (_rotate(x, cos, sin, rotation.interleaved) for x in (q, k))
     if norms and rotation.norm_after:
-        q, k = _norm(q, norms.query, norms.eps), _norm(k, norms.key, norms.eps)
+        q, k = _norm(q, norms.query, norms), _norm(k, norms.key, norms)
     if rotation.temperature:
         period, gain = rotation.temperature
         periods = ((positions + 1) // period).to(torch.promote_types(q.dtype, torch.float32))
@@ -51,9 +51,9 @@ def positioned(
     return q, k
 
 
-def _norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+def _norm(x: Tensor, gain: Tensor | None, norms: HeadNorms) -> Tensor:
     gain = x.new_ones(x.shape[-1]) if gain is None else gain
-    return rms_norm(x.reshape(-1, len(gain)), gain, eps).view(x.shape)
+    return rms_norm(x.reshape(-1, len(gain)), gain, norms.eps, norms.centered).view(x.shape)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

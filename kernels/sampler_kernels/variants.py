@@ -28,3 +28,32 @@ class Rotation(NamedTuple):
     norm_after: bool = False
     temperature: tuple[int, float] | None = None
     """(period, gain): queries grow by 1 + gain * log(1 + (position + 1) // period)."""
+
+
+class DeltaShape(NamedTuple):
+    """A gated DeltaNet layer. Its projection is queries, keys, values, b, a and the gate z."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    """Of the short convolution."""
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values: what is convolved."""
+        return 2 * self.key_heads * self.key_dim + self.values
+
+    @property
+    def kept(self) -> int:
+        """All but z: what later tokens need of a row."""
+        return self.channels + 2 * self.value_heads
+
+    @property
+    def projected(self) -> int:
+        return self.kept + self.values

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from sampler_kernels import (
     attention,
     combine,
+    delta,
     drafts,
     experts,
     launch,
@@ -25,6 +26,7 @@ from sampler_kernels import (
     suffix_match,
     top_logprobs,
 )
+from sampler_kernels.delta_plan import DeltaWeights, StateBatch, StateForm
 from sampler_kernels.formats.bf12 import BF12
 from sampler_kernels.formats.fp8 import FP8
 from sampler_kernels.operands import (
@@ -40,13 +42,21 @@ from sampler_kernels.operands import (
     StepRows,
 )
 from sampler_kernels.tiles import Tile
-from sampler_kernels.variants import Gating, Rotation
+from sampler_kernels.variants import DeltaShape, Gating, Rotation
+
+
+def new(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def run_delta(shape, cell):
+    ids, heads = new(8, dtype=torch.int32), new(shape.value_heads)
+    weights = DeltaWeights(new(shape.channels, 1, shape.taps), heads, heads, new(shape.value_dim))
+    batch = StateBatch(StateForm(shape, 2, 3), new(20, 1, cell), ids, ids, ids)
+    delta.delta_rule(new(8, shape.projected), weights, 1e-6, batch, 2)
 
 
 def launch_everything(tokens):
-    def new(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype)
-
     x, ids, floats = (
         new(tokens, 256),
         new(tokens, dtype=torch.int32),
@@ -75,6 +85,8 @@ def launch_everything(tokens):
     experts.grouped_gemm(x, routing, new(60, 256, 96, dtype=BF12.values_dtype), extras, gated=True)
     halved = Tile(32, 64, 64, 4, 2, swap=True, halve=True)
     experts.grouped_gemm(x, routing, new(60, 256, 256), extras, gated=True, tile=halved)
+    norm.add_norm(x, None, new(256), 1e-6, centered=True)
+    run_delta(DeltaShape(2, 4, 16, 32, 4), 4096)
     scan.fold_and_flag(new(64, dtype=torch.int64), 1047808, torch.bfloat16)
     draws = Draws(ids.long(), floats, floats, ids, ids)
     top_logprobs.top_logprobs(new(tokens, 8192, dtype=torch.float32), draws, True, 5)  # It samples.

@@ -12,17 +12,19 @@ rope_and_store = pytest.importorskip("sampler_kernels.rope").rope_and_store
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kind", ["none", "tensor", "mix"])
+@pytest.mark.parametrize("kind", ["none", "tensor", "mix", "centered"])
 def test_add_norm_matches_float64(dtype, kind):
     residual, weight = normal(5, 200, dtype=dtype), normal(200, dtype=dtype)
     terms, gates = normal(5, 3, 200, dtype=dtype), normal(5, 3, dtype=torch.float32)
     delta, wide = {
         "none": (None, None),
+        "centered": (None, None),
         "tensor": (terms[:, 0], terms[:, 0].double()),
         "mix": (Mix(terms, gates), Mix(terms.double(), gates)),
     }[kind]
-    expected = norm_ref.add_norm(residual.double(), wide, weight.double(), 1e-6, 0.22)
-    for actual, wanted in zip(add_norm(residual, delta, weight, 1e-6, 0.22), expected, strict=True):
+    settings = 1e-6, 0.22, kind == "centered"
+    expected = norm_ref.add_norm(residual.double(), wide, weight.double(), *settings)
+    for actual, wanted in zip(add_norm(residual, delta, weight, *settings), expected, strict=True):
         assert_close(actual, wanted)
 
 
@@ -44,6 +46,7 @@ def test_the_fused_norm_has_the_bits_of_its_steps(hidden):
         ("head", Rotation(), 1),
         ("all", Rotation(), 1),
         ("head", Rotation(norm_after=True), 0.25),
+        ("centered", Rotation(), 0.25),
         ("gainless", Rotation(interleaved=True, norm_after=True), 1),
         (None, Rotation(rotate=False, temperature=(6, 0.1)), 1),
     ],
@@ -60,10 +63,16 @@ def test_rope_and_the_kv_write_match_float64(dtype, norm, rotation, share, heads
     wide_cache, wide_gains = cache.double(), [gain.double() for gain in gains]
     if norm == "gainless":
         gains = wide_gains = None, None
-    wide_norms = norm and HeadNorms(*wide_gains, 1e-6)
+    wide_norms = norm and HeadNorms(*wide_gains, 1e-6, norm == "centered")
 
     queries = rope_and_store(
-        qkv, positions, slots, cos_sin, norm and HeadNorms(*gains, 1e-6), *cache, rotation
+        qkv,
+        positions,
+        slots,
+        cos_sin,
+        norm and HeadNorms(*gains, *wide_norms[2:]),
+        *cache,
+        rotation,
     )
     expected = rope_ref.rope_and_store(
         qkv.double(), positions, slots, cos_sin.double(), wide_norms, *wide_cache, rotation
