@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 COMMON = {
     "vocab_size": 211,
@@ -18,6 +18,21 @@ COMMON = {
     "bos_token_id": 1,
     "eos_token_id": 2,
     "pad_token_id": None,
+}
+DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+SHARED_EXPERT = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 80,
 }
 FAMILIES = {
     "granitemoe": {
@@ -77,6 +92,9 @@ FAMILIES = {
         "floor_scale": 16,
     },
     "hunyuan_v1_moe": {"num_experts": 6, "moe_topk": 2, "head_dim": 16},
+    "qwen3_5_moe_text": DELTA | SHARED_EXPERT,
+    "qwen3_next": DELTA | SHARED_EXPERT | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "qwen3_5_text": DELTA | {"tie_word_embeddings": True},
     "llama": {"attention_bias": True},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
     "qwen2": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
@@ -87,7 +105,7 @@ FAMILIES = {
         "layer_types": ["sliding_attention", "full_attention"],
     },
 }
-SLOW_FAMILIES = ["qwen2", "mistral", "ministral"]
+SLOW_FAMILIES = ["qwen2", "mistral", "ministral", "qwen3_5_text", "qwen3_next"]
 """They differ little from others, so `make test` starts no server for them."""
 MOE_FAMILIES = [
     name for name, config in FAMILIES.items() if any("experts" in key for key in config)
@@ -111,6 +129,12 @@ def tiny_model(family, seed=0, **overrides):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             mean, std = (1, 0.2) if "norm" in name else (0, weight.shape[-1] ** -0.5)
+            if "linear_attention" in (getattr(config, "layer_types", None) or ()):
+                mean = 0  # Their norms scale by 1 + weight.
+            if name.endswith("linear_attn.norm.weight"):  # As loud as attention, which averages.
+                mean, std = 0.4, 0.1
+            if name.endswith("A_log"):  # Some heads remember for hundreds of tokens.
+                mean, std = -3, 2
             weight.normal_(mean, std, generator=generator)
             if name.endswith("gate_up_proj_bias"):  # So that gpt-oss's clamps come into play.
                 weight[:, :8] *= 60
@@ -124,6 +148,22 @@ def save_tiny(folder, family, seed=0, **overrides):
     model = tiny_model(family, seed, **overrides)
     model.save_pretrained(folder)
     return model
+
+
+def multimodal(model):
+    """A Qwen3.5 model as it is published and as TRL loads it: beside a vision tower."""
+    text = deepcopy(model.config)
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = AutoConfig.for_model(
+        text.model_type.removesuffix("_text"),
+        text_config=text.to_dict(),
+        vision_config=vision | {"out_hidden_size": text.hidden_size, "num_position_embeddings": 4},
+        tie_word_embeddings=text.tie_word_embeddings,
+    )
+    whole = AutoModelForImageTextToText.from_config(config, dtype=model.dtype).eval()
+    whole.model.language_model.load_state_dict(model.model.state_dict())
+    whole.lm_head.load_state_dict(model.lm_head.state_dict())
+    return whole
 
 
 def fp8_rows(weight):
@@ -144,8 +184,8 @@ def with_rounded_experts(model, expert_dtype):
     """A copy whose experts are rounded by the format's definition, not by its code."""
     rounded_rows = {"fp8": fp8_rows, "bf12": bf12_rows}[expert_dtype]
     model, transposed = deepcopy(model), model.config.model_type in ("gpt_oss", "llama4_text")
-    for weight in model.parameters():
-        if weight.dim() == 3:
+    for name, weight in model.named_parameters():
+        if weight.dim() == 3 and "experts" in name:
             rows = weight.data.mT if transposed else weight.data
             rows.copy_(rounded_rows(rows))
     return model

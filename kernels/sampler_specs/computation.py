@@ -13,6 +13,10 @@ from sampler_specs.reading import family_of, read_spec
 from sampler_specs.spec import ModelSpec, SpecError, UnsupportedSettingError
 
 _encode = json.JSONEncoder(default=float).encode
+_DELTA_SETTINGS = (
+    "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim",
+    "linear_value_head_dim", "linear_conv_kernel_dim",
+)  # fmt: skip
 
 
 def describe_computation(config: Any) -> dict[str, str]:
@@ -20,6 +24,7 @@ def describe_computation(config: Any) -> dict[str, str]:
     spec = read_spec(config)
     settings = {"model_type": config.model_type, **_decoder(spec), **_attention(spec)}
     settings |= _experts(spec) if spec.moe_layers else {}
+    settings |= dict(zip(_DELTA_SETTINGS, spec.delta.shape, strict=True)) if spec.delta else {}
     settings |= {f"rope_parameters.{name}": value for name, value in _rope(config).items()}
     renamed = family_of(config.model_type).setting_names
     return {renamed.get(name, name): _encode(value) for name, value in settings.items()}
@@ -80,9 +85,10 @@ def _attention(spec: ModelSpec) -> dict[str, object]:
         "attention_bias": spec.qkv_bias,
         "use_qk_norm": any(layer.qk_norm for layer in layers),
         "layer_types": [
+            "linear_attention" if index in spec.delta_layers else
             "sliding_attention" if layer.window else
             "chunked_attention" if layer.chunk else "full_attention"
-            for layer in layers
+            for index, layer in enumerate(layers)
         ],
         "sliding_window": max(layer.window for layer in layers) or None,
         "attention_chunk_size": max(layer.chunk for layer in layers) or None,

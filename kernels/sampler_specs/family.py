@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -16,12 +16,18 @@ from sampler_specs.spec import ModelSpec, Names
 Role = Literal["router", "experts", "moe_block", "dense_router", "dense_moe_block", "unchanged"]
 """What exact mode takes a module for. "Dense" ones send every token through every expert."""
 
-LayoutFault = Callable[[Any, Tensor, bool], str | None]
-"""(config, shifted, old_packing) -> what transformers silently gets wrong in a batch, or None.
 
-`shifted` [rows, length] marks tokens whose position is not their column. `old_packing` means a
-batch with no attention mask, in transformers before 5.27.
-"""
+class BatchLayout(NamedTuple):
+    shifted: Tensor
+    """[rows, length]: the tokens whose position is not their column."""
+    packed: bool
+    """A row holds several sequences."""
+    old_packing: bool
+    """The batch has no attention mask, and transformers is older than 5.27."""
+
+
+LayoutFault = Callable[[Any, BatchLayout], str | None]
+"""From a config: what transformers silently gets wrong in such a batch, or None."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +44,8 @@ class Family:
     """The config's own name for a setting, where `describe_computation` has another."""
     names: Names = field(default_factory=Names)
     text_prefixes: Mapping[str, str] = field(default_factory=dict)
-    """For each multimodal `model_type` that contains this model, the prefix of its tensors."""
+    """For each multimodal `model_type` that contains this model, any prefix of its tensors that
+    `plain_name` leaves."""
     router_class: str | None = None
     gating: Callable[[Any], Gating] = lambda settings: Gating()
     """From a config or, in replay, from a router module, whose attributes have the same names."""

@@ -26,8 +26,8 @@ def family_of(model_type: object) -> Family:
 def text_prefix(model_type: object) -> str:
     """The prefix of the language model's tensors in a checkpoint. Refuses unsupported types."""
     for family in all_families().values():
-        if prefix := family.text_prefixes.get(str(model_type)):
-            return prefix
+        if str(model_type) in family.text_prefixes:
+            return family.text_prefixes[str(model_type)]
     family_of(model_type)
     return ""
 
@@ -67,6 +67,12 @@ def layer_reaches(config: Any, kind: str, setting: str) -> list[int]:
     return [reach if other == kind else 0 for other in kinds]
 
 
+def require_rotary_pairs(spec: ModelSpec, config: Any) -> None:
+    share = config.rope_parameters.get("partial_rotary_factor", 1)
+    if int(spec.head_dim * share) not in range(2, spec.head_dim + 1, 2):
+        raise SpecError(f"partial_rotary_factor = {share} does not give whole pairs of a head")
+
+
 def _windows(family: Family, config: Any) -> list[int]:
     if family.windows == "listed_layers":
         return layer_reaches(config, "sliding_attention", "sliding_window")
@@ -87,7 +93,7 @@ def _as_llama(family: Family, config: Any, more_eos: object) -> ModelSpec:
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads or config.num_attention_heads,
         head_dim=head_dim,
-        dense_size=config.intermediate_size,
+        dense_size=getattr(config, "intermediate_size", 0),
         norm_eps=config.rms_norm_eps,
         max_positions=config.max_position_embeddings,
         tied=config.tie_word_embeddings,

@@ -3,8 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sampler_kernels.operands import ClampedSwiglu
-from sampler_kernels.variants import Gating, Rotation
+import torch
+from torch import Tensor
+
+from sampler_kernels.operands import ClampedSwiglu, HeadNorms
+from sampler_kernels.variants import DeltaShape, Gating, Rotation
+
+DELTA_PARAMETERS = "conv1d.weight", "A_log", "dt_bias", "norm.weight"
+"""What transformers calls the fields of `DeltaWeights`."""
 
 
 class SpecError(ValueError):
@@ -40,6 +46,8 @@ class Names:
     shared: str = "mlp.shared_expert.{part}.weight"
     shared_gate: str | None = None
     """The sigmoid gate on the shared expert."""
+    unused: tuple[str, ...] = ()
+    """Prefixes, from the top of the model, of tensors that text does not pass through."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +57,37 @@ class AttentionSpec:
     window: int = 0
     chunk: int = 0
     """Both as in `AttentionExtras`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaSpec:
+    """Layers that have gated DeltaNet in place of attention."""
+
+    layers: tuple[int, ...]
+    shape: DeltaShape
+    grouped: bool = False
+    """transformers has two projections, qkvz and ba, each ordered by key head."""
+
+    @property
+    def projections(self) -> dict[str, int]:
+        """Their outputs by module name, in the order in which the decoder joins them."""
+        shape, heads = self.shape, self.shape.value_heads
+        if self.grouped:
+            return {"in_proj_qkvz": shape.channels + shape.values, "in_proj_ba": 2 * heads}
+        sizes = {"qkv": shape.channels, "b": heads, "a": heads, "z": shape.values}
+        return {f"in_proj_{name}": size for name, size in sizes.items()}
+
+    def in_order(self, projected: Tensor) -> Tensor:
+        """The joined projections' outputs, in the order of `DeltaShape`."""
+        if not self.grouped:
+            return projected
+        key_heads, heads, key_dim, value_dim, _ = self.shape
+        qkvz, ba = (
+            part.unflatten(1, (key_heads, -1))
+            for part in projected.tensor_split([-2 * heads], dim=1)
+        )
+        *qkv, z = qkvz.split_with_sizes([key_dim] * 2 + [heads // key_heads * value_dim] * 2, 2)
+        return torch.cat([part.flatten(1) for part in (*qkv, *ba.chunk(2, 2), z)], 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +109,11 @@ class ModelSpec:
     out_bias: bool
     attentions: tuple[AttentionSpec, ...] = (AttentionSpec(),)
     """One for each layer, or one for all."""
+    gated_attention: bool = False
+    """q_proj gives each head a sigmoid gate for its output, after its query."""
+    centered_norms: bool = False
+    """As in `HeadNorms`, for every norm but DeltaNet's own."""
+    delta: DeltaSpec | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
@@ -93,6 +137,30 @@ class ModelSpec:
 
     def attention(self, layer: int) -> AttentionSpec:
         return self.attentions[layer % len(self.attentions)]
+
+    def head_norms(
+        self, kind: AttentionSpec, query: Tensor | None, key: Tensor | None
+    ) -> HeadNorms | None:
+        return HeadNorms(query, key, self.norm_eps, self.centered_norms) if kind.qk_norm else None
+
+    @property
+    def delta_layers(self) -> tuple[int, ...]:
+        return self.delta.layers if self.delta else ()
+
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        """Outputs of q_proj, k_proj and v_proj."""
+        kv = self.kv_heads * self.head_dim
+        return self.heads * self.head_dim * (1 + self.gated_attention), kv, kv
+
+    def split_gate(self, qkv: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Takes the output's gate, [T, heads, D], out of the joined projections."""
+        if not self.gated_attention:
+            return qkv, None
+        q, kv = qkv.tensor_split([self.qkv_sizes[0]], dim=1)
+        q, gate = q.unflatten(1, (self.heads, 2, -1)).unbind(2)
+        joined = torch.cat([q, kv.unflatten(1, (-1, self.head_dim))], 1)
+        return joined.flatten(1), gate.sigmoid()
 
     @property
     def moe_signature(self) -> str:

@@ -47,6 +47,20 @@ class ChunkCache:
 
 
 @dataclass(frozen=True)
+class RecurrentCache:
+    """All recurrent layers together. A sequence has one state, whatever its length."""
+
+    pages: int
+    interval: int
+    """A state's boundary, up to which it has folded the tokens in, is a multiple of this."""
+
+    @property
+    def reserve(self) -> int:
+        """Pages beyond the pool's nominal size, since a step may read and write two states."""
+        return 2 * self.pages
+
+
+@dataclass(frozen=True)
 class CacheLayout:
     """Layers of one kind form groups, and a sequence has one page table per group.
 

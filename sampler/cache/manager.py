@@ -15,14 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sampler.api import ExpertIds
-from sampler.cache.kinds import CacheKind, FullCache
-from sampler.cache.pool import PagePool
+from sampler.cache.kinds import CacheKind, FullCache, RecurrentCache
+from sampler.cache.pool import CachedPage, PagePool
 from sampler.cache.routes import RouteBlock, RouteStore
+from sampler.cache.states import SequenceState, Snapshot, StateCache, StateTables
 
 Ints = NDArray[np.int32]
 
 FREED = -1
 """In a page table, stands for a page that its layers can no longer see."""
+_NO_STATE = SequenceState()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,7 @@ class PageTables:
     """Where each row's keys and values go."""
     copies: list[tuple[int, int]]
     """(source, target) pages to copy after the step: a forked sample's last prompt page."""
+    states: StateTables | None = None
 
 
 class SequenceCache:
@@ -58,6 +61,7 @@ class SequenceCache:
         self.prefix_hashes: list[bytes] = []
         self.earlier_tokens = 0
         """Where an earlier turn's KV ended, and so where its partial page may be found."""
+        self.state = _NO_STATE
 
     def tokens(self, start: int, end: int) -> list[int]:
         """Those of the tokens at these positions that have reached the host."""
@@ -72,10 +76,16 @@ class KVCacheManager:
         num_pages: int,
         page_size: int,
         routes: RouteStore,
+        recurrent: RecurrentCache | None = None,
     ) -> None:
         self.groups, self.page_size = groups, page_size
         self.pool = PagePool(num_pages)
         self._routes, self._frees_pages = routes, set(groups) != {FullCache()}
+        assert not (recurrent and self._frees_pages)
+        self._states = recurrent and StateCache(recurrent, self.pool)
+        usable = num_pages - (recurrent.reserve if recurrent else 0)
+        self.total_tokens = usable * page_size // len(groups)
+        """The pool's size, in tokens that every layer holds."""
         # What the step that is being planned has asked for.
         self._page_copies: list[tuple[int, int]] = []
         self._route_copies: list[tuple[RouteBlock, RouteBlock]] = []
@@ -86,13 +96,8 @@ class KVCacheManager:
         """For each step on its way: where its routes go, and the copies to make afterwards."""
 
     @property
-    def total_tokens(self) -> int:
-        """The pool's size, in tokens that every layer holds."""
-        return self.pool.count * self.page_size // len(self.groups)
-
-    @property
     def used_tokens(self) -> int:
-        return (self.pool.count - self.pool.num_free) * self.page_size // len(self.groups)
+        return (self.pool.count - self.pool.num_free) * self.total_tokens // self.pool.count
 
     @property
     def room(self) -> int:
@@ -125,21 +130,32 @@ class KVCacheManager:
         Returns how many of its first `reusable` tokens were cached.
         """
         pool, hashes = self.pool, cache.prefix_hashes
-        matched = self.match(cache, reusable)
+        matched = with_kv = self.match(cache, reusable)
+        partial = self._partial_page(cache, matched * self.page_size, reusable)
+        turn_hash = self._end_hash(cache, cache.earlier_tokens) if partial else None
+        state: Sequence[int] = ()
+        if states := self._states:  # KV is of use only up to a token whose state is cached too.
+            if not (turn_hash and (state := states.find(turn_hash))):
+                partial, turn_hash = [], None
+            while matched and not (state := state or states.find(hashes[matched - 1])):
+                matched -= 1
         firsts = self._first_pages(matched * self.page_size)
         hits = [
             [pool.cached[group, prefix_hash].page for prefix_hash in hashes[first:matched]]
             for group, first in enumerate(firsts)
         ]
         fresh = -(-num_tokens // self.page_size) - matched
-        revived = sum(not (pool.ref_count[page] or page in pool.kept) for page in chain(*hits))
-        if (fresh + spare) * len(self.groups) + revived > pool.num_available:
+        others = pool.num_revived(chain(*hits)) + (states.cost(state, turn_hash) if states else 0)
+        if (fresh + spare) * len(self.groups) + others > pool.num_available:
             return None
         tables = [[FREED] * first + pages for first, pages in zip(firsts, hits, strict=True)]
         last = (pool.cached.get((group, hashes[matched - 1])) for group in range(len(firsts)))
         blocks = next(filter(None, last)).routes.prefix() if matched else []
         self._adopt(cache, tables, firsts, blocks)
-        cached = self._take_partial_page(cache, reusable)
+        cached = self._take_partial_page(cache, partial) if partial else cache.capacity
+        if states:
+            cache.state = states.start(state, turn_hash)
+            cache.state.wanted = self._wanted_snapshots(cache, matched, with_kv, reusable)
         while cache.capacity < num_tokens:
             self.grow(cache)
         return cached
@@ -155,6 +171,15 @@ class KVCacheManager:
         cache.capacity += self.page_size
         return True
 
+    def should_wait(self, cache: SequenceCache) -> bool:
+        """Whether this step leaves a state for its prefix. Unlike KV, that serves only the next."""
+        coming = self._states and self._states.coming
+        return bool(coming and not coming.isdisjoint(self.prompt_hashes(cache)))
+
+    def fork_cost(self, parent: SequenceCache) -> int:
+        """The room that `fork` takes besides a partial page."""
+        return -(-self._states.fork_cost(parent.state) // len(self.groups)) if self._states else 0
+
     def fork(self, parent: SequenceCache, child: SequenceCache) -> None:
         """Shares the prompt that `parent` computes in this step. A partial page is copied."""
         whole, partial = divmod(len(parent.prompt), self.page_size)
@@ -162,6 +187,8 @@ class KVCacheManager:
         self._adopt(child, tables, parent.first_pages[:], parent.route_blocks[:whole])
         child.prefix_hashes = parent.prefix_hashes[:whole]
         self._advanced.append((child, len(parent.prompt)))
+        if self._states:
+            child.state = self._states.fork(parent.state)
         if partial:
             self.grow(child)
             for source, target in zip(parent.tables, child.tables, strict=True):
@@ -175,12 +202,16 @@ class KVCacheManager:
         """
         self._commit_full_pages(cache, min(num_computed, len(cache.prompt) + len(cache.output)))
         self._advanced.append((cache, num_computed))
+        if self._states and cache.state.wanted:
+            self._states.plan_snapshot(cache.state, num_computed)
 
     def commit_end(self, cache: SequenceCache, num_computed: int) -> None:
         """Offers all the KV of a sequence that has ended, so that its next turn repeats none."""
         self._commit_full_pages(cache, num_computed)
         if cache.shareable and num_computed % self.page_size:
             self._offer(cache, num_computed // self.page_size, self._end_hash(cache, num_computed))
+        if cache.shareable and self._states:
+            self._states.offer(cache.state.read, self._end_hash(cache, num_computed))
 
     def end_step(self, caches: list[SequenceCache], counts: Ints, positions: Ints) -> PageTables:
         """The tables of a step's sequences. Pages that only this step sees are then freed."""
@@ -190,6 +221,10 @@ class KVCacheManager:
         lengths = np.array([cache.capacity for cache in caches], np.int32) // size
         offsets = np.cumsum(lengths, dtype=np.int32) - lengths
         prompt_lengths = np.array([len(cache.prompt) for cache in caches], np.int32)
+        states = None
+        if self._states:
+            starts = positions[np.cumsum(counts) - counts]
+            states = self._states.end_step([cache.state for cache in caches], starts, counts)
         tables = PageTables(
             pages=pages,
             offsets=offsets,
@@ -197,6 +232,7 @@ class KVCacheManager:
             shared_lengths=prompt_lengths * (pages[:, offsets] != FREED),
             slots=self.slots(pages, np.repeat(offsets, counts), positions),
             copies=self._page_copies,
+            states=states,
         )
         self._unrecorded.append(([cache.route_blocks for cache in caches], self._route_copies))
         for cache, num_computed in self._advanced if self._frees_pages else ():
@@ -226,10 +262,12 @@ class KVCacheManager:
 
         Its routes can still be read, also those of steps that are recorded later.
         """
+        if self._states:
+            self._states.free(cache.state, keep_steps)
         # Last pages first: a prefix is useless without its start, so its end is evicted first.
         for table, first in zip(cache.tables, cache.first_pages, strict=True):
             self.pool.free(reversed(table[first:]), keep_steps)
-        cache.tables, cache.capacity = [], 0
+        cache.tables, cache.capacity, cache.state = [], 0, _NO_STATE
 
     def release_kept(self) -> bool:
         """Makes room of the pages that `free` was asked to keep. Returns whether there were any."""
@@ -239,6 +277,8 @@ class KVCacheManager:
         """Takes a sequence's tokens out of the prefix cache."""
         for group in range(len(self.groups)):
             self.pool.evict((group, prefix_hash) for prefix_hash in cache.prefix_hashes)
+        if self._states:
+            self._states.evict(cache.prefix_hashes)
 
     def reset_prefix_cache(self) -> None:
         self.pool.evict(list(self.pool.cached))
@@ -274,20 +314,30 @@ class KVCacheManager:
             if table[index] != FREED:
                 self.pool.cache_page((group, prefix_hash), table[index], cache.route_blocks[index])
 
-    def _take_partial_page(self, cache: SequenceCache, reusable: int) -> int:
-        """Adds the page in which its earlier turn ended, if it is next. Returns the tokens held.
+    def _wanted_snapshots(
+        self, cache: SequenceCache, matched: int, with_kv: int, reusable: int
+    ) -> list[Snapshot]:
+        """Others are likely to need a state where it left known text, and where its prompt ends."""
+        last = min(reusable, len(cache.prompt) - 1) // self.page_size if cache.shareable else 0
+        return [
+            Snapshot(pages * self.page_size, self._prefix_hash(cache, pages - 1))
+            for pages in sorted({with_kv, last})
+            if pages > matched
+        ]
 
-        The page leaves the prefix cache, since the sequence will write the rest of it.
-        """
-        end, blocks = cache.earlier_tokens, cache.route_blocks
-        if not cache.capacity < end <= min(reusable, cache.capacity + self.page_size - 1):
-            return cache.capacity
+    def _partial_page(self, cache: SequenceCache, start: int, reusable: int) -> list[CachedPage]:
+        """Each group's page in which its earlier turn ended, if that begins at `start`."""
+        end, cached = cache.earlier_tokens, self.pool.cached
+        if not start < end <= min(reusable, start + self.page_size - 1):
+            return []
         keys = [(group, self._end_hash(cache, end)) for group in range(len(self.groups))]
-        hits = [self.pool.cached[key] for key in keys if key in self.pool.cached]
-        if len(hits) < len(keys):
-            return cache.capacity
+        return [cached[key] for key in keys] if all(key in cached for key in keys) else []
+
+    def _take_partial_page(self, cache: SequenceCache, hits: list[CachedPage]) -> int:
+        """Returns the tokens held. The page leaves the prefix cache, since it will be written."""
+        end, blocks = cache.earlier_tokens, cache.route_blocks
         self.pool.share(hit.page for hit in hits)
-        self.pool.evict(keys)
+        self.pool.evict((group, self._end_hash(cache, end)) for group in range(len(hits)))
         for table, hit in zip(cache.tables, hits, strict=True):
             table.append(hit.page)
         parent = blocks[-1] if blocks else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sampler.cache.routes import RouteBlock
 
 CacheKey = tuple[int, bytes]
-"""A group of layers, and the prefix hash of the page's tokens and all before them."""
+"""A group of layers, or ~i for page i of a state; and the prefix hash of the page's tokens."""
 
 
 class CachedPage(NamedTuple):
@@ -36,6 +36,10 @@ class PagePool:
     @property
     def num_available(self) -> int:
         return len(self._empty) + len(self._evictable)
+
+    def num_revived(self, pages: Iterable[int]) -> int:
+        """How many available pages `share` would use up."""
+        return sum(not (self.ref_count[page] or page in self.kept) for page in pages)
 
     def allocate(self) -> int:
         if not self._empty:

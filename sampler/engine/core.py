@@ -41,8 +41,9 @@ class Engine:
         self.runner = runner = self.executor.runner
         routes = RouteStore(PAGE, len(spec.moe_layers), spec.top_k, spec.num_experts)
         layout, pages = runner.kv_cache.layout, runner.kv_cache.num_pages
+        recurrent = runner.kv_cache.recurrent
         self.scheduler = Scheduler(
-            kv_cache := KVCacheManager(layout.groups, pages, PAGE, routes),
+            kv_cache := KVCacheManager(layout.groups, pages, PAGE, routes, recurrent),
             max_running=runner.limits.draws,
             max_tokens=runner.limits.rows,
             max_model_len=runner.limits.length,

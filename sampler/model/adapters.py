@@ -13,7 +13,8 @@ from torch import Tensor
 from sampler.errors import StartupError, WeightError
 from sampler.model.tensor_names import EMBEDDING
 from sampler.model.weight_files import LazyTensor, read_file, read_json
-from sampler_specs.wrappers import plain_name
+from sampler_specs.reading import family_of
+from sampler_specs.wrappers import MULTIMODAL, plain_name
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -33,7 +34,9 @@ class Adapter:
             raise StartupError(f"{folder} has an {CONFIG}, but no {WEIGHTS[0]}")
         self.vocab_size: int | None = None
         """Set if the adapter has its own embedding, as it does after tokens were added."""
-        for name, tensor in read_file(files[0]).items():
+        saved = read_file(files[0])
+        self._multimodal = any(MULTIMODAL in name for name in saved)
+        for name, tensor in saved.items():
             if (
                 plain_name(name).replace(".token_adapter", "").replace(".base_layer", "")
                 == EMBEDDING
@@ -41,15 +44,19 @@ class Adapter:
                 self.vocab_size = len(tensor)
 
     def merged(
-        self, config: Any, base: Mapping[str, LazyTensor], dtype: torch.dtype
+        self, whole_config: Any, base: Mapping[str, LazyTensor], dtype: torch.dtype
     ) -> dict[str, LazyTensor]:
         """Holds the whole base model in host memory, in `dtype`. Merges a tensor at a time."""
         from trainer_bridge.sync.lora import split_adapters
         from trainer_bridge.sync.sources import Entry
 
+        config = whole_config.get_text_config()
         model = _base_model(config, {name: weight.load() for name, weight in base.items()}, dtype)
+        if self._multimodal and config is not whole_config:
+            model = _as_multimodal(model, whole_config)
+        unused = family_of(config.model_type).names.unused
         try:
-            bases, merges = split_adapters(self._attach(model), may_untie=True)
+            bases, merges = split_adapters(self._attach(model, unused), may_untie=True)
         except Exception as error:  # PEFT's errors share no base class.
             raise StartupError(f"cannot apply the adapter in {self.folder}: {error}") from error
         return {
@@ -57,7 +64,7 @@ class Adapter:
             for name, tensor in bases
         }
 
-    def _attach(self, model: Any) -> Any:
+    def _attach(self, model: Any, unused: tuple[str, ...]) -> Any:
         from peft import PeftConfig, PeftModel
 
         settings = PeftConfig.from_pretrained(str(self.folder))
@@ -66,10 +73,12 @@ class Adapter:
         report = adapted.load_adapter(str(self.folder), "default", torch_device="cpu")
         # PEFT saves a resized embedding and head under further names, which it does not read.
         unknown = [name for name in report.unexpected_keys if not _SPARE_COPY.search(name)]
+        unknown = [name for name in unknown if not plain_name(name).startswith(unused)]
         _require_match(report.missing_keys, unknown)
         if (self.folder / UNFROZEN).exists():
             weights = {plain_name(name): weight for name, weight in adapted.named_parameters()}
             saved = {plain_name(name): t for name, t in read_file(self.folder / UNFROZEN).items()}
+            saved = {name: t for name, t in saved.items() if not name.startswith(unused)}
             _require_match([], saved.keys() - weights.keys())
             for name, tensor in saved.items():
                 weights[name].data = tensor
@@ -93,6 +102,18 @@ def _base_model(config: Any, tensors: dict[str, Tensor], dtype: torch.dtype) -> 
     if stored.vocab_size != config.vocab_size:
         model.resize_token_embeddings(config.vocab_size, mean_resizing=False)
     return model
+
+
+def _as_multimodal(model: Any, config: Any) -> Any:
+    """The same weights under the names that the adapter targets, with no vision tower."""
+    from transformers import AutoModelForImageTextToText
+
+    with torch.device("meta"):
+        whole = AutoModelForImageTextToText.from_config(config)
+    for name in dict(whole.model.named_children()):
+        delattr(whole.model, name)
+    whole.model.language_model, whole.lm_head = model.model, model.lm_head
+    return whole
 
 
 def _require_match(missing: Any, unknown: Any) -> None:

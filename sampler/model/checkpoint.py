@@ -64,11 +64,13 @@ class Checkpoint:
         stored = read_json(self._base.path / "config.json")
         self.prefix = text_prefix(stored.get("model_type"))
         try:
-            whole: Any = AutoConfig.from_pretrained(path.parent)
+            self._whole_config: Any = AutoConfig.from_pretrained(path.parent)
         except Exception as error:  # transformers' validators raise classes of their own
             raise StartupError(f"{path} is invalid: {error}") from error
-        self.config: Any = whole.get_text_config()
+        self.config: Any = self._whole_config.get_text_config()
         """Describes the weights once they are dequantized and merged."""
+        if self.config is not self._whole_config and stored.get("tie_word_embeddings"):
+            self.config.tie_word_embeddings = True
         self.scheme = read_scheme(
             stored.get("quantization_config")
             or (stored.get("text_config") or {}).get("quantization_config")
@@ -89,7 +91,7 @@ class Checkpoint:
                 return tensors
             if EMBEDDING in tensors:  # Narrowing the base before the merge would round twice.
                 dtype = torch.promote_types(tensors[EMBEDDING].load().dtype, dtype)
-            return self._adapter.merged(self.config, tensors, dtype)
+            return self._adapter.merged(self._whole_config, tensors, dtype)
 
     def has_own_head(self, tensors: Mapping[str, LazyTensor]) -> bool:
         with self._fitting():

@@ -1,6 +1,8 @@
 """The forward pass of every family."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,13 +11,13 @@ from torch.nn import functional
 
 from sampler.cache.kinds import CacheKind, ChunkCache, FullCache, WindowCache
 from sampler.model.shard import Shard
-from sampler.model.weights import Layer, Mlp, Weights
+from sampler.model.weights import Attention, DeltaNet, Layer, Mlp, Weights
 from sampler_kernels.backends import Kernels
+from sampler_kernels.delta_plan import StateBatch
 from sampler_kernels.operands import (
     AttentionBatch,
     AttentionExtras,
     ExpertExtras,
-    HeadNorms,
     Mix,
     Routing,
 )
@@ -36,7 +38,9 @@ class Rows(NamedTuple):
     """The T token rows of a step."""
 
     tokens: Tensor
-    caches: list[LayerCache]
+    slots: Tensor
+    """Negative for padding."""
+    caches: Sequence[LayerCache | StateBatch]
     routes: Tensor
     """[T, MoE layers, K] int16: -1 or forced experts going in, the experts used coming out."""
 
@@ -57,6 +61,7 @@ class Decoder:
         return self.weights.nbytes + sum(s[0].nbytes * (experts - len(s)) for s in stacks)
 
     def cache_kind(self, layer: int) -> CacheKind:
+        """Of a layer that has attention."""
         attention = self.spec.attention(layer)
         if self.kernels.attention.skips_unseen_pages and (attention.window or attention.chunk):
             return (
@@ -66,22 +71,29 @@ class Decoder:
 
     def hidden_states(self, rows: Rows) -> Tensor:
         """[T, H], after the final norm."""
-        spec, add_norm = self.spec, self.kernels.add_norm
-        eps, scale = spec.norm_eps, spec.residual_scale
+        spec = self.spec
+        add_norm = partial(
+            self.kernels.add_norm,
+            eps=spec.norm_eps, scale=spec.residual_scale, centered=spec.centered_norms,
+        )  # fmt: skip
         residual = functional.embedding(rows.tokens, self.weights.embedding)
         if spec.embedding_scale != 1:
             residual *= spec.embedding_scale
         routes = enumerate(rows.routes.unbind(1))
         delta: Tensor | Mix | None = None
         for index, (layer, cache) in enumerate(zip(self.weights.layers, rows.caches, strict=False)):
-            residual, x = add_norm(residual, delta, layer.attention_norm, eps, scale)
-            delta = self._attention(x, layer, spec.attention(index), cache)
-            residual, x = add_norm(residual, delta, layer.mlp_norm, eps, scale)
+            residual, x = add_norm(residual, delta, layer.mixer_norm)
+            match layer.mixer, cache:
+                case Attention() as mixer, LayerCache() as paged:
+                    delta = self._attention(x, mixer, spec.attention(index), paged)
+                case DeltaNet() as recurrent, StateBatch() as states:
+                    delta = self._delta_net(x, recurrent, index, states)
+            residual, x = add_norm(residual, delta, layer.mlp_norm)
             if layer.router is None:
                 delta = self._mlp(x, layer.mlp)
             else:
-                delta = self._experts(x, layer, *next(routes), cache.slots)
-        return add_norm(residual, delta, self.weights.norm, eps, scale)[1]
+                delta = self._experts(x, layer, *next(routes), rows.slots)
+        return add_norm(residual, delta, self.weights.norm)[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
         scale = self.spec.logit_scale
@@ -94,17 +106,28 @@ class Decoder:
         )  # fmt: skip
         return self.kernels.moe.experts(x, routing, mlp.gate_up, mlp.down, *_if_any(extras))
 
-    def _attention(self, x: Tensor, layer: Layer, kind: AttentionSpec, cache: LayerCache) -> Tensor:
+    def _attention(
+        self, x: Tensor, layer: Attention, kind: AttentionSpec, cache: LayerCache
+    ) -> Tensor:
         spec, kernels, (keys, values, slots, batch) = self.spec, self.kernels, cache
-        norms = HeadNorms(layer.q_norm, layer.k_norm, spec.norm_eps) if kind.qk_norm else None
-        qkv = kernels.linear(x, layer.qkv, layer.qkv_bias)
+        norms = spec.head_norms(kind, layer.q_norm, layer.k_norm)
+        qkv, gate = spec.split_gate(kernels.linear(x, layer.qkv, layer.qkv_bias))
         queries = kernels.rope_and_store(
             qkv, batch.positions, slots, self.cos_sin, norms, keys, values, kind.rotation
         )
         extras = _if_any(AttentionExtras(kind.window, kind.chunk, layer.sinks))
         attend = kernels.attention.attention
         mixed = attend(queries, keys, values, batch, spec.attention_scale, *extras)
+        mixed = mixed if gate is None else mixed * gate
         return kernels.linear(mixed.flatten(1), layer.out, layer.out_bias)
+
+    def _delta_net(self, x: Tensor, layer: DeltaNet, index: int, states: StateBatch) -> Tensor:
+        spec, kernels = self.spec, self.kernels
+        assert spec.delta
+        projected = spec.delta.in_order(kernels.linear(x, layer.projection))
+        place = spec.delta.layers.index(index)
+        mixed = kernels.delta_rule(projected, layer.inner, spec.norm_eps, states, place)
+        return kernels.linear(mixed, layer.out)
 
     def _mlp(self, x: Tensor, mlp: Mlp) -> Tensor:
         return self.kernels.linear(self.kernels.linear(x, mlp.gate_up, gated=True), mlp.down)

@@ -14,9 +14,11 @@ def layer_gemms(spec: ModelSpec, expert_format: ExpertFormat) -> list[Gemm]:
     if len(spec.moe_layers) < spec.layers:
         mlps.append((spec.dense_size, 1, 1, UNQUANTIZED))
     gemms = [
-        Gemm((spec.heads + 2 * spec.kv_heads) * dim, hidden),
+        Gemm(sum(spec.qkv_sizes), hidden),
         Gemm(hidden, spec.heads * dim),
     ]
+    if spec.delta:
+        gemms += Gemm(spec.delta.shape.projected, hidden), Gemm(hidden, spec.delta.shape.values)
     for inner, experts, top_k, stored_as in mlps:
         gemms.append(Gemm(inner, hidden, True, experts, top_k, stored_as))
         gemms.append(Gemm(hidden, inner, False, experts, top_k, stored_as))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from sampler.model.shard import Shard
-from sampler.model.weights import Weights
+from sampler.model.weights import Attention, Weights
 from sampler_specs.spec import ModelSpec
 
 
@@ -17,14 +17,22 @@ def randomize(weights: Weights, spec: ModelSpec, shard: Shard | None = None) -> 
     """Gives the same model on any number of ranks, and in any expert format up to rounding."""
     generator = torch.Generator(weights.norm.device).manual_seed(0)
     stds = {id(weights.embedding): 0.02 if spec.tied else 1.0}
-    norms = {id(weights.norm)}
+    neutral = float(not spec.centered_norms)
+    constants = {id(weights.norm): neutral}
     matrices = {}
     for layer in weights.layers:
-        mlp = layer.mlp
-        writers = layer.out, layer.out_bias, mlp.down, mlp.down_bias
-        for writer in (*writers, layer.shared and layer.shared.down):
+        mixer, mlp = layer.mixer, layer.mlp
+        writers = [mixer.out, mlp.down, mlp.down_bias, layer.shared and layer.shared.down]
+        norms: list[torch.Tensor | None] = [layer.mixer_norm, layer.mlp_norm]
+        if isinstance(mixer, Attention):
+            writers.append(mixer.out_bias)
+            norms += mixer.q_norm, mixer.k_norm
+        else:  # The state then lasts for some hundreds of tokens.
+            constants |= {id(mixer.inner.gain): 1, id(mixer.inner.a_log): -5}
+            stds[id(mixer.inner.conv)] = 0.5
+        for writer in writers:
             stds[id(writer)] = 0.02 / (2 * spec.layers) ** 0.5
-        norms |= set(map(id, (layer.attention_norm, layer.mlp_norm, layer.q_norm, layer.k_norm)))
+        constants |= dict.fromkeys(map(id, norms), neutral)
         for packed, shape in zip(mlp.packed(), spec.expert_shapes, strict=True):
             matrices[id(packed.values)] = packed, shape
     scales = {id(packed.scales) for packed, _ in matrices.values()}
@@ -40,8 +48,8 @@ def randomize(weights: Weights, spec: ModelSpec, shard: Shard | None = None) -> 
         return values[[held.get(slot, 0) for slot in range(len(stack))]]  # Spare slots: expert 0.
 
     for tensor in weights.tensors():
-        if (key := id(tensor)) in norms:
-            tensor.fill_(1)
+        if (key := id(tensor)) in constants:
+            tensor.fill_(constants[key])
         elif key not in layers:
             tensor.normal_(0, stds.get(key, 0.02), generator=generator)
         elif key in matrices:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sampler.model.forms import Form
-from sampler.model.weights import Layer, Mlp, Weights
-from sampler_specs.spec import ModelSpec
+from sampler.model.weights import Attention, DeltaNet, Mlp, Weights
+from sampler_specs.spec import DELTA_PARAMETERS, DeltaSpec, ModelSpec
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 PARTS = ("gate_proj", "up_proj", "down_proj")
@@ -40,7 +40,12 @@ def name_weights(spec: ModelSpec, weights: Weights) -> Iterator[Run]:
     """Every accepted name. That of a stack of experts comes before the per-expert names."""
     yield from _whole(weights.embedding, EMBEDDING)
     for index, layer in enumerate(weights.layers):
-        runs = [*_attention(spec, layer), *_feed_forward(spec, weights, index)]
+        runs = [*_whole(layer.mixer_norm, "input_layernorm.weight")]
+        if isinstance(layer.mixer, Attention):
+            runs += _attention(spec, layer.mixer)
+        elif spec.delta:
+            runs += _delta_net(spec.delta, layer.mixer)
+        runs += _feed_forward(spec, weights, index)
         yield from (run._replace(name=f"model.layers.{index}.{run.name}") for run in runs)
     yield from _whole(weights.norm, "model.norm.weight")
     yield from _whole(weights.head, HEAD)
@@ -60,13 +65,22 @@ def _split(whole: Run, parts: Iterable[tuple[str, tuple[int, ...]]]) -> Iterator
         start += prod(shape)
 
 
-def _attention(spec: ModelSpec, layer: Layer) -> Iterator[Run]:
-    yield from _whole(layer.attention_norm, "input_layernorm.weight")
-    heads = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}
+def _delta_net(spec: DeltaSpec, layer: DeltaNet) -> Iterator[Run]:
+    (whole,) = _whole(layer.projection, "projection")
+    yield from _split(whole, [
+        (f"linear_attn.{name}.weight", (size, whole.shape[1]))
+        for name, size in spec.projections.items()
+    ])  # fmt: skip
+    names = *DELTA_PARAMETERS, "out_proj.weight"
+    for weight, name in zip((*layer.inner, layer.out), names, strict=True):
+        yield from _whole(weight, f"linear_attn.{name}")
+
+
+def _attention(spec: ModelSpec, layer: Attention) -> Iterator[Run]:
     for whole in (*_whole(layer.qkv, "weight"), *_whole(layer.qkv_bias, "bias")):
         yield from _split(whole, [
-            (f"self_attn.{part}_proj.{whole.name}", (count * spec.head_dim, *whole.shape[1:]))
-            for part, count in heads.items()
+            (f"self_attn.{part}_proj.{whole.name}", (size, *whole.shape[1:]))
+            for part, size in zip("qkv", spec.qkv_sizes, strict=True)
         ])  # fmt: skip
     yield from _whole(layer.q_norm, spec.names.q_norm)
     yield from _whole(layer.k_norm, spec.names.k_norm)

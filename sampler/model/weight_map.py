@@ -50,7 +50,7 @@ class WeightMap:
         self._fixed_pieces: dict[str, list[Piece]] = {}
         self._shard, self._experts = shard, spec.num_experts
         drafts = range(spec.layers, spec.layers + spec.draft_layers)
-        self.unused_prefixes = tuple(f"model.layers.{layer}." for layer in drafts)
+        self.unused_prefixes = *spec.names.unused, *(f"model.layers.{layer}." for layer in drafts)
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Raise WeightError unless these tensors set every weight exactly once."""

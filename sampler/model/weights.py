@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sampler.model.shard import Shard
+from sampler_kernels.delta_plan import DeltaWeights
 from sampler_kernels.formats.base import UNQUANTIZED, ExpertFormat, Packed
 from sampler_specs.spec import ModelSpec
 
@@ -29,8 +30,7 @@ class Mlp:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layer:
-    attention_norm: Tensor
+class Attention:
     qkv: Tensor
     qkv_bias: Tensor | None
     q_norm: Tensor | None
@@ -38,6 +38,20 @@ class Layer:
     sinks: Tensor | None
     out: Tensor
     out_bias: Tensor | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    projection: Tensor
+    """`DeltaSpec.projections`, joined."""
+    inner: DeltaWeights
+    out: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    mixer_norm: Tensor
+    mixer: Attention | DeltaNet
     mlp_norm: Tensor
     router: Tensor | None
     """Float32 whatever the dtype: rounding it would change which experts win."""
@@ -72,8 +86,8 @@ class Weights:
 def _walk(node: object) -> Iterator[Tensor]:
     if isinstance(node, Tensor):
         yield node
-    elif isinstance(node, list) or is_dataclass(node):
-        for child in node if isinstance(node, list) else vars(node).values():
+    elif isinstance(node, list | tuple) or is_dataclass(node):
+        for child in node if isinstance(node, list | tuple) else vars(node).values():
             yield from _walk(child)
 
 
@@ -86,7 +100,7 @@ def allocate_weights(
 ) -> Weights:
     slots = iter(shard.room[:, shard.group.rank].tolist()) if shard else repeat(spec.num_experts)
     hidden, dim, names = spec.hidden_size, spec.head_dim, spec.names
-    q_size, kv_size = spec.heads * dim, spec.kv_heads * dim
+    q_size, kv_size, qkv_size = spec.heads * dim, spec.kv_heads * dim, sum(spec.qkv_sizes)
 
     def new(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
         return torch.empty(shape, device=device, dtype=dtype)
@@ -108,19 +122,33 @@ def allocate_weights(
             gate_up.values, down.values, gate_up_bias, down_bias, gate_up.scales, down.scales
         )
 
-    def layer(index: int) -> Layer:
-        sparse, qk_norm = index in spec.moe_layers, spec.attention(index).qk_norm
-        shared, per_head = sparse and spec.shared_size > 0, qk_norm == "head"
-        gains, biased = qk_norm in ("head", "all"), sparse and names.router_bias
-        return Layer(
-            attention_norm=new(hidden),
-            qkv=new(q_size + 2 * kv_size, hidden),
-            qkv_bias=new(q_size + 2 * kv_size) if spec.qkv_bias else None,
+    def mixer(index: int) -> Attention | DeltaNet:
+        if spec.delta and index in spec.delta.layers:
+            shape, heads = spec.delta.shape, spec.delta.shape.value_heads
+            conv, gain = new(shape.channels, 1, shape.taps), new(shape.value_dim)
+            return DeltaNet(
+                projection=new(shape.projected, hidden),
+                inner=DeltaWeights(conv, new(heads), new(heads), gain),
+                out=new(hidden, shape.values),
+            )
+        qk_norm = spec.attention(index).qk_norm
+        gains, per_head = qk_norm in ("head", "all"), qk_norm == "head"
+        return Attention(
+            qkv=new(qkv_size, hidden),
+            qkv_bias=new(qkv_size) if spec.qkv_bias else None,
             q_norm=new(dim if per_head else q_size) if gains else None,
             k_norm=new(dim if per_head else kv_size) if gains else None,
             sinks=new(spec.heads) if names.sinks else None,
             out=new(hidden, q_size),
             out_bias=new(hidden) if spec.out_bias else None,
+        )
+
+    def layer(index: int) -> Layer:
+        sparse = index in spec.moe_layers
+        shared, biased = sparse and spec.shared_size > 0, sparse and names.router_bias
+        return Layer(
+            mixer_norm=new(hidden),
+            mixer=mixer(index),
             mlp_norm=new(hidden),
             router=new(spec.num_experts, hidden, dtype=torch.float32) if sparse else None,
             router_bias=new(spec.num_experts, dtype=torch.float32) if biased else None,

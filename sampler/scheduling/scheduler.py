@@ -273,6 +273,8 @@ class Scheduler:
         number = self._step.number
         if sequence.last_step == number:  # Just preempted: its newest token is not recorded yet.
             return False
+        if self.kv_cache.should_wait(sequence.cache):
+            return False
         spare = self._spare_room(len(self.running))
         refused, room = self._refused or (None, 0)
         if sequence is refused and self.kv_cache.room - spare <= room:
@@ -333,7 +335,8 @@ class Scheduler:
             lambda other: other.request is leader.request and other.num_tokens == len(other.prompt),
             self.waiting[first : first + slots],
         ):
-            if self.kv_cache.room <= self._spare_room(len(self.running)):
+            room = self.kv_cache.room - self.kv_cache.fork_cost(leader.cache)
+            if room <= self._spare_room(len(self.running)):
                 break
             self.kv_cache.fork(leader.cache, sibling.cache)
             sibling.num_computed = leader.num_computed

@@ -5,19 +5,30 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from sampler.cache.kinds import group_layers
+from sampler.cache.kinds import FullCache, RecurrentCache, group_layers
 from sampler.model.decoder import Decoder, LayerCache
+from sampler_kernels.delta_plan import CHUNK, StateBatch, StateForm
 from sampler_kernels.operands import PAGE, AttentionBatch
 
 
 class KVCache:
-    def __init__(self, decoder: Decoder) -> None:
-        self._spec, self._like = decoder.spec, decoder.weights.norm
-        self.layout = group_layers([decoder.cache_kind(i) for i in range(self._spec.layers)])
+    def __init__(self, decoder: Decoder, drafts: int) -> None:
+        self._spec, self._like = (spec := decoder.spec), decoder.weights.norm
+        self._attending = [i for i in range(spec.layers) if i not in spec.delta_layers]
+        self.layout = group_layers([*map(decoder.cache_kind, self._attending)] or [FullCache()])
         groups = len(self.layout.groups)
-        self.resize(PAGE)
-        self.token_bytes = self._pages.nbytes // PAGE
+        page_size = self.layout.group_size * 2 * spec.kv_heads * PAGE * spec.head_dim
+        self.token_bytes = groups * page_size * self._like.itemsize // PAGE
         """For one token in every layer."""
+        self._form = spec.delta and StateForm(spec.delta.shape, self._like.itemsize, drafts)
+        self.recurrent = None
+        self.state_tokens = self.reserved_tokens = 0
+        """In tokens of KV: a sequence's state, and what the pool has beyond its nominal size."""
+        if self._form:
+            pages = -(-len(spec.delta_layers) * self._form.layer_size // page_size)
+            self.recurrent = RecurrentCache(pages, CHUNK)
+            self.state_tokens, self.reserved_tokens = pages * PAGE, self.recurrent.reserve * PAGE
+        self.resize(PAGE)
         self.max_tokens = 2**30 // (groups * self._spec.kv_heads)
         """Beyond this, the attention kernel's indices overflow."""
 
@@ -27,7 +38,7 @@ class KVCache:
 
     @property
     def num_tokens(self) -> int:
-        return self.num_pages // len(self.layout.groups) * PAGE
+        return self.num_pages // len(self.layout.groups) * PAGE - self.reserved_tokens
 
     @property
     def memory(self) -> Tensor:
@@ -36,19 +47,25 @@ class KVCache:
 
     def resize(self, tokens: int) -> None:
         """Drops all contents."""
-        spec, pages = self._spec, tokens // PAGE * len(self.layout.groups)
+        spec, tokens = self._spec, tokens and tokens + self.reserved_tokens
+        pages = tokens // PAGE * len(self.layout.groups)
         shape = self.layout.group_size, 2, pages, spec.kv_heads, PAGE, spec.head_dim
         self._pages: Tensor = self._like.new_empty(shape)
         self._views = [(keys, values) for keys, values in self._pages]
 
     def layers(
-        self, slots: Sequence[Tensor], batches: Sequence[AttentionBatch]
-    ) -> list[LayerCache]:
+        self, slots: Sequence[Tensor], batches: Sequence[AttentionBatch], state_work: Tensor
+    ) -> list[LayerCache | StateBatch]:
         """Each layer's cache, given a step's slots and attention batch for each group."""
-        return [
-            LayerCache(*self._views[index], slots[group], batches[group])
-            for group, index in self.layout.places
-        ]
+        caches: dict[int, LayerCache | StateBatch] = {
+            layer: LayerCache(*self._views[index], slots[group], batches[group])
+            for layer, (group, index) in zip(self._attending, self.layout.places, strict=False)
+        }
+        if self._form:
+            pool = self._pages.flatten(3).flatten(0, 1)
+            states = StateBatch(self._form, pool, batches[0].positions, slots[0], state_work)
+            caches |= dict.fromkeys(self._spec.delta_layers, states)
+        return [caches[layer] for layer in range(self._spec.layers)]
 
     def copy_pages(self, copies: Iterable[tuple[int, int]]) -> None:
         for source, target in copies:

@@ -19,13 +19,15 @@ def free_bytes(device: torch.device) -> int:
 
 def choose_kv_tokens(options: EngineOptions, runner: ModelRunner) -> int:
     """A whole number of pages, in tokens that every layer holds."""
-    free, token_bytes = free_bytes(runner.device), runner.kv_cache.token_bytes
+    cache = runner.kv_cache
+    free, token_bytes = free_bytes(runner.device), cache.token_bytes
+    reserved = cache.reserved_tokens * token_bytes
     if options.kv_tokens:
         tokens = -(-options.kv_tokens // PAGE) * PAGE
-        if tokens * token_bytes > free:
+        if (needed := tokens * token_bytes + reserved) > free:
             raise StartupError(
                 f"too little memory: --kv-tokens {options.kv_tokens} takes "
-                f"{tokens * token_bytes / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free"
+                f"{needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB is free"
             )
         return tokens
     if runner.device.type == "cuda":
@@ -33,10 +35,13 @@ def choose_kv_tokens(options: EngineOptions, runner: ModelRunner) -> int:
         budget = free - int((1 - options.memory_fraction) * total) - runner.graph_bytes()
     else:
         budget = free // 4
+    budget -= reserved
     if budget < PAGE * token_bytes:
         raise StartupError(
             f"too little memory: {free / GIB:.1f} GiB is free after loading, which leaves no KV "
             f"pool within --memory-fraction {options.memory_fraction}; raise it or set --kv-tokens"
         )
-    usable = runner.limits.draws * -(-runner.limits.length // PAGE) * PAGE
-    return min(budget // token_bytes, usable, runner.kv_cache.max_tokens) // PAGE * PAGE
+    usable = runner.limits.draws * (
+        -(-runner.limits.length // PAGE) * PAGE + 3 * cache.state_tokens
+    )
+    return min(budget // token_bytes, usable, cache.max_tokens) // PAGE * PAGE

@@ -22,6 +22,7 @@ from sampler.worker.expert_timing import time_experts
 from sampler.worker.inputs import StepShape, pack, spans_of, unpack
 from sampler.worker.kv_cache import KVCache
 from sampler.worker.step_timing import random_decodes
+from sampler_kernels import delta_plan
 from sampler_kernels.attention_plan import MAX_PARTS, plan_size_limit
 from sampler_kernels.operands import PAGE, AttentionBatch, Draws, Spans, StepRows
 from sampler_kernels.tiles import ROW_BUCKETS
@@ -51,15 +52,18 @@ class _Buffers:
     """A step's inputs and outputs. The device has one set; the host has one per step in flight."""
 
     def __init__(
-        self, decoder: Decoder, limits: StepLimits, groups: int, device: torch.device, pin: bool
+        self, decoder: Decoder, limits: StepLimits, cache: KVCache, device: torch.device, pin: bool
     ) -> None:
         def new(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device, pin_memory=pin)
 
+        groups = len(cache.layout.groups)
         largest = StepShape(limits.rows, limits.rows + limits.draws, False, groups)
         work = plan_size_limit(limits.rows, limits.draws * -(-limits.length // PAGE))
         spec, self._work_words = decoder.spec, -(-work // 4) * 4
         self.inputs = new(largest.fixed_words + groups * self._work_words)
+        state_pages = cache.recurrent.pages if cache.recurrent else 0
+        self.state_work = new(delta_plan.plan_size_limit(limits.draws, state_pages))
         self.drawn = new(largest.draws, 3)
         """Tokens, the bits of their logprobs, and support sizes."""
         self.routes = new(limits.rows, len(spec.moe_layers), spec.top_k, dtype=torch.int16)
@@ -104,7 +108,7 @@ class ModelRunner:
     ) -> None:
         """The KV cache starts with one page, enough for `warm_up`; `allocate` sizes it."""
         self.group = group
-        self.kv_cache = KVCache(decoder)
+        self.kv_cache = KVCache(decoder, limits.drafts)
         self.decoder = decoder
         self.weights = decoder.weights
         self.weight_map = weight_map
@@ -112,7 +116,7 @@ class ModelRunner:
         self.limits = limits
         self._cuda = self.device.type == "cuda"
         self._groups = len(self.kv_cache.layout.groups)
-        buffers = partial(_Buffers, decoder, limits, self._groups)
+        buffers = partial(_Buffers, decoder, limits, self.kv_cache)
         self._device = buffers(self.device, pin=False)
         self._hosts = [buffers(torch.device("cpu"), pin=self._cuda) for _ in range(2)]
         self._hidden = self.weights.norm.new_empty(
@@ -264,6 +268,12 @@ class ModelRunner:
             words[start : start + len(work)] = work
             sent = slice(start if group else 0, start + len(work))
             device.inputs[sent].copy_(host.inputs[sent], non_blocking=True)
+        if self.kv_cache.recurrent:
+            work = np.zeros(1, np.int32)
+            if plan and plan.kv.states:
+                work = delta_plan.plan_states(plan.counts, *plan.kv.states)
+            host.state_work.numpy()[: len(work)] = work
+            device.state_work[: len(work)].copy_(host.state_work[: len(work)], non_blocking=True)
         if self.drafts:
             self.drafts.send(plan.drafts if plan else None)
         device.routes[: shape.rows] = -1
@@ -284,7 +294,8 @@ class ModelRunner:
         batches = list(map(AttentionBatch, spans, repeat(inputs.positions), work))
         rows = Rows(
             tokens=torch.where(inputs.tokens < 0, earlier, inputs.tokens),
-            caches=self.kv_cache.layers(inputs.slots.unbind(), batches),
+            slots=inputs.slots[0],
+            caches=self.kv_cache.layers(inputs.slots.unbind(), batches, self._device.state_work),
             routes=self._device.routes[: shape.rows],
         )
         with decoder.kernels.overlapped():

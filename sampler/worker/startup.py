@@ -22,8 +22,9 @@ from sampler.options import EngineOptions
 from sampler.scheduling.drafts import AUTO_DRAFTS, MAX_DRAFTS
 from sampler.worker.memory import GIB, free_bytes
 from sampler.worker.runner import ModelRunner, StepLimits
-from sampler_kernels.attention_plan import MAX_GROUP
+from sampler_kernels.attention_plan import MAX_GROUP, MAX_HEAD_DIM
 from sampler_kernels.backends import Kernels, UnsupportedError, select_kernels
+from sampler_kernels.delta_plan import kernel_obstacle
 from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from sampler_kernels.rope_table import rope_table
 from sampler_kernels.tiles import TableError
@@ -200,11 +201,21 @@ def _new_decoder(
         attention_extras=spec.attention_extras,
     )  # fmt: skip
     if kernels.attention_name == "triton" and (
-        spec.heads // spec.kv_heads > MAX_GROUP or spec.head_dim > 128
+        spec.heads // spec.kv_heads > MAX_GROUP or spec.head_dim > MAX_HEAD_DIM
     ):
         raise StartupError(
-            f"Triton attention takes at most {MAX_GROUP} query heads per KV head, of size 128 at "
-            "most; --attention-backend torch runs this model, but not bit-exactly"
+            f"Triton attention takes at most {MAX_GROUP} query heads per KV head, of size "
+            f"{MAX_HEAD_DIM} at most; --attention-backend torch runs this model, but not "
+            "bit-exactly"
+        )
+    if (
+        kernels.triton
+        and spec.delta
+        and (cause := kernel_obstacle(spec.delta.shape, spec.head_dim))
+    ):
+        raise StartupError(
+            f"the Triton kernels do not take {cause}; --moe-backend torch --attention-backend "
+            "torch runs this model, but not bit-exactly"
         )
     needed = allocate_weights(spec, torch.device("meta"), dtype, shard, expert_format).nbytes
     free = free_bytes(device)

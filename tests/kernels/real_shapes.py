@@ -16,7 +16,7 @@ from sampler.model.gemms import head_gemm, layer_gemms
 from sampler_kernels import attention, experts, launch, linear, router, tiles
 from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from sampler_kernels.operands import PAGE, AttentionBatch, AttentionExtras, ExpertExtras, Routing
-from tests.kernels.cross_compile import pretend
+from tests.kernels.cross_compile import pretend, run_delta
 from tests.kernels.targets import TARGETS
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
@@ -69,8 +69,10 @@ def launches():
                 found[name] = run_gemm, spec, gemm, tokens, tile, out_dtype
         for layer in spec.attentions:
             found[f"attention {spec.head_dim} window {layer.window}"] = run_attention, spec, layer
+        if spec.delta:
+            found["delta rule"] = run_delta, spec.delta.shape, spec.kv_heads * PAGE * spec.head_dim
         for tokens in 1, 512, 8192:
-            found[f"router {tokens}"] = run_router, spec, tokens
+            found[f"router {tokens}{' wide' * (spec.num_experts > 128)}"] = run_router, spec, tokens
     return found
 
 

@@ -119,7 +119,9 @@ def save_adapter(tmp_path, family, config, vocab_size=None, **overrides):
 
 def assert_serves_adapter(folder, model):
     """Against PEFT's unmerged forward pass."""
-    tokens = torch.tensor([3, 10, *random_tokens(20), model.config.vocab_size - 1])
+    tokens = torch.tensor(
+        [3, 10, *random_tokens(20), model.config.get_text_config().vocab_size - 1]
+    )
     with start_engine(folder) as engine:
         (score,) = run(engine, ScoreRequest(tokens=tokens.tolist()))
     with torch.no_grad():

@@ -39,11 +39,12 @@ class Simulation:
 
     def __init__(
         self, pages, max_running=8, max_tokens=16, cache=True, groups=ONE_GROUP,
-        drafts=0, accuracy=0.7, costs=None,
+        drafts=0, accuracy=0.7, costs=None, recurrent=None,
     ):  # fmt: skip
         self.limits, self.groups = (max_running, max_tokens), groups
-        pages *= len(groups)
-        kv_cache = KVCacheManager(groups, pages, PAGE, RouteStore(PAGE, 1, 1, 2**15))
+        pages = pages * len(groups) + (recurrent.reserve if recurrent else 0)
+        kv_cache = KVCacheManager(groups, pages, PAGE, RouteStore(PAGE, 1, 1, 2**15), recurrent)
+        self.recurrent, self.states = recurrent, {}
         self.drafts = drafts and Drafts(DraftBudget(drafts, costs), kv_cache, max_tokens)
         self.depth, self.accuracy, self.rng, self.accepted = (
             drafts + 1,
@@ -134,12 +135,50 @@ class Simulation:
                     self.kv.reshape(-1, 5)[slot] = group, position, token, -1, self.version
         rows = zip(np.repeat(plan.kv.offsets, plan.counts), plan.positions, strict=True)
         prints = np.array([self.attend(plan, *row) for row in rows], np.int16)
+        if self.recurrent:
+            self.recur(plan, tokens, prints.tolist())
         for source, target in plan.kv.copies:
+            self.states.pop(target, None)
             self.kv[target] = self.kv[source]
         free = (plan.keys % 997 + prints[plan.draw_rows]) % VOCABULARY
         self.drawn = np.where(plan.targets < 0, free, plan.targets)
         logprobs = -prints[plan.draw_rows].astype(np.float32)
         return StepResult(self.drawn, logprobs, self.drawn, prints[:, None, None])
+
+    def recur(self, plan, tokens, prints):
+        """A state is its boundary, the fingerprint there, and a ring of the tokens since."""
+        (entries, pages), live = plan.kv.states, plan.kv.slots[0] >= 0
+        ring_length, reads, writes = self.recurrent.interval + 2 * (self.depth - 1), {}, []
+        for page in plan.kv.slots[0, live] // PAGE:
+            self.states.pop(page, None)
+        for index, row in enumerate(np.cumsum(plan.counts) - plan.counts):
+            tables = [pages[at : at + self.recurrent.pages] for at in entries[index, :, 0]]
+            first, boundary, value, ring = plan.positions[row], 0, 0, {}
+            end = first + live[row : row + plan.counts[index]].sum()
+            if first:
+                [(version, boundary, value, kept)] = {
+                    self.states[page][i] for i, page in enumerate(tables[0])
+                }
+                assert (version, boundary) == (self.version, entries[index, 0, 1])
+                ring = dict(kept)
+                for page in tables[0]:
+                    reads.setdefault(page, set()).add(index)
+            values = {boundary: value}
+            for at in range(boundary, end):
+                if at >= first:
+                    ring[at % ring_length] = at, tokens[row + at - first]
+                assert ring[at % ring_length][0] == at
+                values[at + 1] = extend(values[at], self.version, ring[at % ring_length][1])
+                assert at < first or values[at + 1] == prints[row + at - first]
+            for table, (offset, at), rows in zip(
+                tables[1:], entries[index, 1:], [ring, {}], strict=True
+            ):
+                state = self.version, at, values[at] if offset >= 0 else None, tuple(rows.items())
+                writes += [(index, page, {i: state}) for i, page in enumerate(table) if offset >= 0]
+        assert len({page for _, page, _ in writes}) == len(writes)
+        for index, page, content in writes:
+            assert reads.get(page, {index}) == {index} and page not in plan.kv.pages
+            self.states[page], self.kv[page] = content, -1
 
     def attend(self, plan, offset, position):
         """Checks every key that the row sees, and returns its fingerprint."""
@@ -171,6 +210,8 @@ class Simulation:
     def check_pages(self):
         pool = self.scheduler.kv_cache.pool
         tables = [table for sequence in self.scheduler.running for table in sequence.cache.tables]
+        for state in (sequence.cache.state for sequence in self.scheduler.running):
+            tables += {id(table): table for table in (state.read, state.write)}.values()
         held = Counter(page for table in tables for page in table if page != FREED)
         assert pool.ref_count == [held[page] for page in range(pool.count)]
         assert pool.num_free == pool.count - len(held)

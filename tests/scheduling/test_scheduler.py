@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from sampler.api import GroupRequest, ScoreRequest
-from sampler.cache.kinds import ChunkCache, FullCache, WindowCache
+from sampler.cache.kinds import ChunkCache, FullCache, RecurrentCache, WindowCache
 from tests.scheduling.simulation import Outline, Simulation, check_record, random_request
 
 LAYOUTS = {
@@ -14,7 +14,9 @@ LAYOUTS = {
     "window and full": [WindowCache(6), FullCache()],
     "chunks and full": [ChunkCache(8), ChunkCache(8), FullCache()],
     "no full layer": [WindowCache(2), ChunkCache(10)],
+    "recurrent": [FullCache()],
 }
+RECURRENT = RecurrentCache(pages=3, interval=2)
 
 
 @pytest.mark.parametrize(
@@ -22,7 +24,7 @@ LAYOUTS = {
     [
         pytest.param(name, seed, 0, marks=[pytest.mark.slow] * (name != "full" and seed >= 4))
         for name in LAYOUTS
-        for seed in range(40 if name == "full" else 10)
+        for seed in range(40 if name in ("full", "recurrent") else 10)
     ]
     + [
         pytest.param(name, seed, [1, 3, 7][seed % 3], marks=[pytest.mark.slow] * (seed >= 3))
@@ -36,7 +38,10 @@ def test_random_arrivals_cancellations_and_preemptions_leak_no_page_and_spoil_no
     rng = random.Random(seed)
     pages, limits = rng.choice([12, 20, 60]), rng.choice([(1, 1), (3, 5), (8, 8), (16, 64)])
     limits = (limits[0], 4 * limits[1]) if drafts else limits
-    simulation = Simulation(pages, *limits, seed % 5 > 0, LAYOUTS[layout], drafts, 0.6 + seed % 2)
+    simulation = Simulation(
+        pages, *limits, seed % 5 > 0, LAYOUTS[layout], drafts, 0.6 + seed % 2,
+        recurrent=RECURRENT if layout == "recurrent" else None,
+    )  # fmt: skip
     scheduler, jobs, cancelled = simulation.scheduler, {}, set()
     for _ in range(300):
         event = rng.random()

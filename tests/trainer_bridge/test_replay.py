@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapp
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from tests.tiny import MOE_FAMILIES, assert_same_routes, reference, tiny_model
+from tests.tiny import FAMILIES, MOE_FAMILIES, assert_same_routes, reference, tiny_model
 from tests.trainer_bridge.rollouts import make_rollout, route_shape
 from trainer_bridge import collate, replay_routes, token_logprobs
 
@@ -84,7 +84,8 @@ def checkpointed(reentrant):
 @pytest.mark.parametrize("layout", ["right", "left", "packed"])
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_forced_experts_give_the_reference_values_and_gradients(family, layout):
-    if (family, layout) == ("gpt_oss", "packed") and not PACKS_WELL:
+    recurrent = "linear_num_key_heads" in FAMILIES[family]
+    if layout == "packed" and (recurrent or (family == "gpt_oss" and not PACKS_WELL)):
         pytest.skip("refused, as another test shows")
     model = tiny_model(family, **{"floor_scale": 64} if family == "llama4_text" else {})
     assert_replays(model, layout)
@@ -99,6 +100,8 @@ def test_forced_experts_give_the_reference_values_and_gradients(family, layout):
         ("llama4_text", {"floor_scale": 8}, "right", False),
         ("llama4_text", {"floor_scale": 64, "attention_chunk_size": 7}, "packed", not PACKS_WELL),
         ("gpt_oss", {}, "packed", not PACKS_WELL),
+        ("qwen3_5_moe_text", {}, "packed", True),
+        ("qwen3_next", {}, "packed", True),
     ],
 )
 def test_layouts_that_transformers_misreads_are_refused(family, config, layout, misread):

@@ -1,6 +1,7 @@
 """Head norms, RoPE and attention: the sampler's forward, and torch's flash attention backward."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -26,8 +27,7 @@ def attend(
     kernels, spec, positions = setup.kernels, setup.spec, layout.batch.positions
     dim, scale, sequences = spec.head_dim, spec.attention_scale, layout.sequences[kind.chunk]
 
-    def norms(q_gain: Tensor | None, k_gain: Tensor | None) -> HeadNorms | None:
-        return HeadNorms(q_gain, k_gain, spec.norm_eps) if kind.qk_norm else None
+    norms = partial(spec.head_norms, kind)
 
     def kernel(qkv: Tensor, q_gain: Tensor, k_gain: Tensor, sinks: Tensor) -> Tensor:
         keys, values = qkv.new_empty((2, layout.pages, spec.kv_heads, PAGE, dim))
@@ -61,7 +61,7 @@ def _positioned(
     if usual and norms is None:
         return rotated(qk).split_with_sizes(sizes, dim=1)
     q, k = qk.split_with_sizes(sizes, dim=1)
-    if usual and norms:
+    if usual and norms and not norms.centered:
         return rotated(_norm(q, norms.query, norms.eps)), rotated(_norm(k, norms.key, norms.eps))
     return rope_ref.positioned(q, k, layout.batch.positions, layout.cos_sin, norms, rotation)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 from torch.nn import functional
 
-from sampler_kernels import linear_ref
+from sampler_kernels import linear_ref, norm_ref
 from sampler_kernels.backends import Kernels
 
 
@@ -49,12 +49,16 @@ def gated_linear(kernels: Kernels, x: Tensor, gate_up: Tensor) -> Tensor:
     return flat.view(*x.shape[:-1], -1)
 
 
-def norm(kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def norm(kernels: Kernels, x: Tensor, weight: Tensor, eps: float, centered: bool) -> Tensor:
     gain = weight.to(x.dtype)
     with torch.no_grad():
-        value = kernels.add_norm(x.flatten(0, -2), None, gain, eps)[1].view(x.shape)
+        value = kernels.add_norm(x.flatten(0, -2), None, gain, eps, centered=centered)[1].view(
+            x.shape
+        )
     if not torch.is_grad_enabled():
         return value
+    if centered:  # 1 + gain is not rounded.
+        return substituted(value, norm_ref.rms_norm(x, gain, eps, centered))
     return substituted(value, functional.rms_norm(x, gain.shape, gain, eps))
 
 

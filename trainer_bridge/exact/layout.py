@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sampler_kernels.delta_plan import StateBatch, StateForm, plan_states
 from sampler_kernels.operands import PAGE, AttentionBatch, Spans
 from trainer_bridge.exact.flash import Sequences
 from trainer_bridge.exact.support import Setup, refusal
@@ -45,6 +46,14 @@ class Layout:
             for chunk in {kind.chunk for kind in spec.attentions}
         }
         """By attention chunk size (0 for none). The backward pass treats chunks as sequences."""
+        self.lengths: list[int] = lengths.tolist()
+        self.states = None
+        if spec.delta:  # No state is read or kept, so the pool is never touched.
+            form = StateForm(spec.delta.shape, setup.dtype.itemsize)
+            no_states = np.tile(np.array([-1, 0], np.int32), (len(lengths), 3, 1))
+            work = plan_states(spans.counts, no_states, spans.pages[:0])
+            pool = cos_sin.new_empty((1, 1, form.piece))
+            self.states = StateBatch(form, pool, self.batch.positions, self.slots, send(work))
 
     @cached_property
     def rope_factors(self) -> tuple[Tensor, Tensor]:

@@ -10,11 +10,12 @@ from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from sampler_kernels.backends import UnsupportedError, select_kernels
+from sampler_kernels.delta_plan import kernel_obstacle
 from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from sampler_specs.reading import family_of
 from trainer_bridge.exact import modules
 from trainer_bridge.exact.router import Router
-from trainer_bridge.exact.support import Setup, checked_spec, language_model, refusal
+from trainer_bridge.exact.support import Setup, checked_spec, language_model, refusal, text_decoder
 from trainer_bridge.overrides import override
 
 _EXPERTS = "moe_sampler"
@@ -60,6 +61,12 @@ def make_exact(
         kernels = select_kernels(weight.device, dtype, backend, backend)
     except UnsupportedError as error:
         raise refusal(f"a model on {weight.device}: {error.__cause__ or error}") from error
+    if (
+        kernels.triton
+        and spec.delta
+        and (cause := kernel_obstacle(spec.delta.shape, spec.head_dim))
+    ):
+        raise refusal(cause)
 
     with ExitStack() as undo:
         _install(inner, Setup(spec, kernels, dtype, expert_format), undo)
@@ -69,10 +76,11 @@ def make_exact(
 def _install(model: Any, setup: Setup, undo: ExitStack) -> None:
     replace = partial(override, undo)
     ALL_EXPERTS_FUNCTIONS.register(_EXPERTS, modules.stacked_experts)
-    family, experts_config = family_of(model.config.model_type), copy(model.config)
+    decoder = text_decoder(model)
+    family, experts_config = family_of(decoder.config.model_type), copy(decoder.config)
     experts_config._experts_implementation = _EXPERTS
 
-    for name, module in model.model.named_modules():
+    for name, module in decoder.named_modules():
         if type(module).__name__.endswith("Experts"):
             replace(module, "config", experts_config)
             replace(module, "exact_setup", setup)
@@ -80,5 +88,5 @@ def _install(model: Any, setup: Setup, undo: ExitStack) -> None:
             if isinstance(forward, Router) and "forward" in vars(module):
                 raise refusal(f"a replaced forward on {name}: enter replay_routes after make_exact")
             replace(module, "forward", forward)
-    replace(model.model, "forward", modules.ModelForward(setup, model.model))
+    replace(decoder, "forward", modules.ModelForward(setup, decoder))
     replace(model.lm_head, "forward", modules.Head(setup, model.lm_head))

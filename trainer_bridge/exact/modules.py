@@ -3,7 +3,7 @@
 Decoder layers keep their forward: their sums and multipliers round as the sampler's kernels do.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sampler_kernels.delta_plan import DeltaWeights
 from sampler_kernels.rope_table import rope_table
 from sampler_specs.family import Family, Role
+from sampler_specs.spec import DELTA_PARAMETERS
 from trainer_bridge.batching import Batch
-from trainer_bridge.exact import dense, experts, head
+from trainer_bridge.exact import delta, dense, experts, head
 from trainer_bridge.exact.attention import attend
 from trainer_bridge.exact.layout import Layout, sequence_lengths
 from trainer_bridge.exact.router import DenseRouter, Router
@@ -42,6 +44,8 @@ class ModelForward:
         for name in ("past_key_values", "cache", "use_cache", "output_attentions"):
             if (value := options.pop(name, None)) is not None and value is not False:
                 raise refusal(f"{name}: it runs whole sequences; undo it to call generate")
+        if position_ids is not None and position_ids.dim() > 2:
+            raise refusal("images, or position_ids with several axes")
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("pass either input_ids or inputs_embeds")
         embeds = self.module.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
@@ -67,22 +71,41 @@ class ModelForward:
 def attention(
     setup: Setup, module: Any, hidden_states: Tensor, *_: Any, layout: Layout, **__: Any
 ) -> tuple[Tensor, None]:
-    x, parts = hidden_states.flatten(0, 1), (module.q_proj, module.k_proj, module.v_proj)
-    if x.dtype != setup.dtype:
-        raise refusal(f"a wrapper, such as FSDP2's policy, that casts activations to {x.dtype}")
-    weight = torch.cat([merged(part).to(x.dtype) for part in parts])
-    bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
-    qkv = dense.linear(setup.kernels, x, weight, bias)
+    parts = module.q_proj, module.k_proj, module.v_proj
+    qkv, gate = setup.spec.split_gate(_projected(setup, hidden_states, parts))
     names, kind = setup.spec.names, setup.spec.attention(module.layer_idx)
 
     def parameter(name: str | None) -> Tensor | None:
         if name is None:
             return None
-        return whole(attrgetter(name.removeprefix("self_attn."))(module)).to(x.dtype)
+        return whole(attrgetter(name.removeprefix("self_attn."))(module)).to(qkv.dtype)
 
     gains = (names.q_norm, names.k_norm) if kind.qk_norm in ("head", "all") else (None, None)
     mixed = attend(setup, kind, layout, qkv, *map(parameter, (*gains, names.sinks)))
+    mixed = mixed if gate is None else mixed * gate
     return module.o_proj(mixed.reshape(*hidden_states.shape[:2], -1)), None
+
+
+def delta_net(
+    setup: Setup, module: Any, hidden_states: Tensor, *_: Any, layout: Layout, **__: Any
+) -> Any:
+    spec = setup.spec.delta
+    assert spec
+    parts = [getattr(module, name) for name in spec.projections]
+    projected = spec.in_order(_projected(setup, hidden_states, parts))
+    weights = (whole(attrgetter(name)(module)).to(setup.dtype) for name in DELTA_PARAMETERS)
+    mixed = delta.mix(setup, layout, projected, DeltaWeights(*weights))
+    return module.out_proj(mixed.view(*hidden_states.shape[:2], -1))
+
+
+def _projected(setup: Setup, hidden_states: Tensor, parts: Sequence[Any]) -> Tensor:
+    """[T, outputs] of linear layers that the sampler runs as one."""
+    x = hidden_states.flatten(0, 1)
+    if x.dtype != setup.dtype:
+        raise refusal(f"a wrapper, such as FSDP2's policy, that casts activations to {x.dtype}")
+    weight = torch.cat([merged(part).to(x.dtype) for part in parts])
+    bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
+    return dense.linear(setup.kernels, x, weight, bias)
 
 
 def linear(setup: Setup, module: Any, x: Tensor) -> Tensor:
@@ -90,7 +113,8 @@ def linear(setup: Setup, module: Any, x: Tensor) -> Tensor:
 
 
 def norm(setup: Setup, module: Any, hidden_states: Tensor) -> Tensor:
-    return dense.norm(setup.kernels, hidden_states, whole(module.weight), setup.spec.norm_eps)
+    eps, centered = setup.spec.norm_eps, setup.spec.centered_norms
+    return dense.norm(setup.kernels, hidden_states, whole(module.weight), eps, centered)
 
 
 def mlp(setup: Setup, module: Any, x: Tensor) -> Any:
@@ -166,6 +190,7 @@ def forward_for(setup: Setup, family: Family, module: Any) -> Callable[..., Any]
 
 _BY_ENDING: dict[str, Callable[..., Any]] = {
     "Attention": attention,
+    "GatedDeltaNet": delta_net,
     "Linear": linear,
     "MLP": mlp,
     "RMSNorm": norm,

@@ -7,11 +7,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from sampler_kernels.attention_plan import MAX_GROUP
+from sampler_kernels.attention_plan import MAX_GROUP, MAX_HEAD_DIM
 from sampler_kernels.backends import Kernels
 from sampler_kernels.formats.base import ExpertFormat
 from sampler_specs.reading import read_spec
 from sampler_specs.spec import ModelSpec
+
+_STOCK = nn.Linear, nn.Embedding, nn.Conv1d
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,18 @@ def language_model(model: nn.Module) -> Any:
     return found
 
 
+def text_decoder(model: Any) -> Any:
+    """Leaves out a multimodal model's vision tower."""
+    return getattr(model.model, "language_model", model.model)
+
+
 def checked_spec(model: Any) -> ModelSpec:
-    spec = read_spec(model.config)
-    _check_trainable(spec, model.config)
-    package = type(model.config).__module__.rpartition(".")[0]
+    spec = read_spec(config := model.config.get_text_config())
+    _check_trainable(spec, config)
+    package = type(config).__module__.rpartition(".")[0]
     for name, module in model.named_modules():
+        if f"{name}.".startswith(spec.names.unused):
+            continue
         if hasattr(module, "modules_to_save"):
             raise refusal(f"PEFT's modules_to_save, on {name}")
         if hasattr(module, "base_layer"):
@@ -54,7 +63,7 @@ def checked_spec(model: Any) -> ModelSpec:
         # FSDP2 swaps a module's class for a subclass.
         kind = next(c for c in type(module).__mro__ if not c.__name__.startswith("FSDP"))
         own = kind.__module__.startswith(f"{package}.")
-        if list(module.parameters(False)) and not (own or kind in (nn.Linear, nn.Embedding)):
+        if list(module.parameters(False)) and not (own or kind in _STOCK):
             raise refusal(f"{name}, which is a {kind.__name__}")
     if len(devices := {str(weight.device) for weight in model.parameters()}) > 1:
         raise refusal(f"a model that is spread over {', '.join(sorted(devices))}")
@@ -81,7 +90,7 @@ def _check_trainable(spec: ModelSpec, config: Any) -> None:
     """Refuses settings that the sampler runs, but the backward pass or training mode cannot."""
     settings: dict[str, tuple[Any, Any]] = {
         # torch's attention and grouped GEMMs need rows of whole 16-byte words.
-        "head_dim": (spec.head_dim, range(8, 129, 8)),
+        "head_dim": (spec.head_dim, range(8, MAX_HEAD_DIM + 1, 8)),
         "query heads per KV head": (spec.heads // spec.kv_heads, range(MAX_GROUP + 1)),
     }
     sizes = {

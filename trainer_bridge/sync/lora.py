@@ -162,7 +162,8 @@ def _ties(model: nn.Module) -> dict[str, str]:
     for module in model.modules():
         if hasattr(type(module), "get_expanded_tied_weights_keys"):
             tied = getattr(module.config, "tie_word_embeddings", False)
-            return dict(module._tied_weights_keys or {}) if tied else {}  # type: ignore[arg-type]
+            keys: Any = module._tied_weights_keys if tied else None
+            return {plain_name(name): plain_name(twin) for name, twin in (keys or {}).items()}
     return {}
 
 

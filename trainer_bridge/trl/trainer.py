@@ -49,7 +49,7 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
         if config is not None and config.use_vllm:
             raise ValueError("SamplerGRPOTrainer takes the place of vLLM: set use_vllm=False")
         super().__init__(*args, **kwargs)
-        self._exact, self._config = exact, self.model.config
+        self._exact, self._config = exact, self.model.config.get_text_config()
         self._stop = _stop_strings(self.args.generation_kwargs or {})
         self._refuse_unsupported()
         client = SamplerClient(sampler) if isinstance(sampler, str) else sampler
@@ -99,7 +99,7 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
         unsupported = {
             "rollout_func": self.rollout_func,
             "tools with max_completion_length=None": self.tools and not self.max_completion_length,
-            "vision models": self._is_vlm,
+            "vision models (for text alone, pass a tokenizer as processing_class)": self._is_vlm,
             "min_p": config.min_p,
             "repetition_penalty": config.repetition_penalty != 1,
             **{f"generation_kwargs[{name!r}]": True for name in other_kwargs},

@@ -3,6 +3,7 @@ from typing import Any
 
 from sampler_kernels.variants import Gating
 from sampler_specs.family import Family
+from sampler_specs.reading import require_rotary_pairs
 from sampler_specs.spec import AttentionSpec, ModelSpec, Names, SpecError
 
 NAMES = Names(
@@ -11,9 +12,7 @@ NAMES = Names(
 
 
 def refine(spec: ModelSpec, config: Any) -> ModelSpec:
-    share = config.rope_parameters.get("partial_rotary_factor", 1)
-    if int(spec.head_dim * share) not in range(2, spec.head_dim + 1, 2):
-        raise SpecError(f"partial_rotary_factor = {share} does not give whole pairs of a head")
+    require_rotary_pairs(spec, config)
     experts, top_k = config.n_routed_experts, config.num_experts_per_tok
     groups, top_groups = config.n_group, config.topk_group
     if not 0 < top_groups <= groups or experts % groups or experts // groups * top_groups < top_k:

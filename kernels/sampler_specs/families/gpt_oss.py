@@ -1,11 +1,9 @@
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from sampler_kernels.operands import ClampedSwiglu
 from sampler_specs.families.mixtral import SETTING_NAMES, with_experts
-from sampler_specs.family import Family
+from sampler_specs.family import BatchLayout, Family
 from sampler_specs.spec import ModelSpec, Names
 
 NAMES = Names(
@@ -27,8 +25,8 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
     )
 
 
-def _layout_fault(config: Any, shifted: Tensor, old_packing: bool) -> str | None:
-    if old_packing and "flash" not in config._attn_implementation and shifted.any():
+def _layout_fault(config: Any, batch: BatchLayout) -> str | None:
+    if batch.old_packing and "flash" not in config._attn_implementation and batch.shifted.any():
         return "before transformers 5.27, gpt-oss lets packed sequences see each other"
     return None
 

@@ -1,11 +1,9 @@
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from sampler_kernels.variants import Gating, Rotation
 from sampler_specs.families.mixtral import SETTING_NAMES, with_experts
-from sampler_specs.family import Family
+from sampler_specs.family import BatchLayout, Family
 from sampler_specs.reading import layer_reaches
 from sampler_specs.spec import AttentionSpec, ModelSpec, Names
 
@@ -44,12 +42,12 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
     )
 
 
-def _layout_fault(config: Any, shifted: Tensor, old_packing: bool) -> str | None:
+def _layout_fault(config: Any, batch: BatchLayout) -> str | None:
     # The temperature, and chunks before 5.27, follow a token's column, not its position.
     limits = [config.floor_scale - 1] if config.attn_temperature_tuning else []
-    if old_packing and config.attention_chunk_size:
+    if batch.old_packing and config.attention_chunk_size:
         limits.append(config.attention_chunk_size)
-    if limits and shifted[:, (limit := min(limits)) :].any():
+    if limits and batch.shifted[:, (limit := min(limits)) :].any():
         return f"transformers' Llama 4 misreads left-padded or packed rows of over {limit} tokens"
     return None
 

@@ -79,6 +79,18 @@ def test_interpreted_kernels_agree_for_a_dense_model_with_a_window(interpreter, 
         )
 
 
+@pytest.mark.slow
+def test_interpreted_kernels_agree_for_deltanet_across_a_chunks_edge(interpreter, tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    model = save_tiny(tmp_path, "qwen3_5_moe_text", **layers, **heads)
+    with serve_exactly(tmp_path, model, "--dtype", "float16", "--kv-tokens", 1024) as client:
+        prompts = [random_tokens(2), random_tokens(14)]
+        train_and_compare(
+            client, model, prompts, ["packed"], n=2, max_new_tokens=[2, 5], temperature=1
+        )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "expert_dtype"),

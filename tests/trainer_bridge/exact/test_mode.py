@@ -85,7 +85,7 @@ def test_ddp_finds_every_parameter(model):
         ("llama", {"attention_dropout": 0.1}),
         ("llama", {"hidden_act": "gelu"}),
         ("llama", {"mlp_bias": True}),
-        ("qwen3", {"head_dim": 256}),
+        ("qwen3", {"head_dim": 512}),
         ("qwen3_moe", {"moe_intermediate_size": 20}),
     ],
 )

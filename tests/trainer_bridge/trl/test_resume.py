@@ -5,7 +5,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 
 from tests.processes import run_ranks
 from tests.servers import free_port, serve
@@ -50,7 +50,9 @@ def family(request, tmp_path_factory):
 @pytest.mark.parametrize("adapted", [False, True], ids=["full", "lora"])
 def test_every_family_resumes(family, tmp_path, adapted, beta):
     def options():
-        return {"peft_config": lora()} if adapted else {}
+        # For Qwen3.5, AutoTokenizer would add a pad token that the tiny vocabulary lacks.
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(family[0])
+        return {"processing_class": tokenizer, "peft_config": lora() if adapted else None}
 
     assert_resumes(*family, tmp_path, 3, options, max_steps=5, beta=beta, router_aux_loss_coef=0.0)
 
