@@ -113,8 +113,8 @@ MOE_FAMILIES = [
 
 
 def sizes_for(expert_dtype):
-    """Overrides that let every family be stored in the format. bf12 refuses a width of 48."""
-    return {"intermediate_size": 96} if expert_dtype == "bf12" else {}
+    """Overrides that let every family be stored in the format. Some refuse a width of 48."""
+    return {"intermediate_size": 96} if expert_dtype in ("bf12", "mxfp4") else {}
 
 
 def tiny_config(family, **overrides):
@@ -180,9 +180,21 @@ def bf12_rows(weight):
     return (weight / step).round() * step
 
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+
+
+def mxfp4_rows(weight):
+    """Each 32 weights, scaled by a power of two to end in (3, 6], as the nearest E2M1."""
+    blocks = weight.double().unflatten(-1, (-1, 32))
+    scales = 2 ** (blocks.abs().amax(-1, keepdim=True) / 6).log2().ceil().clamp(min=-127)
+    grid = torch.cat([E2M1[::2], E2M1[1::2]])  # Even codes first, so that they win ties.
+    nearest = grid[((blocks.abs() / scales)[..., None] - grid).abs().argmin(-1)]
+    return (nearest * scales).copysign(blocks).flatten(-2)
+
+
 def with_rounded_experts(model, expert_dtype):
     """A copy whose experts are rounded by the format's definition, not by its code."""
-    rounded_rows = {"fp8": fp8_rows, "bf12": bf12_rows}[expert_dtype]
+    rounded_rows = {"fp8": fp8_rows, "bf12": bf12_rows, "mxfp4": mxfp4_rows}[expert_dtype]
     model, transposed = deepcopy(model), model.config.model_type in ("gpt_oss", "llama4_text")
     for name, weight in model.named_parameters():
         if weight.dim() == 3 and "experts" in name:

@@ -35,17 +35,21 @@ def tile_arguments(weight: Tensor, gemm: Gemm, tile: Tile) -> dict[str, Any]:
     }
 
 
-def _descriptors(planes: Sequence[Tensor], gemm: Gemm, tile: Tile) -> list[TensorDescriptor]:
+def _descriptors(
+    planes: Sequence[Tensor], gemm: Gemm, tile: Tile
+) -> list[Tensor | TensorDescriptor]:
     if len(planes) == 1:
         matrix = planes[0].view(-1, gemm.depth)
         return [TensorDescriptor.from_tensor(matrix, [tile.cols, tile.depth])]
-    return [
+    described = planes[: gemm.format.tma_planes]
+    descriptors = [
         TensorDescriptor.from_tensor(
             plane.view(-1, gemm.cols, plane.shape[-1]),
             [1 + gemm.gated, tile.cols, tile.depth * plane.shape[-1] // gemm.depth],
         )
-        for plane in planes
+        for plane in described
     ]
+    return [*descriptors, *planes[len(described) :]]
 
 
 @jit

@@ -150,6 +150,8 @@ def candidates(gemm: Gemm, tokens: int, gpu: Gpu) -> Iterator[Tile]:
             shapes += [(64, 64, False), (64, 128, False), (128, 64, False), (256, 64, False)]
         if quantized:  # Unpacked in registers, so the weights must be the left operand: swap-AB.
             shapes = [*shapes[:5], (256, 64, True)]
+        if gemm.format.bytes_per_weight < 1:
+            shapes = [shape for shape in shapes if _suits_4_bits(gemm, rows, *shape[:2])]
         for cols, depth, swap in shapes:
             outputs = rows * cols * (1 + gemm.gated)
             if outputs > 128 * 256 or (load >= 512 and outputs < 64 * 128):
@@ -157,11 +159,24 @@ def candidates(gemm: Gemm, tokens: int, gpu: Gpu) -> Iterator[Tile]:
             # Unpacking overlaps best with TMA loads, and with few stages so more programs fit.
             tma = quantized and gemm.depth % 16 == 0
             for stages in (2, 3, 4) if quantized else (2, 3, 4, 6):
-                tile = Tile(rows, cols, depth, 8 if outputs > 128 * 128 else 4, stages, swap, tma)
+                tile = Tile(rows, cols, depth, _warps(outputs), stages, swap, tma)
                 fits = tile.shared_bytes(gemm) <= gpu.shared_bytes - 2048
                 fits = fits and gpu.resident_programs(tile, gemm) > 0
                 if fits and (stages > 2 or gpu.shared_bytes < 128 * 1024):
                     yield tile
+
+
+def _suits_4_bits(gemm: Gemm, rows: int, cols: int, depth: int) -> bool:
+    """Small steps must read 64 bytes of a row at a time, and no tile may spill registers."""
+    width = cols * (1 + gemm.gated)
+    threads = 32 * _warps(rows * width)
+    # Accumulators, unpacked weights and the addresses of inputs. The kernel needs some 50 more.
+    registers = (width * (rows + depth // 2) + rows * depth // 8) // threads
+    return (depth >= 128 or rows >= 64) and registers <= 200
+
+
+def _warps(outputs: int) -> int:
+    return 8 if outputs > 128 * 128 else 4
 
 
 def estimated_seconds(gemm: Gemm, tokens: int, tile: Tile, gpu: Gpu) -> float:
@@ -174,7 +189,11 @@ def estimated_seconds(gemm: Gemm, tokens: int, tile: Tile, gpu: Gpu) -> float:
     step_bytes = tile.cols * gemm.bytes_per_output + 2 * min(load, tile.rows)
     loads = gemm.depth * step_bytes / 45e9
     arithmetic = 2 * gemm.depth * cols * tile.rows / (5e12 if tile.rows >= 64 else 2.5e12)
-    latency = 2e-6 + 0.8e-6 * -(-gemm.depth // tile.depth) / (tile.stages - 1)
+    steps = -(-gemm.depth // tile.depth)
+    if gemm.format.unpack_instructions:  # Each thread also has about 130 for a step of the loop.
+        per_step = cols * tile.depth * gemm.format.unpack_instructions + 130 * 32 * tile.warps
+        arithmetic += steps * per_step / 2e11
+    latency = 2e-6 + 0.8e-6 * steps / (tile.stages - 1)
     resident = min(4, gpu.resident_programs(tile, gemm))
     each = -(-programs // gpu.multiprocessors)
     return each * max(loads, arithmetic) + max(1, each / resident) * latency / 2

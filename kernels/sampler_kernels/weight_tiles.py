@@ -1,6 +1,7 @@
 """Loads a tile of a GEMM's weights, and unpacks it from the format that it is stored in.
 
-The dtype of `ExpertFormat.planes` tells the format. Row scales are left to the caller.
+The dtype of `ExpertFormat.planes` tells the format. Row scales are left to the caller;
+MXFP4's block scales are applied here.
 """
 
 import triton.language as tl
@@ -54,13 +55,18 @@ def load_two_planes(
     """[PARTS * TILE_COLS, TILE_DEPTH]. A gated weight has two parts: gate rows, then up rows."""
     _await_products(HOPPER)
     place = (expert * PARTS, first_col, start)
-    STRIDE: tl.constexpr = 3 * DEPTH // 8
-    return _unpack_bf12(
-        _load_plane(low, place, 4, STRIDE, PARTS, COLS, DEPTH, TILE_COLS, TILE_DEPTH, TMA),
-        _load_plane(high, place, 8, STRIDE, PARTS, COLS, DEPTH, TILE_COLS, TILE_DEPTH, TMA),
-        dtype,
-        HOPPER,
-    )
+    if (low.dtype if TMA else low.dtype.element_ty) == tl.uint32:
+        return _load_mxfp4(
+            low, high, place, dtype, PARTS, COLS, DEPTH, TILE_COLS, TILE_DEPTH, TMA, HOPPER
+        )
+    else:
+        STRIDE: tl.constexpr = 3 * DEPTH // 8
+        return _unpack_bf12(
+            _load_plane(low, place, 4, STRIDE, PARTS, COLS, DEPTH, TILE_COLS, TILE_DEPTH, TMA),
+            _load_plane(high, place, 8, STRIDE, PARTS, COLS, DEPTH, TILE_COLS, TILE_DEPTH, TMA),
+            dtype,
+            HOPPER,
+        )
 
 
 @jit
@@ -97,6 +103,31 @@ def _load_plane(
         parts, cols = first_part + index // TILE_COLS, first_col + index % TILE_COLS
         rows = plane + (parts * COLS + cols).to(tl.int64) * STRIDE
         return load_rows(rows, cols < COLS, word, DEPTH // INPUTS_PER_WORD, WORDS)
+
+
+@jit
+def _load_mxfp4(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    place: tl.tuple,
+    dtype: tl.constexpr,
+    PARTS: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> tl.tensor:
+    """Scales come in words, each for 128 inputs: Triton does not pipeline smaller loads."""
+    PADDED: tl.constexpr = (DEPTH + 511) // 512 * 512
+    STRIDE: tl.constexpr = DEPTH // 8 + PADDED // 128
+    SPAN: tl.constexpr = 128 if TILE_DEPTH < 128 else TILE_DEPTH
+    scales = _load_plane(scales, place, 128, STRIDE, PARTS, COLS, PADDED, TILE_COLS, SPAN, False)
+    if TILE_DEPTH < 128:
+        scales >>= place[2] % 128 // 32 * 8
+    codes = _load_plane(codes, place, 8, STRIDE, PARTS, COLS, DEPTH, TILE_COLS, TILE_DEPTH, TMA)
+    return _unpack_mxfp4(codes, scales, dtype, HOPPER)
 
 
 @jit
@@ -179,3 +210,76 @@ def _one_bf12(low: tl.tensor, high: tl.tensor, dtype: tl.constexpr) -> tl.tensor
     """Moved to float16's places, a code's fields have the right exponent bias."""
     bits = (high & 0x80) << 8 | (high & 0x7) << 11 | (low & 0xFF) << 3
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(dtype)
+
+
+@jit
+def _unpack_mxfp4(
+    codes: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, HOPPER: tl.constexpr
+) -> tl.tensor:
+    """From words [rows, 4 n] and n bytes of scales to [rows, 32 n]. See formats/mxfp4.py."""
+    ROWS: tl.constexpr = codes.shape[0]
+    BLOCKS: tl.constexpr = codes.shape[1] // 4
+    codes = codes.reshape(ROWS, BLOCKS, 4)
+    factors = _mxfp4_factors(scales, BLOCKS, HOPPER)[:, :, None]
+    a = _two_mxfp4(codes, factors, dtype, HOPPER)
+    b = _two_mxfp4(codes << 3, factors, dtype, HOPPER)
+    c = _two_mxfp4(codes << 6, factors, dtype, HOPPER)
+    # The last code's bits need three different shifts, which one multiplication does.
+    d = _two_mxfp4((codes >> 10 & 0x001B001B) * 0x1084, factors, dtype, HOPPER)
+    # [row, block, word, weight, pair % 2, pair // 2]. Reordering these only renames registers.
+    tile = tl.join(tl.join(a, b), tl.join(c, d))
+    return tile.permute(0, 1, 5, 4, 2, 3).reshape(ROWS, 32 * BLOCKS)
+
+
+@jit
+def _mxfp4_factors(scales: tl.tensor, BLOCKS: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
+    """[rows, BLOCKS]: the bits of the bfloat16 that has each byte as its exponent."""
+    first, third = _halves(scales << 7 & 0x7F807F80, HOPPER)
+    second, fourth = _halves(scales >> 1 & 0x7F807F80, HOPPER)
+    if BLOCKS == 1:
+        factors = first
+    elif BLOCKS == 2:
+        factors = tl.join(first, second)
+    else:
+        factors = tl.join(tl.join(first, third), tl.join(second, fourth))
+    return factors.reshape(scales.shape[0], BLOCKS)
+
+
+@jit
+def _halves(words: tl.tensor, HOPPER: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The low and high 16 bits. A `mov` is free: a multiplication can read either half."""
+    if HOPPER:
+        low, high = tl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (tl.uint16,) * 2, is_pure=True, pack=1
+        )
+    else:
+        low, high = words.to(tl.uint16), (words >> 16).to(tl.uint16)
+    return low, high
+
+
+@jit
+def _two_mxfp4(
+    pair: tl.tensor, factors: tl.tensor, dtype: tl.constexpr, HOPPER: tl.constexpr
+) -> tl.tensor:
+    """Scales the code in each half of a word: [..., weight].
+
+    That takes two multiplications, both exact, because the product of their factors can overflow.
+    """
+    pair &= 0x81C081C0
+    if HOPPER and dtype == tl.bfloat16:
+        a, b = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 pair, two_to_125, factors;
+            mov.b32 two_to_125, 0x7E007E00;
+            mov.b32 factors, {$3, $3};
+            mul.rn.bf16x2 pair, $2, two_to_125;
+            mul.rn.bf16x2 pair, pair, factors;
+            mov.b32 {$0, $1}, pair;
+            }""",
+            "=h,=h,r,h", [pair, factors], (tl.bfloat16,) * 2, is_pure=True, pack=1,
+        )  # fmt: skip
+    else:
+        wide = (factors.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        a = ((pair << 16).to(tl.float32, bitcast=True) * 2.0**125 * wide).to(dtype)
+        b = ((pair & 0xFFFF0000).to(tl.float32, bitcast=True) * 2.0**125 * wide).to(dtype)
+    return tl.join(a, b)

@@ -43,6 +43,12 @@ class Adapter:
             ):
                 self.vocab_size = len(tensor)
 
+    @property
+    def changes_experts(self) -> bool:
+        files = (self.folder / name for name in (*WEIGHTS, UNFROZEN))
+        names = (name for path in files if path.exists() for name in read_file(path))
+        return any(".experts." in name for name in names)
+
     def merged(
         self, whole_config: Any, base: Mapping[str, LazyTensor], dtype: torch.dtype
     ) -> dict[str, LazyTensor]:

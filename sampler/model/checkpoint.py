@@ -26,6 +26,7 @@ from sampler.model.weight_files import (
     weight_file_names,
 )
 from sampler.model.weight_map import WeightMap
+from sampler_kernels.formats.base import ExpertFormat
 from sampler_specs.reading import read_spec, text_prefix
 from sampler_specs.spec import ModelSpec, SpecError
 
@@ -92,6 +93,13 @@ class Checkpoint:
             if EMBEDDING in tensors:  # Narrowing the base before the merge would round twice.
                 dtype = torch.promote_types(tensors[EMBEDDING].load().dtype, dtype)
             return self._adapter.merged(self._whole_config, tensors, dtype)
+
+    def is_rounded_again_by(self, expert_format: ExpertFormat) -> bool:
+        """Whether this is a quantized release whose experts the format can change."""
+        if not (self.scheme and expert_format.quantized):
+            return False
+        adapted = self._adapter is not None and self._adapter.changes_experts
+        return adapted or self.scheme.method != expert_format.keeps_quant_method
 
     def has_own_head(self, tensors: Mapping[str, LazyTensor]) -> bool:
         with self._fitting():

@@ -81,7 +81,7 @@ def load_runner(
 def _loaded(decoder: Decoder, checkpoint: Checkpoint, expert_dtype: str, quiet: bool) -> Decoder:
     """The decoder with the checkpoint's weights, which decide whether its head stays tied."""
     spec, weights = decoder.spec, decoder.weights
-    if checkpoint.scheme and weights.expert_format.quantized:
+    if checkpoint.scheme and checkpoint.is_rounded_again_by(weights.expert_format):
         log.warning(
             "--expert-dtype %s rounds the checkpoint's %s experts again, so they can differ from "
             "the published values", expert_dtype, checkpoint.scheme.method,

@@ -34,6 +34,7 @@ async def replica(folder, expert_dtype):
         ("gpt_oss", "auto"),
         *((name, "fp8") for name in MOE_FAMILIES),
         *((name, "bf12") for name in ("mixtral", "gpt_oss", "llama4_text")),
+        ("gpt_oss", "mxfp4"),
     ],
 )
 def test_copied_weights_give_the_same_bits(tmp_path, monkeypatch, family, expert_dtype):

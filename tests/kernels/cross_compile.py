@@ -29,6 +29,7 @@ from sampler_kernels import (
 from sampler_kernels.delta_plan import DeltaWeights, StateBatch, StateForm
 from sampler_kernels.formats.bf12 import BF12
 from sampler_kernels.formats.fp8 import FP8
+from sampler_kernels.formats.mxfp4 import MXFP4
 from sampler_kernels.operands import (
     PAGE,
     AttentionBatch,
@@ -83,6 +84,8 @@ def launch_everything(tokens):
     extras = ExpertExtras(x, x, weight, weight, ClampedSwiglu(1.702, 7.0), scale_input=True)
     experts.grouped_gemm(x, routing, new(60, 256, 256, dtype=FP8.values_dtype), extras, gated=True)
     experts.grouped_gemm(x, routing, new(60, 256, 96, dtype=BF12.values_dtype), extras, gated=True)
+    packed = MXFP4.pack(new(60, 256, 256)).values
+    experts.grouped_gemm(x, routing, packed, ExpertExtras(), gated=True)
     halved = Tile(32, 64, 64, 4, 2, swap=True, halve=True)
     experts.grouped_gemm(x, routing, new(60, 256, 256), extras, gated=True, tile=halved)
     norm.add_norm(x, None, new(256), 1e-6, centered=True)

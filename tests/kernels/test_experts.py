@@ -80,9 +80,9 @@ def test_layer_matches_float64(dtype, tokens, count, top_k):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kind", ["biased and clamped", "scaled input", "fp8", "bf12"])
+@pytest.mark.parametrize("kind", ["biased and clamped", "scaled input", "fp8", "bf12", "mxfp4"])
 def test_experts_with_extras_match_float64(dtype, kind):
-    hidden, inner = (160, 96) if kind == "bf12" else (80, 48)
+    hidden, inner = (160, 96) if kind in ("bf12", "mxfp4") else (80, 48)
     x, (router, *weights) = normal(21, hidden, dtype=dtype), layer(5, hidden, inner, dtype)
     biases = [normal(*weight.shape[:2], dtype=dtype) for weight in weights]
     extras = ExpertExtras(*biases, activation=ClampedSwiglu(1.702, 1.5))
@@ -97,7 +97,7 @@ def test_experts_with_extras_match_float64(dtype, kind):
     assert_close(combine(experts(x, routing, *weights, extras)), expected)
 
 
-@pytest.mark.parametrize("name", ["auto", "bf12"])
+@pytest.mark.parametrize("name", ["auto", "bf12", "mxfp4"])
 def test_a_halved_last_tile_leaves_out_no_token(name):
     counts = [1, 16, 17, 0, 32, 33, 48, 49]
     routes = ints(range(8), torch.int16).repeat_interleave(ints(counts))[:, None]

@@ -13,9 +13,9 @@ experts = pytest.importorskip("sampler_kernels.experts")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", EXPERT_FORMATS)
 def test_a_format_stores_what_it_declares_and_packs_each_row_alone(name, dtype):
-    expert_format, weight = format_named(name), (torch.randn(3, 8, 256) ** 3).to(dtype)
+    expert_format, weight = format_named(name), (torch.randn(3, 8, 512) ** 3).to(dtype)
     packed = expert_format.pack(weight)
-    layout = [([3, 8, *row], kind) for row, kind in expert_format.row_layout(256, dtype)]
+    layout = [([3, 8, *row], kind) for row, kind in expert_format.row_layout(512, dtype)]
     assert [(list(part.shape), part.dtype) for part in packed.tensors()] == layout
     assert packed.values.nbytes == weight.numel() * expert_format.bytes_per_weight
     assert format_stored_as(packed.values.dtype) is expert_format
@@ -30,7 +30,13 @@ def test_a_format_stores_what_it_declares_and_packs_each_row_alone(name, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("fp8", (128, 2048, 768)), ("bf12", (128, 2048, 768)), ("bf12", (32, 2880, 2880))],
+    [
+        ("fp8", (128, 2048, 768)),
+        ("bf12", (128, 2048, 768)),
+        ("bf12", (32, 2880, 2880)),
+        ("mxfp4", (128, 2048, 768)),
+        ("mxfp4", (32, 2880, 2880)),
+    ],
 )
 def test_a_token_has_the_bits_of_the_rounded_weights_in_any_batch(name, shape):
     expert_format, x, (router, *weights) = format_named(name), normal(4096, shape[1]), layer(*shape)

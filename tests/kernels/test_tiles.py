@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from sampler_kernels import tiles
+from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from sampler_kernels.formats.fp8 import FP8
 from sampler_kernels.tiles import ROW_BUCKETS, Gemm, Gpu, TableError, Tile
 
@@ -50,9 +51,10 @@ def test_a_bad_table_is_refused_by_name(own_table, old, new, message):
 @pytest.mark.parametrize("shared_kib", [64, 99, 227])
 @pytest.mark.parametrize("experts", [1, 8, 512])
 @pytest.mark.parametrize("gated", [False, True])
-def test_every_product_has_a_tile_that_fits(shared_kib, experts, gated):
+@pytest.mark.parametrize("name", EXPERT_FORMATS)
+def test_every_product_has_a_tile_that_fits(shared_kib, experts, gated, name):
     gemm, gpu = (
-        Gemm(1408, 2880, gated, experts, min(experts, 4)),
+        Gemm(1408, 2880, gated, experts, min(experts, 4), format_named(name)),
         Gpu("", 80, shared_kib << 10),
     )
     for bucket in ROW_BUCKETS:
@@ -76,7 +78,7 @@ def test_tile_choice_respects_tensor_memory(own_table, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("expert_dtype", ["auto", "bf12"])
+@pytest.mark.parametrize("expert_dtype", ["auto", "bf12", "mxfp4"])
 def test_tune_stores_a_table_that_serving_reads(tmp_path, monkeypatch, expert_dtype):
     from sampler.cli.main import main
     from tests.tiny import sizes_for, tiny_model
@@ -90,4 +92,4 @@ def test_tune_stores_a_table_that_serving_reads(tmp_path, monkeypatch, expert_dt
     assert json.loads(path.read_text())["version"] == 1
     table = tiles.read_table(path)
     assert len(table) == 5
-    assert sum(gemm.endswith("bf12") for gemm in table) == 2 * (expert_dtype == "bf12")
+    assert sum(gemm.endswith(expert_dtype) for gemm in table) == 2 * (expert_dtype != "auto")

@@ -99,7 +99,10 @@ def shuffled_plan(model, rollout):
     ]
 
 
-@pytest.mark.parametrize("expert_dtype", ["fp8", pytest.param("bf12", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "expert_dtype",
+    ["fp8", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bf12", "mxfp4"))],
+)
 def test_biases_and_scales_move_with_their_experts_and_survive_sleep(expert_dtype, tmp_path):
     sizes = sizes_for(expert_dtype)
     first, second = save_tiny(tmp_path, "gpt_oss", **sizes), tiny_model("gpt_oss", 1, **sizes)

@@ -1,5 +1,7 @@
 """Quantized releases load to the values that transformers dequantizes them to."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -10,14 +12,17 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from sampler.errors import StartupError
 from sampler.gateway.folders import read_weights
 from sampler.model.checkpoint import Checkpoint
+from sampler.model.weights import allocate_weights
+from sampler_kernels.formats.mxfp4 import MXFP4
 from sampler_specs.computation import describe_computation
 from tests.checks import refused
-from tests.engines import start_engine
+from tests.engines import random_tokens, start_engine
 from tests.model.test_checkpoint import FP8, UP, assert_serves, edit_json
 from tests.model.test_folders import EXPERTS, assert_serves_adapter, scores
 from tests.servers import serve
-from tests.tiny import FAMILIES, save_tiny
+from tests.tiny import FAMILIES, reference, save_tiny, sizes_for, tiny_config
 from tests.trainer_bridge.exact.cases import assert_close, exact, random_batch, stock
+from tests.trainer_bridge.exact.test_bits import serve_exactly, train_and_compare
 from tests.trainer_bridge.sync.test_adapters import ATTENTION, trained
 from trainer_bridge import SamplerClient, make_exact
 
@@ -163,6 +168,71 @@ def test_a_dequantized_model_can_be_made_exact_adapted_and_saved(method, tmp_pat
     assert_serves(tmp_path / "saved", model)
     edit_json(tmp_path / "saved/config.json", quantization_config={"quant_method": method})
     assert_serves(tmp_path / "saved", model)
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=SLOW)])
+def test_mxfp4_experts_hold_the_published_values_without_a_warning(dtype, tmp_path, caplog):
+    tensors = save_mxfp4(tmp_path)
+    tensors[BLOCKS][0] &= 0x99  # Blocks whose largest code is 0.5,
+    tensors[BLOCKS][1] &= 0x88  # and blocks of zeros with either sign.
+    rewrite(tmp_path, tensors)
+    published = dequantize(tmp_path, "mxfp4", getattr(torch, dtype)).state_dict()
+    with start_engine(tmp_path, dtype=dtype, expert_dtype="mxfp4") as engine:
+        assert engine.status().expert_dtype == "mxfp4"
+        for name in BLOCKS.removesuffix("_blocks"), "model.layers.1.mlp.experts.gate_up_proj":
+            [(_, stored, form)] = engine.runner.weight_map.pieces(name)
+            assert torch.equal(form.load(stored), published[name].flatten().view(torch.uint8))
+    assert "experts again" not in caplog.text
+
+
+@SLOW
+def test_mxfp4_experts_on_two_ranks_serve_the_published_model_and_its_sync(tmp_path):
+    save_mxfp4(tmp_path)
+    model, flags = dequantize(tmp_path, "mxfp4"), ("--expert-dtype", "mxfp4")
+    with (
+        serve(tmp_path, *flags, "--expert-parallel", 2) as server,
+        SamplerClient(server.address) as client,
+    ):
+        [loaded] = client.score([tokens := random_tokens(40)])
+        np.testing.assert_allclose(loaded.logprobs, reference(model, tokens).logprobs, atol=1e-3)
+        client.sync_weights(model, bucket_bytes=20_016)
+        np.testing.assert_array_equal(client.score([tokens])[0].logprobs, loaded.logprobs)
+        assert "experts again" not in server.log
+
+
+@SLOW
+def test_mxfp4_experts_have_no_gap_in_exact_mode(interpreter, tmp_path):
+    model = save_tiny(tmp_path, "gpt_oss", **sizes_for("mxfp4"))
+    flags = "--dtype", "float16", "--expert-dtype", "mxfp4", "--kv-tokens", 512
+    with serve_exactly(tmp_path, model, *flags) as client:
+        prompts = [random_tokens(4)]
+        train_and_compare(client, model, prompts, ["left"], max_new_tokens=2, temperature=1)
+
+
+@pytest.mark.parametrize(
+    ("method", "adapted", "warns"),
+    [("fp8", None, True), ("mxfp4", [], False), ("mxfp4", EXPERTS, True)],
+)
+def test_mxfp4_warns_of_experts_that_it_has_to_round(method, adapted, warns, tmp_path, caplog):
+    SAVERS[method](folder := tmp_path / "base")
+    if adapted is not None:
+        model = dequantize(folder, method)
+        model = trained(model, LoraConfig(target_parameters=adapted, **ATTENTION))
+        model.save_pretrained(folder := tmp_path / "adapter")
+    with start_engine(folder, expert_dtype="mxfp4"):
+        assert (f"rounds the checkpoint's {method} experts again" in caplog.text) == warns
+
+
+def test_mxfp4_is_refused_for_rows_that_are_not_whole_blocks(tmp_path):
+    tiny_config("gpt_oss").save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=r"mxfp4 needs .* multiples of 32, not 64 and 48"):
+        start_engine(tmp_path, random_weights=True, expert_dtype="mxfp4")
+
+
+def test_gpt_oss_120b_in_mxfp4_has_the_documented_size():
+    spec = Checkpoint(str(Path(__file__).parents[2] / "benchmarks/models/gpt-oss-120b")).spec
+    weights = allocate_weights(spec, torch.device("meta"), torch.bfloat16, None, MXFP4)
+    assert round(weights.nbytes / 2**30, 1) == 61.0
 
 
 @pytest.mark.parametrize(

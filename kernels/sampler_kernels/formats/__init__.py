@@ -9,7 +9,12 @@ if TYPE_CHECKING:
 
     from sampler_kernels.formats.base import ExpertFormat
 
-EXPERT_FORMATS = {"auto": "base:UNQUANTIZED", "bf12": "bf12:BF12", "fp8": "fp8:FP8"}
+EXPERT_FORMATS = {
+    "auto": "base:UNQUANTIZED",
+    "bf12": "bf12:BF12",
+    "fp8": "fp8:FP8",
+    "mxfp4": "mxfp4:MXFP4",
+}
 """Each value of `--expert-dtype`, and where in this package its format is."""
 
 

@@ -11,6 +11,7 @@ class Packed(NamedTuple):
 
     values: Tensor
     scales: Tensor | None = None
+    """One for each row. A format with finer scales keeps them among its values."""
 
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(tensor for tensor in self if tensor is not None)
@@ -26,12 +27,18 @@ class ExpertFormat:
     """In the status and in tuning tables. The trivial format goes by the model's dtype."""
     lossless = True
     """Whether `unpack` returns exactly what `pack` was given."""
+    keeps_quant_method: str | None = None
+    """Releases with this `quant_method` keep their published values when they are packed."""
     bytes_per_weight: float = 2
-    """In a 16-bit model, scales aside."""
+    """Of `Packed.values` in a 16-bit model, padding aside."""
     values_dtype: torch.dtype | None = None
     """Of the packed values, and different for every format. None is the model's dtype."""
     inputs_multiple = 1
     """A row can be packed only if its length is a multiple of this."""
+    tma_planes = 2
+    """How many of the `planes` TMA may load. It needs 16 bytes from each row of a tile."""
+    unpack_instructions = 0.0
+    """For each weight on Hopper, if they take long enough beside its load to matter to a tile."""
     mismatch_limit = 0.0
     """The mean logprob gap that the format can explain, for a trainer that does not round."""
 
@@ -70,7 +77,8 @@ class ExpertFormat:
     def planes(self, values: Tensor) -> tuple[Tensor, ...]:
         """One or two views of the values, which the Triton GEMM reads side by side.
 
-        Each spreads a row's inputs evenly over its columns. Their dtype tells how to unpack them.
+        Each spreads a row's inputs evenly over its columns, up to any padding. Their dtype tells
+        how to unpack them.
         """
         return (values,)
 

@@ -683,7 +683,7 @@ class StatusResponse(google.protobuf.message.Message):
     """Tokens computed again after a preemption."""
     preemptions: builtins.int
     expert_dtype: builtins.str
-    """"bf12", "fp8", or the same as `dtype`."""
+    """"bf12", "fp8", "mxfp4", or the same as `dtype`."""
     weights_owner: builtins.str
     """The `Begin.owner` of the latest weight update; empty before the first."""
     read_only: builtins.bool

@@ -99,6 +99,7 @@ def test_interpreted_kernels_agree_for_deltanet_across_a_chunks_edge(interpreter
         ("qwen3_moe", "fp8"),
         ("gpt_oss", "fp8"),
         ("qwen3_moe", "bf12"),
+        ("qwen3_moe", "mxfp4"),
     ],
 )
 def test_families_and_formats_agree_across_a_step_and_sync(tmp_path, family, expert_dtype):

@@ -41,7 +41,9 @@ def test_float32_values_and_gradients_match_transformers(family, layout):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
-@pytest.mark.parametrize(("expert_dtype", "least_change"), [("fp8", 0.01), ("bf12", 0.001)])
+@pytest.mark.parametrize(
+    ("expert_dtype", "least_change"), [("fp8", 0.01), ("bf12", 0.001), ("mxfp4", 0.01)]
+)
 def test_quantized_experts_have_the_gradients_of_their_rounded_weights(
     family, expert_dtype, least_change
 ):

@@ -102,7 +102,7 @@ def test_models_that_it_cannot_make_exact_are_refused(model):
         make_exact(model.model, **ON_TORCH)
     with pytest.raises(ValueError, match="pass the sampler's dtype"):
         make_exact(model, backend="torch")
-    with pytest.raises(ValueError, match="'fp8' or 'bf12' or 'float32', not 'int4'"):
+    with pytest.raises(ValueError, match="'mxfp4' or 'fp8' or 'bf12' or 'float32', not 'int4'"):
         make_exact(model, expert_dtype="int4", **ON_TORCH)
     with pytest.raises(ValueError, match=r"bf12 needs .* multiples of 32, not 64 and 48"):
         make_exact(tiny_model("mixtral"), expert_dtype="bf12", **ON_TORCH)
