@@ -75,7 +75,7 @@ def times(x, stack, tile=None, gated=False):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "depth", [64, 128, *(pytest.param(d, marks=pytest.mark.slow) for d in (32, 256))]
+    "depth", [64, *(pytest.param(d, marks=pytest.mark.slow) for d in (32, 128, 256))]
 )
 def test_the_kernel_unpacks_every_code_and_scale_exactly_wherever_it_is_in_a_row(dtype, depth):
     scales = torch.randperm(2 * 60 * 9).view(2, 60, 9) % 255

@@ -30,6 +30,7 @@ CASES = [
     pytest.param(case, marks=[pytest.mark.slow] * (case in SLOW_FAMILIES))
     for case in (*FAMILIES, "qwen3_moe+fp8", "llama4_text+fp8", "qwen3_moe+bf12")
 ]
+CASES += [pytest.param("qwen3_moe+mxfp4", marks=pytest.mark.slow)]
 
 
 def generate(client, prompts=PROMPTS, temperature=0):

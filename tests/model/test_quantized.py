@@ -186,15 +186,19 @@ def test_mxfp4_experts_hold_the_published_values_without_a_warning(dtype, tmp_pa
 
 
 @SLOW
-def test_mxfp4_experts_on_two_ranks_serve_the_published_model_and_its_sync(tmp_path):
+@pytest.mark.parametrize("two", ["--expert-parallel", "--replicas"])
+def test_mxfp4_experts_serve_the_published_model_with_drafts_and_after_its_sync(two, tmp_path):
     save_mxfp4(tmp_path)
-    model, flags = dequantize(tmp_path, "mxfp4"), ("--expert-dtype", "mxfp4")
-    with (
-        serve(tmp_path, *flags, "--expert-parallel", 2) as server,
-        SamplerClient(server.address) as client,
-    ):
-        [loaded] = client.score([tokens := random_tokens(40)])
-        np.testing.assert_allclose(loaded.logprobs, reference(model, tokens).logprobs, atol=1e-3)
+    model, prompt = dequantize(tmp_path, "mxfp4"), random_tokens(5) * 8
+    flags = two, 2, "--expert-dtype", "mxfp4", "--draft-tokens", 3, "--kv-tokens", 1024
+    with serve(tmp_path, *flags) as server, SamplerClient(server.address) as client:
+        [[rollout]] = client.generate([prompt], max_new_tokens=48, temperature=0, ignore_eos=True)
+        expected = reference(model, tokens := prompt + rollout.token_ids)
+        assert rollout.token_ids == expected.logits[-49:-1].argmax(-1).tolist()
+        np.testing.assert_allclose(rollout.logprobs, expected.logprobs[-48:], atol=1e-3)
+        assert client.status().drafted_tokens > 0
+
+        [loaded] = client.score([tokens])
         client.sync_weights(model, bucket_bytes=20_016)
         np.testing.assert_array_equal(client.score([tokens])[0].logprobs, loaded.logprobs)
         assert "experts again" not in server.log
