@@ -151,7 +151,7 @@ def candidates(gemm: Gemm, tokens: int, gpu: Gpu) -> Iterator[Tile]:
         if quantized:  # Unpacked in registers, so the weights must be the left operand: swap-AB.
             shapes = [*shapes[:5], (256, 64, True)]
         if gemm.format.bytes_per_weight < 1:
-            shapes = [shape for shape in shapes if _suits_4_bits(gemm, rows, *shape[:2])]
+            shapes = [shape for shape in shapes if _suits_4_bits(gemm, gpu, rows, *shape[:2])]
         for cols, depth, swap in shapes:
             outputs = rows * cols * (1 + gemm.gated)
             if outputs > 128 * 256 or (load >= 512 and outputs < 64 * 128):
@@ -166,13 +166,15 @@ def candidates(gemm: Gemm, tokens: int, gpu: Gpu) -> Iterator[Tile]:
                     yield tile
 
 
-def _suits_4_bits(gemm: Gemm, rows: int, cols: int, depth: int) -> bool:
-    """Small steps must read 64 bytes of a row at a time, and no tile may spill registers."""
+def _suits_4_bits(gemm: Gemm, gpu: Gpu, rows: int, cols: int, depth: int) -> bool:
+    """Packed this small, a tile can fit shared memory and yet be too large once it is unpacked."""
     width = cols * (1 + gemm.gated)
     threads = 32 * _warps(rows * width)
     # Accumulators, unpacked weights and the addresses of inputs. The kernel needs some 50 more.
     registers = (width * (rows + depth // 2) + rows * depth // 8) // threads
-    return (depth >= 128 or rows >= 64) and registers <= 200
+    unpacked_bytes = 2 * depth * (width + rows)  # On AMD, these can pass through shared memory.
+    reads_enough = depth >= 128 or rows >= 64  # Small steps need 64 bytes of a row at a time.
+    return reads_enough and registers <= 200 and unpacked_bytes <= gpu.shared_bytes
 
 
 def _warps(outputs: int) -> int:
