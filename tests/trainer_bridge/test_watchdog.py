@@ -22,7 +22,11 @@ CASES = [
     for p in FLAGS
 ]
 FLAGS["bf12"] = ["--expert-dtype", "bf12"]  # In a float32 model, where it rounds the most.
-CASES += [pytest.param(("qwen3_moe", "bf12"), id="qwen3_moe-bf12", marks=pytest.mark.slow)]
+FLAGS["mxfp4"] = ["--dtype", "bfloat16", "--expert-dtype", "mxfp4"]
+CASES += [
+    pytest.param(("qwen3_moe", name), id=f"qwen3_moe-{name}", marks=pytest.mark.slow)
+    for name in ("bf12", "mxfp4")
+]
 
 
 @pytest.fixture(scope="module", params=CASES)

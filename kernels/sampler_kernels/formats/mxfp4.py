@@ -40,7 +40,7 @@ class Mxfp4(ExpertFormat):
     inputs_multiple = BLOCK
     tma_planes = 1
     unpack_instructions = 2.3
-    mismatch_limit = 0.8
+    mismatch_limit = 0.6  # The real Granite's mean gap is 0.15.
 
     def row_layout(self, inputs: int, dtype: torch.dtype) -> list[tuple[list[int], torch.dtype]]:
         return [([_row_bytes(inputs)], self.values_dtype)]
