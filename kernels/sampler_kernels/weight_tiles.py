@@ -266,7 +266,7 @@ def _two_mxfp4(
     That takes two multiplications, both exact, because the product of their factors can overflow.
     """
     pair &= 0x81C081C0
-    if HOPPER and dtype == tl.bfloat16:
+    if HOPPER:  # bfloat16 holds every result exactly, so it serves the other dtypes too.
         a, b = tl.inline_asm_elementwise(
             """{
             .reg .b32 pair, two_to_125, factors;
@@ -280,6 +280,6 @@ def _two_mxfp4(
         )  # fmt: skip
     else:
         wide = (factors.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-        a = ((pair << 16).to(tl.float32, bitcast=True) * 2.0**125 * wide).to(dtype)
-        b = ((pair & 0xFFFF0000).to(tl.float32, bitcast=True) * 2.0**125 * wide).to(dtype)
-    return tl.join(a, b)
+        a = (pair << 16).to(tl.float32, bitcast=True) * 2.0**125 * wide
+        b = (pair & 0xFFFF0000).to(tl.float32, bitcast=True) * 2.0**125 * wide
+    return tl.join(a.to(dtype), b.to(dtype))
