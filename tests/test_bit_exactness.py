@@ -52,7 +52,7 @@ def assert_same_bits(actual, expected):
 
 
 REAL_SHAPES = ["qwen3-30b-a3b", "granite-1b-a400m", "gpt-oss-20b", "qwen3-30b-a3b+fp8"]
-REAL_SHAPES += ["qwen3-30b-a3b+bf12", "qwen3.5-35b-a3b", "gpt-oss-20b+mxfp4"]
+REAL_SHAPES += ["qwen3-30b-a3b+bf12", "qwen3.5-35b-a3b", "glm-4.7-flash", "gpt-oss-20b+mxfp4"]
 SMALL = {"vocab_size": 49_152, "hidden_size": 512, "max_position_embeddings": 10_000}
 WIDER = {"mistral": {"sliding_window": 600}}
 """With a narrow window in every layer, the cache never fills, and nothing is preempted."""

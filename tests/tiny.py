@@ -34,6 +34,15 @@ SHARED_EXPERT = {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 80,
 }
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
 FAMILIES = {
     "granitemoe": {
         "num_local_experts": 8,
@@ -95,6 +104,24 @@ FAMILIES = {
     "qwen3_5_moe_text": DELTA | SHARED_EXPERT,
     "qwen3_next": DELTA | SHARED_EXPERT | {"mlp_only_layers": [1], "norm_topk_prob": False},
     "qwen3_5_text": DELTA | {"tie_word_embeddings": True},
+    "glm4_moe_lite": LATENT | {"num_hidden_layers": 3, "q_lora_rank": 48, "v_head_dim": 48},
+    "deepseek_v3": LATENT
+    | {
+        "q_lora_rank": None,
+        "v_head_dim": 16,
+        "first_k_dense_replace": 0,
+        "n_group": 2,
+        "topk_group": 1,
+        "n_shared_experts": 2,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 256,
+            "mscale": 0.8,
+            "mscale_all_dim": 1.0,
+        },
+    },
     "llama": {"attention_bias": True},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
     "qwen2": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
@@ -105,7 +132,7 @@ FAMILIES = {
         "layer_types": ["sliding_attention", "full_attention"],
     },
 }
-SLOW_FAMILIES = ["qwen2", "mistral", "ministral", "qwen3_5_text", "qwen3_next"]
+SLOW_FAMILIES = ["qwen2", "mistral", "ministral", "qwen3_5_text", "qwen3_next", "deepseek_v3"]
 """They differ little from others, so `make test` starts no server for them."""
 MOE_FAMILIES = [
     name for name, config in FAMILIES.items() if any("experts" in key for key in config)

@@ -33,14 +33,29 @@ NOTHING = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def _tile_rows(dtype: torch.dtype) -> int:
-    """Query rows in an item: tokens times the heads that share one KV head."""
-    return MAX_GROUP if dtype == torch.float32 else 64
+def _tiling(heads: int, kv_heads: int, dtype: torch.dtype, latent: bool) -> tuple[int, int]:
+    """An item's programs, and the query rows of each: tokens times the heads that it takes."""
+    if not latent:
+        return kv_heads, MAX_GROUP if dtype == torch.float32 else 64
+    return next(n for n in range(cdiv(heads, MAX_GROUP), heads + 1) if heads % n == 0), MAX_GROUP
 
 
-def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype) -> Ints:
-    concurrent = max(1, current_gpu().multiprocessors // kv_heads)
-    return plan_work(spans, _tile_rows(dtype) // (heads // kv_heads), concurrent)
+def _pipeline(block: int, rotary: int, itemsize: int) -> tuple[int, int]:
+    """Keys per iteration, and stages: as many as shared memory holds."""
+    elements = current_gpu().shared_bytes // itemsize
+    if not rotary:
+        pages = elements // (2 * PAGE * block)
+        return PAGE, 3 if pages >= 4 else 2 if pages == 3 and block > 128 else 1
+    # Room for the queries and for two copies of the keys, which only TMA fills ahead.
+    room = (elements // (block + rotary) - MAX_GROUP) // 2
+    keys = next((keys for keys in (PAGE, 32) if keys < room), 16)
+    return keys, 3 if is_hopper_or_later() and itemsize == 2 else 1
+
+
+def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype, latent: bool = False) -> Ints:
+    programs, rows = _tiling(heads, kv_heads, dtype, latent)
+    concurrent = max(1, current_gpu().multiprocessors // programs)
+    return plan_work(spans, rows // (heads // programs), concurrent)
 
 
 def attention(
@@ -51,23 +66,25 @@ def attention(
     scale: float,
     extras: AttentionExtras | None = None,
 ) -> Tensor:
-    """[T, heads, D]. The grids depend on T alone; padding rows are left unset."""
+    """[T, heads, D]. The grids depend on T alone; padding rows are left unset.
+
+    In latent attention, `v_cache` is a view of the keys without their last, rotary dimensions.
+    """
     window, chunk, sinks = extras or AttentionExtras()
-    tokens, heads, dim = queries.shape
-    kv_heads, block = k_cache.shape[1], max(16, next_power_of_2(dim))
-    out = torch.empty_like(queries)
+    (tokens, heads, width), dim = queries.shape, v_cache.shape[3]
+    kv_heads, rows = _tiling(heads, k_cache.shape[1], queries.dtype, width > dim)
+    block, out = max(16, next_power_of_2(dim)), queries.new_empty((tokens, heads, dim))
+    k_cache = k_cache[..., dim:] if width > dim else k_cache
     part_sums = queries.new_empty((MAX_PARTS, heads, dim), dtype=torch.float32)
     part_stats = queries.new_empty((MAX_PARTS, heads, 2), dtype=torch.float32)
     # Programs take further items in strides, so the grids need only be about right. A small step
     # is mostly decodes, at some two items a row; a large one is mostly prefill.
-    rows = _tile_rows(queries.dtype)
     items = 64 + (2 * tokens if tokens <= 512 else tokens * (heads // kv_heads) // rows)
     folds = tokens if tokens <= 512 else 128
-    page_pairs = current_gpu().shared_bytes // (2 * PAGE * block * queries.itemsize)
-    stages = 3 if page_pairs >= 4 else 2 if page_pairs == 3 and block > 128 else 1
+    keys, stages = _pipeline(block, width - dim, queries.itemsize)
     tma = is_hopper_or_later() and queries.itemsize == 2 and dim == block
     caches = [
-        create_ragged_descriptor(cache.view(-1, dim), [PAGE, dim]) if tma else cache
+        create_ragged_descriptor(cache.flatten(0, 2), [keys, cache.shape[3]]) if tma else cache
         for cache in (k_cache, v_cache)
     ]
     launch(
@@ -75,6 +92,7 @@ def attention(
         queries, *caches, sinks, out, part_sums, part_stats, batch.positions, batch.work,
         scale * LOG2_E.value, HEADS=heads, KV_HEADS=kv_heads, DIM=dim, BLOCK=block,
         WINDOW=window, CHUNK=chunk, ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT, TMA=tma,
+        ROTARY=width - dim, KEYS=keys,
         num_warps=4 if block <= 128 else 8, num_stages=stages,
     )  # fmt: skip
     launch(
@@ -137,12 +155,14 @@ def _attend(
     PAGE: tl.constexpr,
     SEGMENT: tl.constexpr,
     TMA: tl.constexpr,
+    ROTARY: tl.constexpr,
+    KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     group: tl.constexpr = HEADS // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
     token, head = tl.arange(0, ROWS) // group, kv_head * group + tl.arange(0, ROWS) % group
-    dims, offsets = tl.arange(0, BLOCK)[None, :], tl.arange(0, PAGE)
+    dims, offsets = tl.arange(0, BLOCK)[None, :], tl.arange(0, KEYS)
     items, count = work + 2, tl.load(work)
 
     for index in range(tl.program_id(0) // KV_HEADS, count, tl.num_programs(0) // KV_HEADS):
@@ -167,24 +187,40 @@ def _attend(
         await_inputs(OVERLAP)
         at = (row.to(tl.int64) * HEADS + head)[:, None] * DIM + dims
         inside = live[:, None] & (dims < DIM)
-        q = tl.load(queries + at, inside, 0.0)
+        if ROTARY:
+            own = queries + (row.to(tl.int64) * HEADS + head)[:, None] * (DIM + ROTARY)
+            extra = tl.arange(0, ROTARY)[None, :]
+            latent_q = tl.load(own + dims, inside, 0.0)
+            q = tl.load(own + DIM + extra, live[:, None], 0.0)
+        else:
+            q = tl.load(queries + at, inside, 0.0)
 
         all_peak, all_mass, all_total = _empty(ROWS, BLOCK)
         peak, mass, total = _empty(ROWS, BLOCK)
-        for start in range(first, end, PAGE):
+        for start in range(first, end, KEYS):
             # Slots beyond the end may hold anything, NaN included, and are read as zeros.
-            tile, written = (page * KV_HEADS + kv_head) * PAGE, tl.minimum(end - start, PAGE)
+            tile = page * PAGE + start % PAGE if ROTARY else (page * KV_HEADS + kv_head) * PAGE
+            written = tl.minimum(end - start, KEYS)
             if TMA:
                 k = load_ragged(k_cache, tile, written, [0, 0])
                 v = load_ragged(v_cache, tile, written, [0, 0])
+            elif ROTARY:
+                entries = (tile.to(tl.int64) + offsets)[:, None] * (DIM + ROTARY)
+                k = tl.load(k_cache + entries + extra, (offsets < written)[:, None], 0.0)
+                v = tl.load(v_cache + entries + dims, (offsets < written)[:, None], 0.0)
             else:
                 first_cell, cells = tile.to(tl.int64) * DIM, offsets[:, None] * DIM + dims
                 readable = (offsets < written)[:, None] & (dims < DIM)
                 k = tl.load(k_cache + first_cell + cells, readable, 0.0)
                 v = tl.load(v_cache + first_cell + cells, readable, 0.0)
-            page = tl.load(table + start // PAGE + 1, start + PAGE < end, 0)
+            if KEYS < PAGE:
+                page = tl.load(table + (start + KEYS) // PAGE, start + KEYS < end, 0)
+            else:
+                page = tl.load(table + start // PAGE + 1, start + PAGE < end, 0)
             scores = tl.dot(q, k.T, input_precision="ieee")
-            if start + PAGE > seen_by_all:
+            if ROTARY:
+                scores = tl.dot(latent_q, v.T, scores, input_precision="ieee")
+            if start + KEYS > seen_by_all:
                 visible = (start + offsets)[None, :] <= last_seen[:, None]
                 scores = tl.where(visible, scores, -float("inf"))
             if WINDOW + CHUNK > 0:  # noqa: SIM102

@@ -45,7 +45,7 @@ def attention(
     _, kv_heads, _, dim = k_cache.shape
     group = queries.shape[1] // kv_heads
     first_rows, lengths = np.cumsum(spans.counts) - spans.counts, spans.starts + spans.counts
-    out = torch.zeros_like(queries)
+    out = queries.new_zeros((*queries.shape[:2], v_cache.shape[3]))
     for count in np.unique(spans.counts):
         alike = np.flatnonzero(spans.counts == count)
         size = max(1, GATHER_ELEMENTS // (int(lengths[alike].max()) * kv_heads * dim))
@@ -58,7 +58,7 @@ def attention(
             pages = spans.pages[spans.page_offsets[chosen, None, None] + held // PAGE]
             cells = (pages.astype(np.int64) * kv_heads + np.arange(kv_heads)[:, None]) * PAGE
             index = torch.from_numpy(cells + held % PAGE).to(device)
-            k, v = (functional.embedding(index, c.view(-1, dim)) for c in (k_cache, v_cache))
+            k, v = (functional.embedding(index, c.flatten(0, 2)) for c in (k_cache, v_cache))
 
             rows = torch.from_numpy(first_rows[chosen, None] + np.arange(count)).to(device)
             q = queries[rows].unflatten(2, (kv_heads, group)).transpose(1, 2).flatten(2, 3)

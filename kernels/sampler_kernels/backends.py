@@ -7,7 +7,8 @@ AttentionBackend, which raises UnsupportedError where it cannot run.
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
@@ -66,6 +67,9 @@ class AttentionBackend:
     """
     drafts: bool = False
     """It heeds `Spans.drafting`. Otherwise `--draft-tokens N` is refused, and `auto` is 0."""
+    latent_plan: Callable[[Spans, int, int, torch.dtype], Ints] | None = None
+    """`plan` for latent attention, whose values are the first dimensions of its one head of keys.
+    Without it, the back end is refused for such models."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +83,8 @@ class Kernels:
     linear: Callable[..., Tensor]
     add_norm: Callable[..., tuple[Tensor, Tensor]]
     rope_and_store: Callable[..., Tensor]
+    absorb_and_store: Callable[..., Tensor]
+    expand_values: Callable[..., Tensor]
     delta_rule: Callable[..., Tensor]
     route: Callable[..., Routing]
     combine: Callable[..., Tensor]
@@ -114,12 +120,17 @@ def select_kernels(
     *,
     expert_extras: bool = False,
     attention_extras: bool = False,
+    latent: bool = False,
 ) -> Kernels:
     """`auto` is Triton on a GPU and torch on a CPU; it never falls back from one to the other."""
     default = "triton" if device.type == "cuda" else "torch"
     moe, attention = (default if name == "auto" else name for name in (moe, attention))
     moe_backend = _load("moe", moe, _MOE, device, dtype, expert_extras)
     attention_backend = _load("attention", attention, _ATTENTION, device, dtype, attention_extras)
+    if latent:
+        if not attention_backend.latent_plan:
+            raise UnsupportedError(f"--attention-backend {attention} lacks latent attention")
+        attention_backend = replace(attention_backend, plan=attention_backend.latent_plan)
     triton = "triton" in (moe, attention) or (default == "triton" and {moe, attention} != {"torch"})
     if triton:
         _require_triton(device)
@@ -217,7 +228,7 @@ def _triton_attention(device: torch.device, dtype: torch.dtype) -> AttentionBack
 
     return AttentionBackend(
         plan=plan, attention=attention, exact=True, capturable=True, extras=True,
-        skips_unseen_pages=True, drafts=True,
+        skips_unseen_pages=True, drafts=True, latent_plan=partial(plan, latent=True),
     )  # fmt: skip
 
 
@@ -232,6 +243,7 @@ def _torch_attention(device: torch.device, dtype: torch.dtype) -> AttentionBacke
         extras=True,
         skips_unseen_pages=True,
         drafts=True,
+        latent_plan=attention_ref.plan,
     )
 
 
@@ -245,6 +257,8 @@ _OPERATIONS = {
     "linear": "linear",
     "add_norm": "norm",
     "rope_and_store": "rope",
+    "absorb_and_store": "latent",
+    "expand_values": "latent",
     "delta_rule": "delta",
     "route": "router",
     "combine": "combine",

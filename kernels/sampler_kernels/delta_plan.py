@@ -77,17 +77,6 @@ class StateBatch(NamedTuple):
     """The plan, on the device."""
 
 
-def kernel_obstacle(shape: DeltaShape, head_dim: int) -> str | None:
-    """What keeps the Triton kernel from a model whose attention has heads of `head_dim`."""
-    fits = {shape.key_dim, shape.value_dim} <= {16, 32, 64, 128} and head_dim % 4 == 0
-    if fits and shape.channels % shape.value_dim == 0:
-        return None
-    return (
-        f"DeltaNet heads of sizes {shape.key_dim} and {shape.value_dim}, only powers of two from "
-        "16 to 128"
-    )
-
-
 def plan_size_limit(sequences: int, state_pages: int) -> int:
     return 1 + sequences * (ITEM + 3 * state_pages)
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 
 class Gating(NamedTuple):
     """How a router's logits choose experts and weigh them.
@@ -57,3 +59,23 @@ class DeltaShape(NamedTuple):
     @property
     def projected(self) -> int:
         return self.kept + self.values
+
+
+class LatentShape(NamedTuple):
+    """Multi-head latent attention. All heads share a token's entry: its latent and rotary key."""
+
+    rank: int
+    """Of the latent."""
+    plain: int
+    rotary: int
+    """The two parts of a head's query and key."""
+    value: int
+    interleaved: bool
+
+    @property
+    def entry(self) -> int:
+        return self.rank + self.rotary
+
+    def split(self, up: Tensor) -> tuple[Tensor, ...]:
+        """kv_b_proj's weight as [heads, plain, rank] and [heads, value, rank]."""
+        return up.view(-1, self.plain + self.value, self.rank).tensor_split([self.plain], 1)

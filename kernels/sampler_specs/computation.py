@@ -17,6 +17,10 @@ _DELTA_SETTINGS = (
     "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim",
     "linear_value_head_dim", "linear_conv_kernel_dim",
 )  # fmt: skip
+_LATENT_SETTINGS = (
+    "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "rope_interleave",
+    "q_lora_rank",
+)  # fmt: skip
 
 
 def describe_computation(config: Any) -> dict[str, str]:
@@ -25,6 +29,8 @@ def describe_computation(config: Any) -> dict[str, str]:
     settings = {"model_type": config.model_type, **_decoder(spec), **_attention(spec)}
     settings |= _experts(spec) if spec.moe_layers else {}
     settings |= dict(zip(_DELTA_SETTINGS, spec.delta.shape, strict=True)) if spec.delta else {}
+    if latent := spec.latent:
+        settings |= zip(_LATENT_SETTINGS, (*latent.shape, latent.query_rank or None), strict=True)
     settings |= {f"rope_parameters.{name}": value for name, value in _rope(config).items()}
     renamed = family_of(config.model_type).setting_names
     return {renamed.get(name, name): _encode(value) for name, value in settings.items()}
@@ -79,7 +85,7 @@ def _attention(spec: ModelSpec) -> dict[str, object]:
     tuning = next(filter(None, (layer.rotation.temperature for layer in layers)), None)
     settings: dict[str, object] = {
         "num_attention_heads": spec.heads,
-        "num_key_value_heads": spec.kv_heads,
+        "num_key_value_heads": spec.heads if spec.latent else spec.kv_heads,
         "head_dim": spec.head_dim,
         "attention_scale": spec.attention_scale,
         "attention_bias": spec.qkv_bias,

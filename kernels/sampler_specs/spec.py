@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sampler_kernels.operands import ClampedSwiglu, HeadNorms
-from sampler_kernels.variants import DeltaShape, Gating, Rotation
+from sampler_kernels.variants import DeltaShape, Gating, LatentShape, Rotation
 
 DELTA_PARAMETERS = "conv1d.weight", "A_log", "dt_bias", "norm.weight"
 """What transformers calls the fields of `DeltaWeights`."""
@@ -91,6 +91,27 @@ class DeltaSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LatentSpec:
+    """Multi-head latent attention, in every layer. `head_dim` is then the rotary size."""
+
+    shape: LatentShape
+    query_rank: int
+    """0 if queries are projected in one step."""
+    norm_eps: float = 1e-6
+    """Of the two latents' norms, which in transformers ignore `rms_norm_eps`."""
+
+    def projections(self, heads: int) -> dict[str, int]:
+        """Outputs of the layers that read the input, by module name, in the order of joining."""
+        queries = heads * (self.shape.plain + self.shape.rotary)
+        first = {"q_a_proj": self.query_rank} if self.query_rank else {"q_proj": queries}
+        return first | {"kv_a_proj_with_mqa": self.shape.entry}
+
+    def split(self, projected: Tensor) -> tuple[Tensor, ...]:
+        """The queries or their latents, the latents of keys and values, and the rotary keys."""
+        return projected.tensor_split([-self.shape.entry, -self.shape.rotary], 1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     vocab_size: int
     hidden_size: int
@@ -114,6 +135,7 @@ class ModelSpec:
     centered_norms: bool = False
     """As in `HeadNorms`, for every norm but DeltaNet's own."""
     delta: DeltaSpec | None = None
+    latent: LatentSpec | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
@@ -152,6 +174,25 @@ class ModelSpec:
         """Outputs of q_proj, k_proj and v_proj."""
         kv = self.kv_heads * self.head_dim
         return self.heads * self.head_dim * (1 + self.gated_attention), kv, kv
+
+    @property
+    def attention_shapes(self) -> list[tuple[int, int]]:
+        """(outputs, inputs) of an attention layer's dense GEMMs, from the first to the last."""
+        hidden, heads = self.hidden_size, self.heads
+        if not (latent := self.latent):
+            return [(sum(self.qkv_sizes), hidden), (hidden, heads * self.head_dim)]
+        queries = heads * (latent.shape.plain + latent.shape.rotary), latent.query_rank
+        first = sum(latent.projections(heads).values()), hidden
+        return [
+            first,
+            *([queries] if latent.query_rank else []),
+            (hidden, heads * latent.shape.value),
+        ]
+
+    @property
+    def cache_entry(self) -> tuple[int, int]:
+        """For one token and KV head: how many vectors a layer caches, and their size."""
+        return (1, self.latent.shape.entry) if self.latent else (2, self.head_dim)
 
     def split_gate(self, qkv: Tensor) -> tuple[Tensor, Tensor | None]:
         """Takes the output's gate, [T, heads, D], out of the joined projections."""

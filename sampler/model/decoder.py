@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from sampler.cache.kinds import CacheKind, ChunkCache, FullCache, WindowCache
 from sampler.model.shard import Shard
-from sampler.model.weights import Attention, DeltaNet, Layer, Mlp, Weights
+from sampler.model.weights import Attention, DeltaNet, LatentAttention, Layer, Mlp, Weights
 from sampler_kernels.backends import Kernels
 from sampler_kernels.delta_plan import StateBatch
 from sampler_kernels.operands import (
@@ -86,6 +86,8 @@ class Decoder:
             match layer.mixer, cache:
                 case Attention() as mixer, LayerCache() as paged:
                     delta = self._attention(x, mixer, spec.attention(index), paged)
+                case LatentAttention() as latent, LayerCache() as paged:
+                    delta = self._latent_attention(x, latent, paged)
                 case DeltaNet() as recurrent, StateBatch() as states:
                     delta = self._delta_net(x, recurrent, index, states)
             residual, x = add_norm(residual, delta, layer.mlp_norm)
@@ -120,6 +122,24 @@ class Decoder:
         mixed = attend(queries, keys, values, batch, spec.attention_scale, *extras)
         mixed = mixed if gate is None else mixed * gate
         return kernels.linear(mixed.flatten(1), layer.out, layer.out_bias)
+
+    def _latent_attention(self, x: Tensor, layer: LatentAttention, cache: LayerCache) -> Tensor:
+        spec, kernels, (keys, values, slots, batch) = self.spec, self.kernels, cache
+        assert spec.latent
+        shape, eps = spec.latent.shape, spec.latent.norm_eps
+        queries, latents, rotary = spec.latent.split(kernels.linear(x, layer.projection))
+        if layer.q_up is not None:
+            queries = kernels.linear(
+                kernels.add_norm(queries, None, layer.q_norm, eps)[1], layer.q_up
+            )
+        entries = torch.cat([kernels.add_norm(latents, None, layer.kv_norm, eps)[1], rotary], 1)
+        queries = kernels.absorb_and_store(
+            shape, queries, entries, layer.kv_up, batch.positions, slots, self.cos_sin, keys
+        )
+        mixed = kernels.attention.attention(queries, keys, values, batch, spec.attention_scale)
+        return kernels.linear(
+            kernels.expand_values(shape, mixed, layer.kv_up).flatten(1), layer.out
+        )
 
     def _delta_net(self, x: Tensor, layer: DeltaNet, index: int, states: StateBatch) -> Tensor:
         spec, kernels = self.spec, self.kernels

@@ -6,17 +6,14 @@ from sampler_specs.spec import ModelSpec
 
 
 def layer_gemms(spec: ModelSpec, expert_format: ExpertFormat) -> list[Gemm]:
-    hidden, dim = spec.hidden_size, spec.head_dim
+    hidden = spec.hidden_size
     routed = spec.expert_size, spec.num_experts, spec.top_k, expert_format
     mlps = [routed] if spec.moe_layers else []
     if spec.shared_size:
         mlps.append((spec.shared_size, 1, 1, UNQUANTIZED))
     if len(spec.moe_layers) < spec.layers:
         mlps.append((spec.dense_size, 1, 1, UNQUANTIZED))
-    gemms = [
-        Gemm(sum(spec.qkv_sizes), hidden),
-        Gemm(hidden, spec.heads * dim),
-    ]
+    gemms = [Gemm(*shape) for shape in spec.attention_shapes]
     if spec.delta:
         gemms += Gemm(spec.delta.shape.projected, hidden), Gemm(hidden, spec.delta.shape.values)
     for inner, experts, top_k, stored_as in mlps:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from sampler.model.shard import Shard
-from sampler.model.weights import Attention, Weights
+from sampler.model.weights import Attention, LatentAttention, Weights
 from sampler_specs.spec import ModelSpec
 
 
@@ -27,6 +27,8 @@ def randomize(weights: Weights, spec: ModelSpec, shard: Shard | None = None) -> 
         if isinstance(mixer, Attention):
             writers.append(mixer.out_bias)
             norms += mixer.q_norm, mixer.k_norm
+        elif isinstance(mixer, LatentAttention):
+            norms += mixer.q_norm, mixer.kv_norm
         else:  # The state then lasts for some hundreds of tokens.
             constants |= {id(mixer.inner.gain): 1, id(mixer.inner.a_log): -5}
             stds[id(mixer.inner.conv)] = 0.5

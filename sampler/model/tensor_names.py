@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sampler.model.forms import Form
-from sampler.model.weights import Attention, DeltaNet, Mlp, Weights
+from sampler.model.weights import Attention, DeltaNet, LatentAttention, Mlp, Weights
 from sampler_specs.spec import DELTA_PARAMETERS, DeltaSpec, ModelSpec
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -43,6 +43,8 @@ def name_weights(spec: ModelSpec, weights: Weights) -> Iterator[Run]:
         runs = [*_whole(layer.mixer_norm, "input_layernorm.weight")]
         if isinstance(layer.mixer, Attention):
             runs += _attention(spec, layer.mixer)
+        elif isinstance(layer.mixer, LatentAttention):
+            runs += _latent_attention(spec, layer.mixer)
         elif spec.delta:
             runs += _delta_net(spec.delta, layer.mixer)
         runs += _feed_forward(spec, weights, index)
@@ -65,12 +67,23 @@ def _split(whole: Run, parts: Iterable[tuple[str, tuple[int, ...]]]) -> Iterator
         start += prod(shape)
 
 
+def _joined(weight: Tensor, module: str, outputs: dict[str, int]) -> Iterator[Run]:
+    (whole,) = _whole(weight, module)
+    parts = [(f"{module}.{name}.weight", (size, whole.shape[1])) for name, size in outputs.items()]
+    return _split(whole, parts)
+
+
+def _latent_attention(spec: ModelSpec, layer: LatentAttention) -> Iterator[Run]:
+    assert spec.latent
+    yield from _joined(layer.projection, "self_attn", spec.latent.projections(spec.heads))
+    weights = layer.q_norm, layer.q_up, layer.kv_norm, layer.kv_up, layer.out
+    names = "q_a_layernorm", "q_b_proj", "kv_a_layernorm", "kv_b_proj", "o_proj"
+    for weight, name in zip(weights, names, strict=True):
+        yield from _whole(weight, f"self_attn.{name}.weight")
+
+
 def _delta_net(spec: DeltaSpec, layer: DeltaNet) -> Iterator[Run]:
-    (whole,) = _whole(layer.projection, "projection")
-    yield from _split(whole, [
-        (f"linear_attn.{name}.weight", (size, whole.shape[1]))
-        for name, size in spec.projections.items()
-    ])  # fmt: skip
+    yield from _joined(layer.projection, "linear_attn", spec.projections)
     names = *DELTA_PARAMETERS, "out_proj.weight"
     for weight, name in zip((*layer.inner, layer.out), names, strict=True):
         yield from _whole(weight, f"linear_attn.{name}")

@@ -41,6 +41,17 @@ class Attention:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LatentAttention:
+    projection: Tensor
+    """`LatentSpec.projections`, joined."""
+    q_norm: Tensor | None
+    q_up: Tensor | None
+    kv_norm: Tensor
+    kv_up: Tensor
+    out: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
 class DeltaNet:
     projection: Tensor
     """`DeltaSpec.projections`, joined."""
@@ -51,7 +62,7 @@ class DeltaNet:
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     mixer_norm: Tensor
-    mixer: Attention | DeltaNet
+    mixer: Attention | LatentAttention | DeltaNet
     mlp_norm: Tensor
     router: Tensor | None
     """Float32 whatever the dtype: rounding it would change which experts win."""
@@ -122,7 +133,17 @@ def allocate_weights(
             gate_up.values, down.values, gate_up_bias, down_bias, gate_up.scales, down.scales
         )
 
-    def mixer(index: int) -> Attention | DeltaNet:
+    def mixer(index: int) -> Attention | LatentAttention | DeltaNet:
+        if latent := spec.latent:
+            (first, *queries, last), rank = spec.attention_shapes, latent.shape.rank
+            return LatentAttention(
+                projection=new(*first),
+                q_norm=new(latent.query_rank) if queries else None,
+                q_up=new(*queries[0]) if queries else None,
+                kv_norm=new(rank),
+                kv_up=new(spec.heads * (latent.shape.plain + latent.shape.value), rank),
+                out=new(*last),
+            )
         if spec.delta and index in spec.delta.layers:
             shape, heads = spec.delta.shape, spec.delta.shape.value_heads
             conv, gain = new(shape.channels, 1, shape.taps), new(shape.value_dim)

@@ -1,6 +1,7 @@
 """The KV cache's tensors on one rank. `KVCacheManager` decides what each page holds."""
 
 from collections.abc import Iterable, Sequence
+from math import prod
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ class KVCache:
         self._attending = [i for i in range(spec.layers) if i not in spec.delta_layers]
         self.layout = group_layers([*map(decoder.cache_kind, self._attending)] or [FullCache()])
         groups = len(self.layout.groups)
-        page_size = self.layout.group_size * 2 * spec.kv_heads * PAGE * spec.head_dim
+        page_size = self.layout.group_size * spec.kv_heads * PAGE * prod(spec.cache_entry)
         self.token_bytes = groups * page_size * self._like.itemsize // PAGE
         """For one token in every layer."""
         self._form = spec.delta and StateForm(spec.delta.shape, self._like.itemsize, drafts)
@@ -49,9 +50,11 @@ class KVCache:
         """Drops all contents."""
         spec, tokens = self._spec, tokens and tokens + self.reserved_tokens
         pages = tokens // PAGE * len(self.layout.groups)
-        shape = self.layout.group_size, 2, pages, spec.kv_heads, PAGE, spec.head_dim
+        vectors, size = spec.cache_entry
+        shape = self.layout.group_size, vectors, pages, spec.kv_heads, PAGE, size
         self._pages: Tensor = self._like.new_empty(shape)
-        self._views = [(keys, values) for keys, values in self._pages]
+        value_size = spec.latent.shape.rank if spec.latent else size
+        self._views = [(layer[0], layer[-1, ..., :value_size]) for layer in self._pages]
 
     def layers(
         self, slots: Sequence[Tensor], batches: Sequence[AttentionBatch], state_work: Tensor

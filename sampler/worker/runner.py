@@ -140,7 +140,7 @@ class ModelRunner:
         """An estimate of what `allocate` takes besides the pool: mostly logits and attention."""
         spec, (rows, draws) = self.decoder.spec, max(self._graph_sizes, default=(0, 0))
         scratch = 4 * (
-            min(draws, _HEAD_ROWS) * spec.vocab_size + MAX_PARTS * spec.heads * spec.head_dim
+            min(draws, _HEAD_ROWS) * spec.vocab_size + MAX_PARTS * spec.heads * spec.cache_entry[1]
         )
         return bool(rows) * scratch + len(self._graph_sizes) * spec.layers * 2**17
 

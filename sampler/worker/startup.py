@@ -22,12 +22,11 @@ from sampler.options import EngineOptions
 from sampler.scheduling.drafts import AUTO_DRAFTS, MAX_DRAFTS
 from sampler.worker.memory import GIB, free_bytes
 from sampler.worker.runner import ModelRunner, StepLimits
-from sampler_kernels.attention_plan import MAX_GROUP, MAX_HEAD_DIM
 from sampler_kernels.backends import Kernels, UnsupportedError, select_kernels
-from sampler_kernels.delta_plan import kernel_obstacle
 from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from sampler_kernels.rope_table import rope_table
 from sampler_kernels.tiles import TableError
+from sampler_specs.obstacles import attention_obstacle, mixer_obstacle
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # How torch says that a machine has no GPU, as opposed to one that it cannot use.
@@ -198,24 +197,17 @@ def _new_decoder(
     kernels = select_kernels(
         device, dtype, options.moe_backend, options.attention_backend,
         expert_extras=expert_format.quantized or spec.expert_extras,
-        attention_extras=spec.attention_extras,
+        attention_extras=spec.attention_extras, latent=bool(spec.latent),
     )  # fmt: skip
-    if kernels.attention_name == "triton" and (
-        spec.heads // spec.kv_heads > MAX_GROUP or spec.head_dim > MAX_HEAD_DIM
-    ):
+    if kernels.attention_name == "triton" and (limit := attention_obstacle(spec)):
         raise StartupError(
-            f"Triton attention takes at most {MAX_GROUP} query heads per KV head, of size "
-            f"{MAX_HEAD_DIM} at most; --attention-backend torch runs this model, but not "
+            f"Triton attention takes {limit}; --attention-backend torch runs this model, but not "
             "bit-exactly"
         )
-    if (
-        kernels.triton
-        and spec.delta
-        and (cause := kernel_obstacle(spec.delta.shape, spec.head_dim))
-    ):
+    if kernels.triton and (limit := mixer_obstacle(spec)):
         raise StartupError(
-            f"the Triton kernels do not take {cause}; --moe-backend torch --attention-backend "
-            "torch runs this model, but not bit-exactly"
+            f"the Triton kernels take {limit}; --moe-backend torch --attention-backend torch runs "
+            "this model, but not bit-exactly"
         )
     needed = allocate_weights(spec, torch.device("meta"), dtype, shard, expert_format).nbytes
     free = free_bytes(device)

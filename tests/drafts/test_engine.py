@@ -49,7 +49,9 @@ def use(oracle, monkeypatch):
     return oracle
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "gpt_oss", "llama4_text", "qwen3_5_moe_text", "glm4_moe_lite"]
+)
 def test_right_and_wrong_drafts_change_no_rollout(tmp_path, family, monkeypatch):
     expected = without_drafts(tmp_path, family, REQUESTS)
     assert {completion.finish_reason for completion in expected} == {"stop", "length"}

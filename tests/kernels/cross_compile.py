@@ -17,6 +17,7 @@ from sampler_kernels import (
     delta,
     drafts,
     experts,
+    latent,
     launch,
     linear,
     norm,
@@ -43,7 +44,7 @@ from sampler_kernels.operands import (
     StepRows,
 )
 from sampler_kernels.tiles import Tile
-from sampler_kernels.variants import DeltaShape, Gating, Rotation
+from sampler_kernels.variants import DeltaShape, Gating, LatentShape, Rotation
 
 
 def new(*shape, dtype=torch.bfloat16):
@@ -55,6 +56,16 @@ def run_delta(shape, cell):
     weights = DeltaWeights(new(shape.channels, 1, shape.taps), heads, heads, new(shape.value_dim))
     batch = StateBatch(StateForm(shape, 2, 3), new(20, 1, cell), ids, ids, ids)
     delta.delta_rule(new(8, shape.projected), weights, 1e-6, batch, 2)
+
+
+def run_latent(shape, heads):
+    ids, cache = new(8, dtype=torch.int32), new(2, 1, PAGE, shape.entry)
+    up = new(heads * (shape.plain + shape.value), shape.rank)
+    queries, entries = new(8, heads * (shape.plain + shape.rotary)), new(8, shape.entry)
+    angles = new(8, shape.rotary)
+    queries = latent.absorb_and_store(shape, queries, entries, up, ids, ids, angles, cache)
+    values, batch = cache[..., : shape.rank], AttentionBatch(None, ids, ids)
+    latent.expand_values(shape, attention.attention(queries, cache, values, batch, 0.1), up)
 
 
 def launch_everything(tokens):
@@ -90,6 +101,7 @@ def launch_everything(tokens):
     experts.grouped_gemm(x, routing, new(60, 256, 256), extras, gated=True, tile=halved)
     norm.add_norm(x, None, new(256), 1e-6, centered=True)
     run_delta(DeltaShape(2, 4, 16, 32, 4), 4096)
+    run_latent(LatentShape(32, 24, 16, 48, True), 4)
     scan.fold_and_flag(new(64, dtype=torch.int64), 1047808, torch.bfloat16)
     draws = Draws(ids.long(), floats, floats, ids, ids)
     top_logprobs.top_logprobs(new(tokens, 8192, dtype=torch.float32), draws, True, 5)  # It samples.

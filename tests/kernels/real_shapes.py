@@ -16,7 +16,7 @@ from sampler.model.gemms import head_gemm, layer_gemms
 from sampler_kernels import attention, experts, launch, linear, router, tiles
 from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from sampler_kernels.operands import PAGE, AttentionBatch, AttentionExtras, ExpertExtras, Routing
-from tests.kernels.cross_compile import pretend, run_delta
+from tests.kernels.cross_compile import pretend, run_delta, run_latent
 from tests.kernels.targets import TARGETS
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
@@ -67,7 +67,9 @@ def launches():
                 kind = "experts" if gemm.experts > 1 else "head" if out_dtype else "linear"
                 name = f"{kind}{' gated' * gemm.gated} {gemm.format.name} {tile}"
                 found[name] = run_gemm, spec, gemm, tokens, tile, out_dtype
-        for layer in spec.attentions:
+        if spec.latent:
+            found["latent attention"] = run_latent, spec.latent.shape, spec.heads
+        for layer in () if spec.latent else spec.attentions:
             found[f"attention {spec.head_dim} window {layer.window}"] = run_attention, spec, layer
         if spec.delta:
             found["delta rule"] = run_delta, spec.delta.shape, spec.kv_heads * PAGE * spec.head_dim

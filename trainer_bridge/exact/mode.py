@@ -10,8 +10,8 @@ from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from sampler_kernels.backends import UnsupportedError, select_kernels
-from sampler_kernels.delta_plan import kernel_obstacle
 from sampler_kernels.formats import EXPERT_FORMATS, format_named
+from sampler_specs.obstacles import mixer_obstacle
 from sampler_specs.reading import family_of
 from trainer_bridge.exact import modules
 from trainer_bridge.exact.router import Router
@@ -58,15 +58,11 @@ def make_exact(
     if backend not in ("triton", "torch"):
         raise ValueError(f"backend must be 'triton' or 'torch', not {backend!r}")
     try:
-        kernels = select_kernels(weight.device, dtype, backend, backend)
+        kernels = select_kernels(weight.device, dtype, backend, backend, latent=bool(spec.latent))
     except UnsupportedError as error:
         raise refusal(f"a model on {weight.device}: {error.__cause__ or error}") from error
-    if (
-        kernels.triton
-        and spec.delta
-        and (cause := kernel_obstacle(spec.delta.shape, spec.head_dim))
-    ):
-        raise refusal(cause)
+    if kernels.triton and (limit := mixer_obstacle(spec)):
+        raise refusal(f"this shape: the Triton kernels take {limit}")
 
     with ExitStack() as undo:
         _install(inner, Setup(spec, kernels, dtype, expert_format), undo)

@@ -15,9 +15,9 @@ from torch import Tensor
 from sampler_kernels.delta_plan import DeltaWeights
 from sampler_kernels.rope_table import rope_table
 from sampler_specs.family import Family, Role
-from sampler_specs.spec import DELTA_PARAMETERS
+from sampler_specs.spec import DELTA_PARAMETERS, LatentSpec
 from trainer_bridge.batching import Batch
-from trainer_bridge.exact import delta, dense, experts, head
+from trainer_bridge.exact import delta, dense, experts, head, latent
 from trainer_bridge.exact.attention import attend
 from trainer_bridge.exact.layout import Layout, sequence_lengths
 from trainer_bridge.exact.router import DenseRouter, Router
@@ -71,6 +71,8 @@ class ModelForward:
 def attention(
     setup: Setup, module: Any, hidden_states: Tensor, *_: Any, layout: Layout, **__: Any
 ) -> tuple[Tensor, None]:
+    if setup.spec.latent:
+        return _latent_attention(setup, setup.spec.latent, module, hidden_states, layout), None
     parts = module.q_proj, module.k_proj, module.v_proj
     qkv, gate = setup.spec.split_gate(_projected(setup, hidden_states, parts))
     names, kind = setup.spec.names, setup.spec.attention(module.layer_idx)
@@ -84,6 +86,22 @@ def attention(
     mixed = attend(setup, kind, layout, qkv, *map(parameter, (*gains, names.sinks)))
     mixed = mixed if gate is None else mixed * gate
     return module.o_proj(mixed.reshape(*hidden_states.shape[:2], -1)), None
+
+
+def _latent_attention(
+    setup: Setup, spec: LatentSpec, module: Any, hidden_states: Tensor, layout: Layout
+) -> Any:
+    def normed(x: Tensor, norm: Any) -> Tensor:
+        return dense.norm(setup.kernels, x, whole(norm.weight), spec.norm_eps, centered=False)
+
+    parts = [getattr(module, name) for name in spec.projections(setup.spec.heads)]
+    queries, latents, rotary = spec.split(_projected(setup, hidden_states, parts))
+    if spec.query_rank:
+        queries = module.q_b_proj(normed(queries, module.q_a_layernorm))
+    entries = torch.cat([normed(latents, module.kv_a_layernorm), rotary], 1)
+    up = merged(module.kv_b_proj).to(setup.dtype)
+    mixed = latent.attend(setup, spec.shape, layout, queries, entries, up)
+    return module.o_proj(mixed.reshape(*hidden_states.shape[:2], -1))
 
 
 def delta_net(

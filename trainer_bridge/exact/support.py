@@ -91,8 +91,13 @@ def _check_trainable(spec: ModelSpec, config: Any) -> None:
     settings: dict[str, tuple[Any, Any]] = {
         # torch's attention and grouped GEMMs need rows of whole 16-byte words.
         "head_dim": (spec.head_dim, range(8, MAX_HEAD_DIM + 1, 8)),
-        "query heads per KV head": (spec.heads // spec.kv_heads, range(MAX_GROUP + 1)),
     }
+    if spec.latent:
+        shape = spec.latent.shape
+        settings["qk_head_dim"] = shape.plain + shape.rotary, settings["head_dim"][1]
+        settings["v_head_dim"] = shape.value, settings["head_dim"][1]
+    else:
+        settings["query heads per KV head"] = spec.heads // spec.kv_heads, range(MAX_GROUP + 1)
     sizes = {
         "hidden_size": spec.hidden_size,
         "intermediate_size": spec.dense_size,

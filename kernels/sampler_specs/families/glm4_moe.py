@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,14 @@ NAMES = Names(
 
 def refine(spec: ModelSpec, config: Any) -> ModelSpec:
     require_rotary_pairs(spec, config)
+    return replace(
+        with_grouped_experts(spec, config, range(config.first_k_dense_replace, spec.layers)),
+        out_bias=False,
+        attentions=(AttentionSpec(qk_norm="head" if config.use_qk_norm else None),),
+    )
+
+
+def with_grouped_experts(spec: ModelSpec, config: Any, layers: Iterable[int]) -> ModelSpec:
     experts, top_k = config.n_routed_experts, config.num_experts_per_tok
     groups, top_groups = config.n_group, config.topk_group
     if not 0 < top_groups <= groups or experts % groups or experts // groups * top_groups < top_k:
@@ -22,15 +31,13 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
         )
     return replace(
         spec,
-        out_bias=False,
-        attentions=(AttentionSpec(qk_norm="head" if config.use_qk_norm else None),),
-        moe_layers=tuple(range(config.first_k_dense_replace, spec.layers)),
+        moe_layers=tuple(layers),
         num_experts=experts,
         top_k=top_k,
         expert_size=config.moe_intermediate_size,
         gating=spec.gating._replace(groups=groups, top_groups=top_groups),
         shared_size=config.moe_intermediate_size * config.n_shared_experts,
-        draft_layers=getattr(config, "num_nextn_predict_layers", 0),
+        draft_layers=getattr(config, "num_nextn_predict_layers", 0) or 0,
     )
 
 

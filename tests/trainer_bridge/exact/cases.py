@@ -7,7 +7,14 @@ import torch
 from tests.trainer_bridge.rollouts import make_rollout, route_shape
 from trainer_bridge import collate, exact_logprobs, replay_routes, token_logprobs
 
-VARIED = ["gpt_oss", "glm4_moe", "llama4_text", "hunyuan_v1_moe", "qwen3_5_moe_text"]
+VARIED = [
+    "gpt_oss",
+    "glm4_moe",
+    "llama4_text",
+    "hunyuan_v1_moe",
+    "qwen3_5_moe_text",
+    "glm4_moe_lite",
+]
 """The families whose attention, gating or experts differ most from Mixtral's."""
 
 

@@ -91,6 +91,14 @@ def test_interpreted_kernels_agree_for_deltanet_across_a_chunks_edge(interpreter
         )
 
 
+@pytest.mark.slow
+def test_interpreted_kernels_agree_for_latent_attention(interpreter, tmp_path):
+    model = save_tiny(tmp_path, "glm4_moe_lite", num_hidden_layers=2)
+    with serve_exactly(tmp_path, model, "--dtype", "float16", "--kv-tokens", 512) as client:
+        prompts = [random_tokens(2), random_tokens(9)]
+        train_and_compare(client, model, prompts, ["packed"], max_new_tokens=4, temperature=1)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "expert_dtype"),
