@@ -142,6 +142,8 @@ def test_entropy_and_the_balancing_loss_match_transformers():
     [
         ("cpu", "qwen3_moe", torch.bfloat16),
         ("cpu", "granitemoe", torch.float32),
+        pytest.param("cpu", "qwen3_5_moe_text", torch.float32, marks=pytest.mark.slow),
+        pytest.param("cpu", "glm4_moe_lite", torch.float32, marks=pytest.mark.slow),
         pytest.param("cuda", "qwen3_moe", torch.bfloat16, marks=pytest.mark.gpu),
         pytest.param("cuda", "qwen2_moe", torch.float32, marks=pytest.mark.gpu),
         *(pytest.param("cuda", name, torch.float32, marks=pytest.mark.gpu) for name in VARIED),
@@ -169,4 +171,4 @@ def test_bfloat16_gradients_are_as_close_to_float32_as_stock_ones(device, family
     }
     assert all(ratio < 1.6 for ratio in ratios.values()), ratios
     # transformers computes GLM's router in float32.
-    assert sum(ratios.values()) / len(ratios) < (1.1 if family == "glm4_moe" else 1.05), ratios
+    assert sum(ratios.values()) / len(ratios) < (1.1 if "glm4" in family else 1.05), ratios
