@@ -49,7 +49,7 @@ def random_engine(model: Path, layers: int | None, expert_dtype: str) -> Iterato
 
 def sample_plans(engine: Engine, name: str) -> tuple[StepPlan, StepPlan, float]:
     """A workload's first step, its step 128, and the host's microseconds for that one."""
-    scheduler, plans = engine.scheduler, []
+    [scheduler], plans = engine.owners.schedulers, []
     requests = [
         GroupRequest(prompt=group.prompt, seed=i, n=group.samples, max_new_tokens=group.new_tokens)
         for i, group in enumerate(workloads.groups(name, engine.spec.vocab_size, 0))

@@ -86,6 +86,20 @@ class RankGroup:
         dist.all_gather(rows, _padded(message, len(rows[0])), self._messages)
         return [unpack(row[:n].numpy().tobytes()) for row, n in zip(rows, lengths, strict=True)]
 
+    def collect(self, value: object = None) -> list[Any]:
+        """On rank 0, the plain data of all the other ranks."""
+        if self.rank:
+            message = pack(value)
+            dist.send(torch.tensor([len(message)]), 0, self._messages)
+            dist.send(_padded(message, len(message)), 0, self._messages)
+            return []
+        values, length = [], torch.tensor([0])
+        for rank in range(1, self.size):
+            dist.recv(length, rank, self._messages)
+            dist.recv(data := _padded(b"", int(length)), rank, self._messages)
+            values.append(unpack(data.numpy().tobytes()))
+        return values
+
     def agree(self, action: Callable[[], T]) -> T:
         """The result of `action` here, unless it raised one of SHARED_ERRORS on any rank."""
         if self.size == 1:
@@ -107,6 +121,15 @@ class RankGroup:
         dist.all_reduce(tensor, dist.ReduceOp.SUM, self._tensors)
         self.on_progress()
         return tensor
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Sends each rank its run of `rows`, and returns those that came, in order of rank."""
+        result = rows.new_empty((sum(received), rows.shape[1]))
+        # As bytes, since NCCL has no int16.
+        target, source = result.view(torch.uint8), rows.view(torch.uint8)
+        dist.all_to_all_single(target, source, received, sent, self._tensors)
+        self.on_progress()
+        return result
 
     def maximum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

@@ -33,6 +33,8 @@ class EngineOptions:
     cuda_graphs: bool = True
     expert_parallel: int = 1
     """Ranks that share the experts."""
+    attention_parallel: str = "replicated"
+    """Or "data": each rank owns some groups. The sizes of the pool and of a step are per rank."""
     placement: Path | str | None = None
     """A plan; by default each rank holds an equal run of experts."""
     max_experts: int | None = None

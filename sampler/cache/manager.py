@@ -86,6 +86,8 @@ class KVCacheManager:
         usable = num_pages - (recurrent.reserve if recurrent else 0)
         self.total_tokens = usable * page_size // len(groups)
         """The pool's size, in tokens that every layer holds."""
+        self.sequence_overhead = (2 + (recurrent.pages if recurrent else 0)) * page_size
+        """What a sequence takes besides its tokens' KV: two pages to grow into, and its state."""
         # What the step that is being planned has asked for.
         self._page_copies: list[tuple[int, int]] = []
         self._route_copies: list[tuple[RouteBlock, RouteBlock]] = []
@@ -121,6 +123,12 @@ class KVCacheManager:
             if all(run >= count - at for run, at in zip(runs, firsts, strict=True)):
                 best = count
         return best
+
+    def known_tokens(self, cache: SequenceCache) -> int:
+        """A quick estimate of `match` for the prompt, in tokens: up to its last cached page."""
+        hashes, cached = self.prompt_hashes(cache), self.pool.cached
+        counts = (count for count in range(len(hashes), 0, -1) if (0, hashes[count - 1]) in cached)
+        return next(counts, 0) * self.page_size
 
     def allocate(
         self, cache: SequenceCache, num_tokens: int, reusable: int, spare: int

@@ -53,6 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     flag = _group(parser, "expert parallelism", EngineOptions)
     flag("--expert-parallel", "ranks that share the experts, each on its own GPU", type=_count)
+    flag(
+        "--attention-parallel",
+        "data gives each rank its own rollouts and KV pool",
+        choices=["replicated", "data"],
+    )
     flag("--placement", "a plan from `place` (default: equal runs of experts)", type=Path)
     flag("--max-experts", "room on each rank, per layer, for live moves", type=_count)
     flag("--rebalance-seconds", "look for a better placement this often", type=_seconds)

@@ -8,6 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from sampler.api import EngineInfo, EngineStatus, Job, TokenDelta
@@ -19,8 +20,9 @@ from sampler.errors import NotServingError, UnavailableError
 from sampler.executor.startup import describe_platform, start_executor
 from sampler.model.checkpoint import Checkpoint
 from sampler.options import EngineOptions
-from sampler.scheduling.draft_budget import DraftBudget
+from sampler.scheduling.draft_budget import DraftBudget, StepCosts
 from sampler.scheduling.drafts import Drafts
+from sampler.scheduling.owners import Owners
 from sampler.scheduling.plan import Routes, Step
 from sampler.scheduling.scheduler import Scheduler
 from sampler.weight_sync.engine import EngineWeights
@@ -39,17 +41,9 @@ class Engine:
         self.options, self.spec = options, (spec := checkpoint.spec)
         self.executor = start_executor(options, checkpoint, follower="sampler.engine.follower")
         self.runner = runner = self.executor.runner
-        routes = RouteStore(PAGE, len(spec.moe_layers), spec.top_k, spec.num_experts)
-        layout, pages = runner.kv_cache.layout, runner.kv_cache.num_pages
-        recurrent = runner.kv_cache.recurrent
-        self.scheduler = Scheduler(
-            kv_cache := KVCacheManager(layout.groups, pages, PAGE, routes, recurrent),
-            max_running=runner.limits.draws,
-            max_tokens=runner.limits.rows,
-            max_model_len=runner.limits.length,
-            prefix_caching=options.prefix_cache,
-            drafts=self._plan_drafts(kv_cache),
-        )
+        auto_drafts = runner.limits.drafts and not options.draft_tokens
+        costs = self.executor.collective_rpc(runner.measure_steps) if auto_drafts else None
+        self.owners = Owners([self._new_scheduler(costs) for _ in range(runner.owners)])
         computation = describe_computation(checkpoint.config)
         self.weights = EngineWeights(self.executor, self.post, computation)
         self.info = EngineInfo(
@@ -57,7 +51,7 @@ class Engine:
             vocab_size=spec.vocab_size,
             eos_token_ids=spec.eos_token_ids,
             max_model_len=runner.limits.length,
-            max_running=runner.limits.draws,
+            max_running=runner.owners * runner.limits.draws,
             kv_tokens=runner.kv_cache.num_tokens,
             num_experts=spec.num_experts,
             moe_layers=len(spec.moe_layers),
@@ -71,36 +65,38 @@ class Engine:
         self.placer = Placer(self)
         self.observers: list[Callable[[Routes], None]] = []
         """Each is shown every step's routes, on the step loop. Change the list only there."""
-        self._in_flight: tuple[Step, Launched] | None = None
+        self._in_flight: tuple[list[Step | None], Launched] | None = None
         self._suspended = False
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._closed = threading.Event()
         self._stopped: Future[None] = Future()
         threading.Thread(target=self._run, name="step loop", daemon=True).start()
         self.executor.watchdog.arm(options.rank_timeout, self._crash)
+        if runner.owners > 1:
+            self.rank_speeds()  # A timing sets each rank's share of the sequences.
         if options.rebalance_seconds:
             rebalancer = Rebalancer(self.placer, options.rebalance_seconds)
             threading.Thread(target=rebalancer.run, args=[self._closed], daemon=True).start()
 
     def submit(self, job: Job) -> None:
         self.check_alive()
-        self._commands.put(partial(self.scheduler.add, job))
+        self._commands.put(partial(self.owners.add, job))
 
     def stop(self, job: Job, deltas: Sequence[TokenDelta]) -> None:
         for delta in deltas:
-            stop = partial(self.scheduler.stop, job, delta.request_index, delta.sample_index)
+            stop = partial(self.owners.stop, job, delta.request_index, delta.sample_index)
             self._commands.put(stop)
 
     def abort_job(self, job: Job) -> None:
-        self._commands.put(partial(self.scheduler.abort, job))
+        self._commands.put(partial(self.owners.abort, job))
 
     def cancel(self, job: Job) -> None:
-        self._commands.put(partial(self.scheduler.cancel, job))
+        self._commands.put(partial(self.owners.cancel, job))
 
     def abort(self) -> int:
         def abort_all() -> int:
-            count = sum(map(self.scheduler.abort, list(self.scheduler.jobs)))
-            self.scheduler.deliver()
+            count = sum(map(self.owners.abort, self.owners.jobs))
+            self.owners.deliver()
             return count
 
         return self.call(abort_all)
@@ -108,7 +104,8 @@ class Engine:
     def suspend(self) -> None:
         def vacate() -> None:
             self._suspended = True
-            self.scheduler.reset_cache()
+            for scheduler in self.owners.schedulers:
+                scheduler.reset_cache()
 
         self.call(vacate)
 
@@ -146,7 +143,11 @@ class Engine:
             raise UnavailableError("the engine has stopped")
 
     def status(self) -> EngineStatus:
-        scheduler, decoder, device = self.scheduler, self.runner.decoder, self.runner.device
+        schedulers, decoder, device = (
+            self.owners.schedulers,
+            self.runner.decoder,
+            self.runner.device,
+        )
         return EngineStatus(
             model=self.options.model,
             device=device.type,
@@ -156,11 +157,11 @@ class Engine:
             attention_backend=decoder.kernels.attention_name,
             bit_exact=decoder.kernels.exact and device.type == "cuda",
             weight_version=self.weights.version,
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            kv_tokens=scheduler.kv_cache.total_tokens,
-            kv_tokens_used=scheduler.kv_cache.used_tokens,
-            **vars(scheduler.totals),
+            running=sum(len(each.running) for each in schedulers),
+            waiting=sum(len(each.waiting) for each in schedulers),
+            kv_tokens=sum(each.kv_cache.total_tokens for each in schedulers),
+            kv_tokens_used=sum(each.kv_cache.used_tokens for each in schedulers),
+            **vars(self.owners.totals),
         )
 
     def rank_speeds(self) -> dict[int, list[float]]:
@@ -177,14 +178,20 @@ class Engine:
         wait(endings, return_when=FIRST_COMPLETED)
         self.executor.close(orderly=not self.crashed.done())
 
-    def _plan_drafts(self, kv_cache: KVCacheManager) -> Drafts | None:
-        runner, most = self.runner, self.runner.limits.drafts
-        if not most:
-            return None
-        if self.options.draft_tokens:
-            return Drafts(DraftBudget(most, None), kv_cache, runner.limits.rows)
-        costs = self.executor.collective_rpc(runner.measure_steps)
-        return Drafts(DraftBudget(most, costs), kv_cache, runner.graph_draws)
+    def _new_scheduler(self, costs: StepCosts | None) -> Scheduler:
+        spec, limits, pool = self.spec, self.runner.limits, self.runner.kv_cache
+        routes = RouteStore(PAGE, len(spec.moe_layers), spec.top_k, spec.num_experts)
+        kv_cache = KVCacheManager(pool.layout.groups, pool.num_pages, PAGE, routes, pool.recurrent)
+        budget = DraftBudget(limits.drafts, costs)
+        draws = self.runner.graph_draws if costs else limits.rows
+        return Scheduler(
+            kv_cache,
+            max_running=limits.draws,
+            max_tokens=limits.rows,
+            max_model_len=limits.length,
+            prefix_caching=self.options.prefix_cache,
+            drafts=Drafts(budget, kv_cache, draws) if limits.drafts else None,
+        )
 
     def _use_side_stream(self) -> None:
         """So that a transfer that waits for the trainer does not hold up generation."""
@@ -209,23 +216,24 @@ class Engine:
 
     def _step(self) -> None:
         """Launches the next step, then records the one before it while the device works."""
-        step = None if self._suspended else self.scheduler.schedule()
-        launched = (step, self.executor.launch(step.plan)) if step else None
+        steps = [] if self._suspended else self.owners.schedule(self._record)
+        plans = [step.plan if step else None for step in steps]
+        launched = (steps, self.executor.launch(plans)) if any(steps) else None
         self._record()
         self._in_flight = launched
 
     def _record(self) -> None:
         if self._in_flight:
-            (step, launched), self._in_flight = self._in_flight, None
-            result = self.executor.result(launched)
-            self.scheduler.record(step, result, self.weights.version)
+            (steps, launched), self._in_flight = self._in_flight, None
+            results = self.executor.results(launched)
+            self.owners.record(steps, results, self.weights.version)
             for observe in self.observers:
-                observe(result.routes)
-        self.scheduler.deliver()
+                observe(np.concatenate([result.routes for result in results]))
+        self.owners.deliver()
 
     def _run_commands(self) -> None:
         """Runs the commands that have come. With nothing to compute, it waits for one."""
-        if not self._in_flight and (self._suspended or not self.scheduler.jobs):
+        if not self._in_flight and (self._suspended or not self.owners.jobs):
             self._commands.get()()
         for _ in range(self._commands.qsize()):
             self._commands.get()()

@@ -83,10 +83,13 @@ class Placer:
     def profile(
         self, tokens: int, max_experts: int, seconds: float, points: int = 16
     ) -> tuple[Profile, float]:
-        """Also returns the microseconds that moving one expert takes."""
+        """Also returns the microseconds that moving one expert takes.
+
+        Where ranks own sequences, their shares follow this timing from now on.
+        """
         self._require_experts()
         runner, experts = self.engine.runner, self._experts
-        _require("tokens", tokens, 1, runner.limits.rows)
+        _require("tokens", tokens, 1, runner.owners * runner.limits.rows)
         _require("seconds", seconds, 0, MAX_PROFILE_SECONDS)
         rooms = [min(max_experts, experts)] * self._ranks if max_experts else self._rooms()
         _require("max_experts", most := max(rooms), -(-experts // self._ranks), experts)
@@ -97,6 +100,7 @@ class Placer:
             lambda: self.engine.executor.collective_rpc(runner.time_experts, tokens, busy, seconds)
         )
         names, curves, moves = zip(*timings, strict=True)
+        self.engine.owners.set_times([sum(curve) for curve in curves])
 
         tile = kernel_tile(runner.decoder, tokens)
         each = -(-mean_count(runner.decoder, tokens) // tile) * tile

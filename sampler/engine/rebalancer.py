@@ -35,7 +35,7 @@ class Rebalancer:
     def _check(self, stopped: threading.Event) -> None:
         placer, engine = self._placer, self._placer.engine
         # Decode steps only: one timing cannot stand for prefill as well.
-        trace = placer.trace(_STEPS, 86400, engine.runner.limits.draws, stopped)
+        trace = placer.trace(_STEPS, 86400, engine.info.max_running, stopped)
         if trace is None or stopped.is_set():
             return
         tokens = int(np.median(trace.counts[:, 0].sum(axis=1))) // engine.spec.top_k

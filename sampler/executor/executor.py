@@ -13,7 +13,7 @@ from sampler.distributed import SHARED_ERRORS
 from sampler.errors import RankError
 from sampler.executor.launch import RankInfo
 from sampler.executor.watchdog import Watchdog
-from sampler.scheduling.plan import StepPlan, StepResult
+from sampler.scheduling.plan import DraftResult, StepPlan, StepResult
 from sampler.worker.runner import Launched, ModelRunner
 
 T = TypeVar("T")
@@ -30,19 +30,24 @@ class Executor:
         self._rank, self._group = rank, runner.group
         self._checksums: deque[int] = deque()
         """Of the step results that have not been compared with rank 0's yet."""
+        self._newest: Launched | None = None
 
-    def launch(self, plan: StepPlan) -> Launched:
+    def launch(self, plans: list[StepPlan | None]) -> Launched:
+        """Takes a plan for each of the runner's owners."""
         with self._watched("a step"):
-            self._group.broadcast_object(["step", [plan, list(self._checksums)]])
+            self._group.broadcast_object(["step", [plans, list(self._checksums)]])
             self._checksums.clear()
-            return self.runner.launch(plan)
+            self._newest = self.runner.launch(*plans)
+            return self._newest
 
-    def result(self, launched: Launched) -> StepResult:
+    def results(self, launched: Launched) -> list[StepResult]:
+        """One for each plan. The other ranks send theirs after the next announcement."""
+        if self.runner.owners == 1:
+            return [self._result(launched)]
         with self._watched("a step"):
-            result = launched.result()
-        if self.size > 1:  # Each rank routes and draws for itself, so all must agree.
-            self._checksums.append(zlib.crc32(result.tokens.tobytes() + result.routes.tobytes()))
-        return result
+            if launched is self._newest:
+                self._group.broadcast_object(["results", []])
+            return [launched.result(), *map(_step_result, self._group.collect())]
 
     def collective_rpc(self, method: Callable[..., T], *args: Any, **local: Any) -> T:
         """Calls `method` here, and its namesake on the other ranks. Returns rank 0's result.
@@ -60,12 +65,16 @@ class Executor:
         in_flight: Launched | None = None
         while True:
             name, args = self._group.broadcast_object()
-            launched = self.runner.launch(args[0]) if name == "step" else None
+            launched = self.runner.launch(*args[0]) if name == "step" else None
             if in_flight:
-                self.result(in_flight)
+                result = self._result(in_flight)
+                if self.runner.owners > 1 and name != "stop":
+                    self._group.collect(result)
             in_flight = launched
             if name == "stop":
                 return self.runner.release()
+            if name == "results":
+                continue
             if name != "step":
                 with suppress(*SHARED_ERRORS):  # Rank 0 has them too.
                     self._group.agree(partial(attrgetter(name)(by_class), *args))
@@ -85,6 +94,13 @@ class Executor:
             self.watchdog.fail("the engine has crashed")
         self._rank.reap_children()
 
+    def _result(self, launched: Launched) -> StepResult:
+        with self._watched("a step"):
+            result = launched.result()
+        if self.size > self.runner.owners:  # Each rank routes and draws the same rows for itself.
+            self._checksums.append(zlib.crc32(result.tokens.tobytes() + result.routes.tobytes()))
+        return result
+
     @contextmanager
     def _watched(self, task: str, timeouts: int = 1) -> Iterator[None]:
         try:
@@ -94,3 +110,9 @@ class Executor:
             raise
         except Exception as error:
             raise self.watchdog.explain(error)  # noqa: B904
+
+
+def _step_result(fields: list[Any]) -> StepResult:
+    """Named tuples arrive as lists."""
+    result = StepResult(*fields)
+    return result._replace(drafts=result.drafts and DraftResult(*result.drafts))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import zlib
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +23,7 @@ from sampler.executor.launch import (
 from sampler.executor.watchdog import Watchdog
 from sampler.model.checkpoint import Checkpoint
 from sampler.model.shard import Ints, Shard, experts_held
+from sampler.model.weights import Weights
 from sampler.options import EngineOptions
 from sampler.placement.baselines import even_shares
 from sampler.placement.files import read_plan
@@ -102,10 +104,14 @@ def start_rank(
             raise StartupError(f"ranks must be alike, but 0 has {first} and {index} has {other}")
     with watchdog.deadline("the ranks' first collective", 4 * options.rank_timeout, _NETWORK):
         group.use(device)
-    shard = Shard(group, placement, options.max_experts) if group.size > 1 else None
+    own_rows = options.attention_parallel == "data"
+    shard = Shard(group, placement, options.max_experts, own_rows) if group.size > 1 else None
     runner = group.agree(
         lambda: load_runner(options, checkpoint or Checkpoint(options.model), group, shard)
     )
+    # Ranks with the same rows compare every step's results instead.
+    if own_rows and len(set(group.gather(_fingerprint(runner.weights)))) > 1:
+        raise StartupError("the ranks have loaded different weights; all need the same checkpoint")
     with watchdog.deadline("warming up", _WARM_UP_SECONDS + options.rank_timeout, _NETWORK):
         runner.warm_up()
         runner.allocate(min(group.gather(group.agree(lambda: choose_kv_tokens(options, runner)))))
@@ -125,6 +131,14 @@ def usual_room(experts: int, ranks: int) -> int:
     return min(-(-5 * experts // (4 * ranks)), experts)
 
 
+def _fingerprint(weights: Weights) -> int:
+    """Of a sample from each tensor that all ranks hold."""
+    experts = {id(stack) for layer in weights.expert_stacks() for stack in layer}
+    common = [tensor.flatten() for tensor in weights.tensors() if id(tensor) not in experts]
+    sample = torch.cat([values[:: len(values) // 4096 + 1].float() for values in common])
+    return zlib.crc32(sample.cpu().numpy().tobytes())
+
+
 def _check_options(options: EngineOptions, spec: ModelSpec) -> None:
     size = options.expert_parallel
     if not spec.moe_layers and (size > 1 or options.placement):
@@ -136,6 +150,10 @@ def _check_options(options: EngineOptions, spec: ModelSpec) -> None:
         )
     if size == 1 and (options.max_experts or options.rebalance_seconds):
         raise StartupError("--max-experts and --rebalance-seconds need --expert-parallel 2 or more")
+    if (mode := options.attention_parallel) not in ("replicated", "data"):
+        raise StartupError(f"--attention-parallel must be replicated or data, not {mode}")
+    if size == 1 and mode == "data":
+        raise StartupError("--attention-parallel data needs --expert-parallel 2 or more")
     if options.rank_timeout < 1:
         raise StartupError(f"--rank-timeout must be 1 or more, not {options.rank_timeout:g}")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sampler.cache.kinds import CacheKind, ChunkCache, FullCache, WindowCache
-from sampler.model.shard import Shard
+from sampler.model.shard import RowExchange, Shard
 from sampler.model.weights import Attention, DeltaNet, LatentAttention, Layer, Mlp, Weights
 from sampler_kernels.backends import Kernels
 from sampler_kernels.delta_plan import StateBatch
@@ -43,6 +43,8 @@ class Rows(NamedTuple):
     caches: Sequence[LayerCache | StateBatch]
     routes: Tensor
     """[T, MoE layers, K] int16: -1 or forced experts going in, the experts used coming out."""
+    exchange: RowExchange | None = None
+    """Present if other ranks have other rows."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,10 @@ class Decoder:
         residual = functional.embedding(rows.tokens, self.weights.embedding)
         if spec.embedding_scale != 1:
             residual *= spec.embedding_scale
-        routes = enumerate(rows.routes.unbind(1))
+        exchange, slots, all_routes = rows.exchange, rows.slots, rows.routes
+        if exchange:
+            slots, all_routes = exchange.gather(slots), exchange.gather(all_routes)
+        routes = enumerate(all_routes.unbind(1))
         delta: Tensor | Mix | None = None
         for index, (layer, cache) in enumerate(zip(self.weights.layers, rows.caches, strict=False)):
             residual, x = add_norm(residual, delta, layer.mixer_norm)
@@ -94,7 +99,9 @@ class Decoder:
             if layer.router is None:
                 delta = self._mlp(x, layer.mlp)
             else:
-                delta = self._experts(x, layer, *next(routes), rows.slots)
+                delta = self._experts(x, layer, *next(routes), slots, exchange)
+        if exchange:
+            rows.routes.copy_(exchange.own(all_routes))
         return add_norm(residual, delta, self.weights.norm)[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -153,16 +160,19 @@ class Decoder:
         return self.kernels.linear(self.kernels.linear(x, mlp.gate_up, gated=True), mlp.down)
 
     def _experts(
-        self, x: Tensor, layer: Layer, index: int, routes: Tensor, slots: Tensor
-    ) -> Tensor | Mix:
+        self, x: Tensor, layer: Layer, index: int, routes: Tensor, slots: Tensor,
+        exchange: RowExchange | None,
+    ) -> Tensor | Mix:  # fmt: skip
+        """With an exchange, `x` has this rank's rows, and `routes` and `slots` those of all."""
         kernels, shard = self.kernels, self.shard
+        all_rows = exchange.gather(x) if exchange else x
         routing = kernels.route(
-            x, layer.router, routes, slots, self.spec.gating, layer.router_bias,
+            all_rows, layer.router, routes, slots, self.spec.gating, layer.router_bias,
             shard and shard.local_ids[index],
         )  # fmt: skip
-        mix = self.run_experts(x, routing, layer.mlp)
+        mix = self.run_experts(all_rows, routing, layer.mlp)
         if shard:
-            routed = shard.total(kernels.combine(mix, torch.float64), x.dtype)
+            routed = (exchange or shard).total(kernels.combine(mix, torch.float64), x.dtype)
         elif layer.shared:
             routed = kernels.combine(mix)
         else:

@@ -1,6 +1,7 @@
-"""The experts that one rank holds, each in a slot of its layer's stack."""
+"""The experts that one rank holds, each in a slot of its layer's stack, and how rows reach them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -18,9 +19,43 @@ def experts_held(rank_of_expert: Ints, ranks: int) -> Ints:
     return held
 
 
+@dataclass(frozen=True)
+class RowExchange:
+    """Takes a step's rows from the ranks that own them to all experts, and back."""
+
+    group: RankGroup
+    counts: list[int]
+    """Each rank's rows, padding included."""
+
+    def gather(self, own: Tensor) -> Tensor:
+        """[own rows, ...] -> [all rows, ...]."""
+        size = self.group.size
+        copies = own.reshape(len(own), -1).repeat(size, 1)
+        gathered = self.group.all_to_all(copies, [len(own)] * size, self.counts)
+        return gathered.view(-1, *own.shape[1:])
+
+    def own(self, gathered: Tensor) -> Tensor:
+        rank = self.group.rank
+        return gathered.narrow(0, sum(self.counts[:rank]), self.counts[rank])
+
+    def total(self, partial: Tensor, dtype: torch.dtype) -> Tensor:
+        """As `Shard.total`, for this rank's rows alone."""
+        size, rows = self.group.size, self.counts[self.group.rank]
+        parts = self.group.all_to_all(partial, self.counts, [rows] * size)
+        return parts.view(size, rows, -1).sum(0).float().to(dtype)
+
+
 class Shard:
-    def __init__(self, group: RankGroup, rank_of_expert: Ints, max_experts: int | None) -> None:
+    def __init__(
+        self,
+        group: RankGroup,
+        rank_of_expert: Ints,
+        max_experts: int | None,
+        own_rows: bool = False,
+    ) -> None:
         self.group = group
+        self.own_rows = own_rows
+        """Whether each rank has rows of its own. Otherwise all have the same."""
         self.rank_of_expert = rank_of_expert
         """[MoE layers, experts]: the live placement. A move rebinds it."""
         self.room = np.maximum(experts_held(rank_of_expert, group.size), max_experts or 1)

@@ -11,6 +11,7 @@ computes again only as much as others have taken.
 
 from bisect import bisect_left, insort
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import repeat, takewhile
 from math import isfinite
 from operator import attrgetter
@@ -48,6 +49,8 @@ class Scheduler:
         """By prompt, so that those that share pages are neighbours, which attention exploits."""
         self.jobs: dict[Job, dict[tuple[int, int], Sequence]] = {}
         """The unfinished sequences, by request index and sample index."""
+        self.full = False
+        """Whether the newest step had rows to spare for a sequence that still waits."""
         self._prefilling: dict[Sequence, None] = {}
         """The running sequences that do not decode yet."""
         self._priorities = Priorities(max_running, kv_cache.total_tokens)
@@ -62,11 +65,22 @@ class Scheduler:
         self._deltas: dict[Job, list[TokenDelta]] = defaultdict(list)
         self._completions: dict[Job, list[Completion]] = defaultdict(list)
 
-    def add(self, job: Job) -> None:
+    @property
+    def num_sequences(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+    @property
+    def vacancy(self) -> tuple[int, int]:
+        """The sequences, and the tokens of KV, that could start beside those that run."""
+        pages = self.kv_cache.room - self._spare_room(len(self.running))
+        return self._max_running - len(self.running), pages * self.kv_cache.page_size
+
+    def add(self, job: Job, indices: Iterable[int] | None = None) -> None:
+        """Takes these of the job's requests, or all."""
         call = [
             Sequence(job, index, sample, self._max_model_len, self._prefix_caching)
-            for index, request in enumerate(job.requests)
-            for sample in request.samples
+            for index in (range(len(job.requests)) if indices is None else indices)
+            for sample in job.requests[index].samples
         ]
         earlier, self._last_arrival = None, self._step.number
         for sequence in call:
@@ -77,17 +91,32 @@ class Scheduler:
             if earlier:
                 sequence.continues, sequence.place = True, earlier.place
                 sequence.cache.earlier_tokens = earlier.length - 1
+        self.adopt(call)
+
+    def adopt(self, call: list[Sequence]) -> None:
+        """Queues waiting sequences as one call: new ones, or those that another has released."""
         self._priorities.assign(call)
         if call and self.jobs:
             first = min(self.running or self.waiting[:1], key=_PRIORITY)
             last = self._last_running() if self.running else first
             self._priorities.overtake(call, first, [last, *self.waiting[:1]])
         for sequence in call:
-            self.jobs.setdefault(job, {})[sequence.request_index, sequence.sample_index] = sequence
+            unfinished = self.jobs.setdefault(sequence.job, {})
+            unfinished[sequence.request_index, sequence.sample_index] = sequence
             insort(self.waiting, sequence, key=_PRIORITY)
         for sequence in call:
             if not sequence.num_inputs:
                 self.finish(sequence, "length")
+
+    def release(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Gives up those that have not ended, without their KV. No step may be unrecorded."""
+        sequences = [sequence for sequence in sequences if sequence.status is not _FINISHED]
+        for sequence in sequences:
+            if sequence.status is _RUNNING:
+                self._preempt(sequence)
+            self._remove(sequence)
+            sequence.status = _WAITING
+        return sequences
 
     def stop(self, job: Job, request_index: int, sample_index: int) -> None:
         if sequence := self.jobs.get(job, {}).get((request_index, sample_index)):
@@ -112,6 +141,7 @@ class Scheduler:
             self._prefill(sequence)
         while self.waiting and self._free_rows() and self._admit(first := self.waiting[0]):
             self._prefill(first)
+        self.full = bool(self.waiting and self._free_rows())
 
         decoding = [
             sequence

@@ -21,7 +21,7 @@ class Drafter(Protocol):
         """Before a step, outside its graph. It must not wait for the device."""
 
     def guess(self, batch: DraftBatch, depth: int) -> Guesses:
-        """Inside the graph, with `batch.contexts` set. All ranks must guess alike."""
+        """Inside the graph, with `batch.contexts` set. Equal inputs must give equal guesses."""
 
 
 class SuffixDrafter:

@@ -20,6 +20,8 @@ class StepShape(NamedTuple):
     draws: int
     truncates: bool
     groups: int
+    rank_rows: tuple[int, ...] = ()
+    """Each rank's rows, if they can differ from `rows`. In a graph they cannot."""
 
     @property
     def sections(self) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sampler.distributed import RankGroup
 from sampler.model.decoder import Decoder, Rows
-from sampler.model.shard import Ints
+from sampler.model.shard import Ints, RowExchange
 from sampler.model.weight_map import WeightMap
 from sampler.scheduling.draft_budget import StepCosts
 from sampler.scheduling.drafts import without_rejected
@@ -114,8 +114,12 @@ class ModelRunner:
         self.weight_map = weight_map
         self.device = self.weights.norm.device
         self.limits = limits
+        self.owners = group.size if decoder.shard and decoder.shard.own_rows else 1
+        """How many plans a step has. With one, every rank runs it."""
+        self._owner = group.rank % self.owners
         self._cuda = self.device.type == "cuda"
         self._groups = len(self.kv_cache.layout.groups)
+        self._no_rows = random_decodes(decoder.spec, 0, self._groups)
         buffers = partial(_Buffers, decoder, limits, self.kv_cache)
         self._device = buffers(self.device, pin=False)
         self._hosts = [buffers(torch.device("cpu"), pin=self._cuda) for _ in range(2)]
@@ -142,12 +146,18 @@ class ModelRunner:
         scratch = 4 * (
             min(draws, _HEAD_ROWS) * spec.vocab_size + MAX_PARTS * spec.heads * spec.cache_entry[1]
         )
+        if self.owners > 1:  # A gathered row: two copies, its experts' terms, and float64 sums.
+            values = 2 * spec.hidden_size + spec.top_k * (spec.hidden_size + spec.expert_size)
+            row_bytes = values * self.weights.norm.itemsize + 16 * spec.hidden_size
+            scratch += self.owners * rows * row_bytes
         return bool(rows) * scratch + len(self._graph_sizes) * spec.layers * 2**17
 
-    def launch(self, plan: StepPlan) -> Launched:
+    def launch(self, *given: StepPlan | None) -> Launched:
+        """Takes each owner's plan, or None for one that has no rows."""
+        plans = [plan or self._no_rows for plan in given]
+        plan = plans[self._owner]
         rows, draws = len(plan.tokens), len(plan.draw_rows)
-        padded = next((s for s in self._graph_sizes if s[0] >= rows and s[1] >= draws), None)
-        shape = StepShape(*padded or (rows, draws), plan.truncates, self._groups)
+        shape, padded = self._shape(plans)
         self._hosts.reverse()
         host, spans = self._hosts[0], self._send(plan, shape)
         started = self._event() if plan.drafts else None
@@ -170,7 +180,9 @@ class ModelRunner:
         from sampler_kernels.launch import compile_only
 
         limits = self.limits
-        sizes = sorted({min(rows, limits.rows) for rows in (*ROW_BUCKETS, limits.rows)})[::-1]
+        # The experts' tiles go by the rows of all owners together.
+        buckets = *ROW_BUCKETS, *(max(rows // self.owners, 1) for rows in ROW_BUCKETS)
+        sizes = sorted({min(rows, limits.rows) for rows in (*buckets, limits.rows)})[::-1]
         shapes = [StepShape(rows, min(rows, _HEAD_ROWS), True, self._groups) for rows in sizes]
         shapes += [shapes[-1]._replace(truncates=False)]
         if self.decoder.kernels.exact:  # Other back ends would act on results never computed.
@@ -219,7 +231,7 @@ class ModelRunner:
         seconds: list[float] = []
         for rows in sizes:
             shape = StepShape(rows, rows, False, self._groups)
-            for plan in None, random_decodes(self.decoder.spec, rows, self._groups):
+            for plan in None, random_decodes(self.decoder.spec, rows, self._groups, self._owner):
                 self._send(plan, shape)
                 self._graphs[shape].replay()  # The host gets ahead, and the clocks come up.
                 started = self._event()
@@ -242,6 +254,17 @@ class ModelRunner:
 
     def time_experts(self, tokens: int, busy: list[int], seconds: float) -> list[Any]:
         return time_experts(self.decoder, self.group, tokens, busy, seconds)
+
+    def _shape(self, plans: list[StepPlan]) -> tuple[StepShape, bool]:
+        """Also says whether it is a graph's. NCCL needs all ranks in the same graph, or in none."""
+        counts = [len(plan.tokens) or 1 for plan in plans]  # Kernels need a row, if only padding.
+        rows, draws = max(counts), max([len(plan.draw_rows) for plan in plans])
+        for size in self._graph_sizes:
+            if size[0] >= rows and size[1] >= draws:
+                return StepShape(*size, any(plan.truncates for plan in plans), self._groups), True
+        own = plans[self._owner]
+        size = counts[self._owner], len(own.draw_rows)
+        return StepShape(*size, own.truncates, self._groups, tuple(counts)), False
 
     def _event(self) -> torch.cuda.Event | None:
         if not self._cuda:
@@ -292,11 +315,13 @@ class ModelRunner:
         earlier = drawn[:, 0].index_select(0, (~inputs.tokens).clamp(min=0))
         work = (self._device.inputs[self._device.work_start(shape, g) :] for g in range(len(spans)))
         batches = list(map(AttentionBatch, spans, repeat(inputs.positions), work))
+        counts = list(shape.rank_rows) or [shape.rows] * self.owners
         rows = Rows(
             tokens=torch.where(inputs.tokens < 0, earlier, inputs.tokens),
             slots=inputs.slots[0],
             caches=self.kv_cache.layers(inputs.slots.unbind(), batches, self._device.state_work),
             routes=self._device.routes[: shape.rows],
+            exchange=RowExchange(self.group, counts) if self.owners > 1 else None,
         )
         with decoder.kernels.overlapped():
             hidden = self._hidden[: shape.draws]

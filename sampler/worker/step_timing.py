@@ -7,11 +7,11 @@ from sampler.scheduling.plan import StepPlan
 from sampler_specs.spec import ModelSpec
 
 
-def random_decodes(spec: ModelSpec, rows: int, groups: int) -> StepPlan:
+def random_decodes(spec: ModelSpec, rows: int, groups: int, seed: int = 0) -> StepPlan:
     """Sequences of one token each, with random experts. All of them write the pool's first slot."""
     zeros, ones = np.zeros(rows, np.int32), np.ones(rows, np.float32)
     per_group = np.zeros((groups, rows), np.int32)
-    scores = np.random.default_rng(0).random((rows, 1, spec.num_experts))
+    scores = np.random.default_rng(seed).random((rows, 1, spec.num_experts))
     routes = scores.argsort()[..., : spec.top_k].repeat(len(spec.moe_layers), 1).astype(np.int16)
     return StepPlan(
         kv=PageTables(

@@ -51,9 +51,10 @@ def test_a_windowed_layer_holds_only_the_pages_that_it_sees(tmp_path):
 
         def tokens_in_use_after_the_prompt():
             request = GroupRequest(prompt=random_tokens(1000), seed=0, max_new_tokens=5)
-            engine.scheduler.add(Job([request], lambda *_: None))
-            step = engine.scheduler.schedule()
-            engine.scheduler.record(step, engine.runner.launch(step.plan).result(), 0)
+            [scheduler] = engine.owners.schedulers
+            scheduler.add(Job([request], lambda *_: None))
+            step = scheduler.schedule()
+            scheduler.record(step, engine.runner.launch(step.plan).result(), 0)
             return engine.status().kv_tokens_used
 
         # Sixteen pages in the full layer, and one in the other.

@@ -124,6 +124,12 @@ def test_a_killed_server_leaves_no_rank_behind(folder):
         (None, {"expert_parallel": 9}, "from 1 to the model's 8 experts"),
         (None, {"max_experts": 3}, "puts 4 of a layer's experts on one rank, but --max-experts"),
         (None, {"expert_parallel": 1, "rebalance_seconds": 5}, "need --expert-parallel 2"),
+        (
+            None,
+            {"expert_parallel": 1, "attention_parallel": "data"},
+            "data needs --expert-parallel",
+        ),
+        (None, {"attention_parallel": "tensor"}, "must be replicated or data, not tensor"),
         (None, {"device": "cuda:0"}, "one GPU for each of the 2 ranks"),
         (None, {"rank_timeout": 0}, "--rank-timeout must be 1 or more"),
         ({"device_of_expert": "linear"}, {}, "plan.json: device_of_expert must be a list"),
