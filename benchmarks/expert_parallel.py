@@ -1,4 +1,4 @@
-"""Runs trace, profile, place and serve on two real CPU ranks, and times steps. Random weights.
+"""Runs trace, profile, place and move on two real CPU ranks, and times steps. Random weights.
 
     python -m benchmarks.expert_parallel benchmarks/models/granite-1b-a400m --layers 4 --hogs 0 1
 
@@ -39,9 +39,10 @@ def pin(process: psutil.Process, core: int) -> None:
 
 
 @contextmanager
-def two_ranks(model: Path, *flags: str) -> Iterator[str]:
+def two_ranks(model: Path, mode: str, *flags: str) -> Iterator[str]:
     others = set(psutil.Process().children())
     flags += "--expert-parallel", "2", "--device", "cpu", "--random-weights", "--log-interval", "0"
+    flags += "--attention-parallel", mode
     with local_sampler(str(model), "--kv-tokens", "16384", *flags) as address:
         [server] = set(psutil.Process().children()) - others
         for rank, core in zip([server, *server.children()], CORES, strict=True):
@@ -82,18 +83,23 @@ def record_trace(address: str, out: Path, rollouts: int, seed: int) -> None:
         tracing.result()
 
 
+def time_ranks(address: str, out: Path, args: argparse.Namespace) -> None:
+    """With data-parallel attention, this also sets the ranks' shares of the sequences."""
+    timing = "--tokens", args.rollouts, "--seconds", args.seconds
+    command("profile", "--address", address, "--out", out, *timing)
+
+
 def compare(args: argparse.Namespace, folder: Path, before: str) -> dict[str, object]:
     trace, fresh, profile, plan = (
         folder / name for name in ("trace.npz", "fresh.npz", "profile.json", "plan.json")
     )
-    record_trace(before, trace, args.rollouts, seed=1000)
-    record_trace(before, fresh, args.rollouts, seed=2000)
-    timing = "--tokens", args.rollouts, "--max-experts", args.max_experts, "--seconds", args.seconds
-    command("profile", "--address", before, "--out", profile, *timing)
-    command("place", "--trace", trace, "--profile", profile, "--out", plan)
-
-    times = np.empty((args.rounds + 1, 2))
-    with two_ranks(folder, "--placement", str(plan)) as after:
+    times, room = np.empty((args.rounds + 1, 2)), str(args.max_experts)
+    with two_ranks(folder, args.attention_parallel, "--max-experts", room) as after:
+        record_trace(after, trace, args.rollouts, seed=1000)
+        record_trace(after, fresh, args.rollouts, seed=2000)
+        time_ranks(after, profile, args)
+        command("place", "--trace", trace, "--profile", profile, "--out", plan)
+        command("move", "--address", after, "--plan", plan)
         for turn, row in enumerate(times):
             for side in (0, 1) if turn % 2 else (1, 0):
                 row[side] = step_milliseconds((before, after)[side], args.rollouts, 4, turn)
@@ -123,6 +129,7 @@ def main() -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("model", type=Path, help="a folder with a config.json")
     parser.add_argument("--layers", type=int, help="fewer layers, and as much less vocabulary")
+    parser.add_argument("--attention-parallel", default="replicated")
     parser.add_argument("--hogs", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--rollouts", type=int, default=32)
     parser.add_argument("--max-experts", type=int, default=26)
@@ -137,7 +144,8 @@ def main() -> None:
         keep_layers(config, args.layers)
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).joinpath("config.json").write_text(json.dumps(config))
-        with two_ranks(folder) as before:
+        with two_ranks(folder, args.attention_parallel) as before:
+            time_ranks(before, folder / "profile.json", args)  # While they are equal.
             for hogs in args.hogs:
                 with ExitStack() as stack:
                     for _ in range(hogs):

@@ -131,7 +131,8 @@ class Owners:
         self._uneven_steps += _CHECK_STEPS
         groups, moved = [], 0
         for group in sorted(_groups(giver.running), key=lambda group: group[0].num_tokens):
-            if min(group[0].num_tokens, _MAX_PATIENCE) > self._uneven_steps:
+            # Half, since its length grows as fast as the wait does.
+            if min(group[0].num_tokens / 2, _MAX_PATIENCE) > self._uneven_steps:
                 break
             if _NOISE * self._load(taker, moved + len(group)) < self._load(giver, -moved):
                 groups.append(group)

@@ -1,12 +1,21 @@
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from sampler.cli.main import main
 from tests.engines import random_tokens
-from tests.servers import wait_until
+from tests.servers import free_port, wait_until
 
 PROMPTS = [random_tokens(length) for length in (1, 9, 70)]
+KINDS_OF_ATTENTION = ["qwen3_moe", "qwen3_5_moe_text"]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def torchrun(ranks, *program):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [*launcher, *map(str, program)]
 
 
 def write_plan(path, device_of_expert, **fields):
@@ -29,7 +38,10 @@ def live_plan(server, folder, *flags):
 
 def generate(client, **options):
     options = {"n": 2, "max_new_tokens": 5, "seed": 3, "ignore_eos": True, **options}
-    groups = client.generate(PROMPTS, routes=True, timeout=300, **options)
+    return flat(client.generate(PROMPTS, routes=True, timeout=300, **options))
+
+
+def flat(groups):
     return [rollout for group in groups for rollout in group]
 
 

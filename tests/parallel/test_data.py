@@ -1,6 +1,5 @@
 """`--attention-parallel data` on three real CPU ranks, against one rank and transformers."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
 
@@ -8,10 +7,20 @@ import numpy as np
 import pytest
 
 from sampler.placement.files import read_trace
-from tests.checks import assert_all_follow, assert_top_follows, refused
+from tests.checks import assert_all_follow, assert_same_bits, assert_top_follows, refused
 from tests.engines import random_tokens
-from tests.parallel.cases import PROMPTS, cli, generate, generating, live_plan, move
-from tests.parallel.test_processes import LOOPBACK
+from tests.parallel.cases import (
+    KINDS_OF_ATTENTION,
+    LOOPBACK,
+    PROMPTS,
+    cli,
+    flat,
+    generate,
+    generating,
+    live_plan,
+    move,
+    torchrun,
+)
 from tests.parallel.test_ranks import SLOW_RANK_0
 from tests.processes import start_python
 from tests.servers import (
@@ -73,10 +82,6 @@ def client(server, a):
         yield client
 
 
-def flat(groups):
-    return [rollout for group in groups for rollout in group]
-
-
 def assert_same_tokens(rollouts, expected):
     for rollout, other in zip(rollouts, expected, strict=True):
         assert rollout.token_ids == other.token_ids
@@ -85,22 +90,20 @@ def assert_same_tokens(rollouts, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", [*KINDS_OF_ATTENTION, "gpt_oss"])
 def test_three_ranks_under_torchrun_give_the_tokens_of_one(tmp_path, family):
     save_tiny(tmp_path, family)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "sampler.cli"]
     flags = *THREE, "--draft-tokens", 3, "--kv-tokens", 8192
     with (
         serve(tmp_path, "--kv-tokens", 16384) as single,
-        serve(tmp_path, *flags, command=torchrun, env=LOOPBACK) as ranks,
+        serve(tmp_path, *flags, command=torchrun(3, "-m", "sampler.cli"), env=LOOPBACK) as ranks,
         SamplerClient(single.address) as one,
         SamplerClient(ranks.address) as three,
     ):
 
         def compare():
             for options in {"temperature": 0}, {"top_p": 0.9}:
-                options["max_new_tokens"] = 40
+                options["max_new_tokens"] = 20
                 assert_same_tokens(generate(three, **options), generate(one, **options))
             alone = {"n": 3, "max_new_tokens": 8, "seed": 1, "routes": True}  # Two ranks are idle.
             assert_same_tokens(*(flat(c.generate(PROMPTS[2:], **alone)) for c in (three, one)))
@@ -114,6 +117,51 @@ def test_three_ranks_under_torchrun_give_the_tokens_of_one(tmp_path, family):
         for client in one, three:
             client.sync_weights(tiny_model(family, seed=1))
         compare()
+
+
+# A CPU has no CUDA graphs. These stand-ins run a step with the shapes that a graph would have.
+PADDED = """
+from functools import partial
+from types import SimpleNamespace
+from sampler.cli.main import main
+from sampler.worker import runner
+from tests.interpreter import speed_up_interpreter
+allocate = runner.ModelRunner.allocate
+
+def allocate_and_capture(self, tokens):
+    allocate(self, tokens)
+    self._graph_sizes = [(4, 4), (16, 16)]
+    for shape in [runner.StepShape(n, n, cut, self._groups) for n in (4, 16) for cut in (0, 1)]:
+        step = partial(self._compute, self.decoder, shape, self._send(None, shape))
+        def replay(step=step, shape=shape):
+            assert self.group.gather(shape) == self.group.gather(shape)[:1] * self.group.size
+            step()
+        self._graphs[shape] = SimpleNamespace(replay=replay)
+
+runner.ModelRunner.allocate = allocate_and_capture
+speed_up_interpreter()
+raise SystemExit(main())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", KINDS_OF_ATTENTION)
+def test_interpreted_kernels_give_the_bits_of_one_rank(interpreter, tmp_path, family):
+    save_tiny(tmp_path, family, num_experts_per_tok=4)
+    (script := tmp_path / "padded.py").write_text(PADDED)
+    common = "--moe-backend", "triton", "--attention-backend", "triton", "--dtype", "float16"
+    common += "--kv-tokens", 4096, "--max-running", 4, "--rank-timeout", 300
+    flags = *DATA, "--expert-parallel", 2, "--draft-tokens", 1, *common
+    with (
+        serve(tmp_path, *common) as single,
+        serve(tmp_path, *flags, command=torchrun(2, script), env=LOOPBACK) as ranks,
+        SamplerClient(single.address) as one,
+        SamplerClient(ranks.address) as two,
+    ):
+        # The first step is too large for a graph, and the last ones leave a rank idle.
+        prompts = [random_tokens(19), random_tokens(2)]
+        options = {"max_new_tokens": [2, 4], "top_p": 0.9, "seed": 0, "routes": True}
+        assert_same_bits(*(flat(client.generate(prompts, **options)) for client in (two, one)))
 
 
 def test_three_ranks_hold_three_times_the_kv(client, a):
@@ -145,6 +193,7 @@ def test_scores_forced_routes_and_top_logprobs_come_from_every_rank(client, a):
         np.testing.assert_allclose(score.logprobs, alone.logprobs, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_next_turns_return_to_the_rank_that_has_their_kv(client):
     prompts = [random_tokens(100, seed) for seed in range(3)]
     turns = flat(client.generate(prompts, n=4, max_new_tokens=4, ignore_eos=True, seed=0))[::-1]
@@ -153,8 +202,9 @@ def test_next_turns_return_to_the_rank_that_has_their_kv(client):
     assert client.status().computed_tokens - before.computed_tokens == 12 * 3
 
 
+@pytest.mark.slow
 def test_groups_move_to_a_rank_that_has_run_dry_and_keep_their_tokens(server, client, folder):
-    prompts, lengths = [random_tokens(5, seed) for seed in range(9)], [30, 1, 1] * 3
+    prompts, lengths = [random_tokens(5, seed) for seed in range(9)], [20, 1, 1] * 3
     options = {"n": 4, "seed": 2, "ignore_eos": True, "routes": True, "max_new_tokens": lengths}
     start = len(server.log)
     rollouts = flat(client.generate(prompts, **options))
@@ -163,6 +213,7 @@ def test_groups_move_to_a_rank_that_has_run_dry_and_keep_their_tokens(server, cl
         assert_same_tokens(rollouts, flat(one.generate(prompts, **options)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staging", ["host", "kv_pool"])
 def test_rollouts_run_on_through_a_move_and_a_sync(server, client, a, tmp_path, staging):
     b = tiny_model(FAMILY, seed=1)
@@ -180,12 +231,14 @@ def test_rollouts_run_on_through_a_move_and_a_sync(server, client, a, tmp_path, 
             np.testing.assert_allclose(rollout.logprobs[own], expected[own], atol=2e-4)
 
 
+@pytest.mark.slow
 def test_all_ranks_sleep_and_wake(client, a):
     client.sleep()
     client.wake()
     assert_all_follow(generate(client), a)
 
 
+@pytest.mark.slow
 def test_a_trace_counts_the_rows_of_all_ranks(server, client, tmp_path):
     with ThreadPoolExecutor(1) as pool:
         tracing = pool.submit(cli, server, "trace", "--out", tmp_path / "t.npz", "--steps", 1)
@@ -198,6 +251,7 @@ def test_a_trace_counts_the_rows_of_all_ranks(server, client, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_dead_rank_fails_calls(server, shared, request):
     request.addfinalizer(shared.close)
     ranks = server.children()

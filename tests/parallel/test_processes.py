@@ -1,7 +1,6 @@
 """How ranks start and end, and a server that mends its own placement."""
 
 import os
-import sys
 from contextlib import chdir
 from unittest.mock import MagicMock, Mock
 
@@ -10,14 +9,13 @@ import pytest
 from sampler.errors import StartupError
 from tests.checks import assert_all_follow, refused
 from tests.engines import start_engine
-from tests.parallel.cases import generate, generating, live_plan, write_plan
+from tests.parallel.cases import LOOPBACK, generate, generating, live_plan, torchrun, write_plan
 from tests.processes import run_python, start_python
 from tests.servers import CLI, free_port, patched, serve, wait_until, wait_until_gone
 from tests.tiny import save_tiny
 from trainer_bridge import SamplerClient
 
 FLAGS = "--expert-parallel", 2, "--kv-tokens", 16384
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 ALSO_PLAIN = pytest.mark.parametrize("plain", [False, pytest.param(True, marks=pytest.mark.slow)])
 
 
@@ -56,11 +54,9 @@ def test_a_server_mends_a_bad_placement_and_a_dead_rank_then_fails_calls(
 
 @ALSO_PLAIN
 def test_ranks_from_torchrun_serve_and_drain_together(folder, model, plain):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "sampler.cli"]
-    flags = *FLAGS, "--drain-seconds", 0.3
+    flags, command = (*FLAGS, "--drain-seconds", 0.3), torchrun(2, "-m", "sampler.cli")
     with (
-        serve(folder, *flags, command=torchrun, env=LOOPBACK, plain=plain) as server,
+        serve(folder, *flags, command=command, env=LOOPBACK, plain=plain) as server,
         SamplerClient(server.address) as client,
     ):
         assert_all_follow(generate(client), model)
@@ -178,12 +174,12 @@ def test_a_host_whose_name_is_loopback_finds_its_interface_or_says_what_to_set(
     route = MagicMock()
     route.__enter__.return_value.getsockname.return_value = "192.0.2.1", 5
     interfaces = {"lo": [Mock(address="127.0.0.1")], "eth7": [Mock(address="192.0.2.1")]}
-    torchrun = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": master, "MASTER_PORT": "29500"}
+    variables = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": master, "MASTER_PORT": "29500"}
 
     def rendezvous(*_, **__):
         raise StartupError(f"gloo is given '{os.environ.get('GLOO_SOCKET_IFNAME', '')}'")
 
-    monkeypatch.setattr(os, "environ", torchrun)
+    monkeypatch.setattr(os, "environ", variables)
     monkeypatch.setattr("torch.distributed.init_process_group", rendezvous)
     monkeypatch.setattr("socket.gethostname", lambda: "this-host")
     monkeypatch.setattr("socket.gethostbyname", addresses.get)
