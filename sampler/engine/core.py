@@ -1,5 +1,6 @@
 """The step loop. It owns one thread; everything else reaches it as a command between steps."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
@@ -22,7 +23,7 @@ from sampler.model.checkpoint import Checkpoint
 from sampler.options import EngineOptions
 from sampler.scheduling.draft_budget import DraftBudget, StepCosts
 from sampler.scheduling.drafts import Drafts
-from sampler.scheduling.owners import Owners
+from sampler.scheduling.owners import TIMING_SECONDS, Owners
 from sampler.scheduling.plan import Routes, Step
 from sampler.scheduling.scheduler import Scheduler
 from sampler.weight_sync.engine import EngineWeights
@@ -31,6 +32,8 @@ from sampler_kernels.operands import PAGE
 from sampler_specs.computation import describe_computation
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 class Engine:
@@ -73,7 +76,7 @@ class Engine:
         threading.Thread(target=self._run, name="step loop", daemon=True).start()
         self.executor.watchdog.arm(options.rank_timeout, self._crash)
         if runner.owners > 1:
-            self.rank_speeds()  # A timing sets each rank's share of the sequences.
+            self._time_ranks()
         if options.rebalance_seconds:
             rebalancer = Rebalancer(self.placer, options.rebalance_seconds)
             threading.Thread(target=rebalancer.run, args=[self._closed], daemon=True).start()
@@ -192,6 +195,13 @@ class Engine:
             prefix_caching=self.options.prefix_cache,
             drafts=Drafts(budget, kv_cache, draws) if limits.drafts else None,
         )
+
+    def _time_ranks(self) -> None:
+        """Sets their first shares of the sequences."""
+        try:
+            log.info("The ranks' speeds: %s", np.round(self.placer.rank_speeds(TIMING_SECONDS), 2))
+        except MemoryError as error:
+            log.warning("The ranks get equal shares, since they could not be timed: %s", error)
 
     def _use_side_stream(self) -> None:
         """So that a transfer that waits for the trainer does not hold up generation."""

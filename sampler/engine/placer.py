@@ -85,7 +85,7 @@ class Placer:
     ) -> tuple[Profile, float]:
         """Also returns the microseconds that moving one expert takes.
 
-        Where ranks own sequences, their shares follow this timing from now on.
+        Where ranks own sequences, their shares follow these timings.
         """
         self._require_experts()
         runner, experts = self.engine.runner, self._experts
@@ -100,7 +100,7 @@ class Placer:
             lambda: self.engine.executor.collective_rpc(runner.time_experts, tokens, busy, seconds)
         )
         names, curves, moves = zip(*timings, strict=True)
-        self.engine.owners.set_times([sum(curve) for curve in curves])
+        self.engine.owners.note_timing([sum(curve) for curve in curves], seconds)
 
         tile = kernel_tile(runner.decoder, tokens)
         each = -(-mean_count(runner.decoder, tokens) // tile) * tile
@@ -116,10 +116,10 @@ class Placer:
         load = (0, *(count * each for count in busy))
         return Profile(tile=tile, load=load, devices=devices, model=self._model), max(moves)
 
-    def rank_speeds(self) -> list[float]:
+    def rank_speeds(self, seconds: float = 0.02) -> list[float]:
         """From one short timing of the same load on every rank. 1 is their geometric mean."""
         tokens, share = min(32, self.engine.runner.limits.rows), -(-self._experts // self._ranks)
-        profile, _ = self.profile(tokens, share, seconds=0.02, points=1)
+        profile, _ = self.profile(tokens, share, seconds, points=1)
         times = np.array([device.microseconds[-1] for device in profile.devices])
         speeds: list[float] = (np.exp(np.log(times).mean()) / times).tolist()
         return speeds

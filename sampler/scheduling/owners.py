@@ -14,6 +14,8 @@ from sampler.scheduling.plan import Step, StepResult
 from sampler.scheduling.scheduler import Scheduler
 from sampler.scheduling.sequence import Sequence
 
+TIMING_SECONDS = 0.2
+"""A timing this long replaces the earlier ones. Shorter ones are noisy, and are averaged in."""
 _NOISE = 1.1
 """Timings that differ by less count as equal."""
 _UNEVEN, _SLACK = 1.25, 8
@@ -28,6 +30,7 @@ _GROUP = attrgetter("job", "request_index")
 class Owners:
     def __init__(self, schedulers: list[Scheduler]) -> None:
         self.schedulers = schedulers
+        self._times = [1.0] * len(schedulers)
         self._speeds = dict.fromkeys(schedulers, 1.0)
         self._steps = self._uneven_steps = 0
 
@@ -41,12 +44,18 @@ class Owners:
         sums = {name: sum(own[name] for own in counts) for name in counts[0]}
         return Totals(**sums | {"steps": self._steps})
 
-    def set_times(self, times: list[float]) -> None:
-        """Takes how long each rank needed for the same work. Any thread may call it."""
-        if len(self.schedulers) > 1:
-            best = min(times)
-            speeds = [1.0 if time < _NOISE * best else best / time for time in times]
-            self._speeds = dict(zip(self.schedulers, speeds, strict=True))
+    def note_timing(self, times: list[float], seconds: float) -> None:
+        """Takes each rank's time for the same work, measured for `seconds`, from any thread."""
+        if len(self.schedulers) == 1:
+            return
+        weight = min(seconds / TIMING_SECONDS, 1)
+        self._times = [
+            old + weight * (new / min(times) - old)
+            for old, new in zip(self._times, times, strict=True)
+        ]
+        best = min(self._times)
+        speeds = [1.0 if time < _NOISE * best else best / time for time in self._times]
+        self._speeds = dict(zip(self.schedulers, speeds, strict=True))
 
     def add(self, job: Job) -> None:
         if len(self.schedulers) == 1:

@@ -40,13 +40,12 @@ FAMILY = "qwen2_moe"
 POOL = 2048
 DATA = "--attention-parallel", "data", "--kv-tokens", POOL
 THREE = *DATA, "--expert-parallel", 3, "--max-experts", 12
-# Real timings of ranks that share cores are noise, so these stand in for them.
-TIMINGS = """
+# Real timings of ranks that share cores are noise, so their shares are kept equal.
+EQUAL_SHARES = """
 import os
 from sampler.scheduling.owners import Owners
 from sampler.scheduling.scheduler import Scheduler
-set_times, release = Owners.set_times, Scheduler.release
-Owners.set_times = lambda owners, times: set_times(owners, [1] * len(times))
+Owners.note_timing, release = lambda *_: None, Scheduler.release
 Scheduler.release = lambda *args: (os.write(1, b"<moved>"), release(*args))[1]
 """
 
@@ -64,7 +63,7 @@ def a(folder):
 @pytest.fixture(scope="module")
 def shared(a, folder):
     flags = *THREE, "--draft-tokens", 2, "--max-step-tokens", 256
-    with Shared(lambda: serve(folder, *flags, command=patched(TIMINGS))) as shared:
+    with Shared(lambda: serve(folder, *flags, command=patched(EQUAL_SHARES))) as shared:
         yield shared
 
 
@@ -109,11 +108,11 @@ def test_three_ranks_under_torchrun_give_the_tokens_of_one(tmp_path, family):
             assert_same_tokens(*(flat(c.generate(PROMPTS[2:], **alone)) for c in (three, one)))
 
         compare()
-        assert three.status().accepted_tokens
         plan = np.random.default_rng(0).integers(3, size=np.shape(live_plan(ranks, tmp_path)))
         plan[0] = np.maximum(plan[0], 1)  # Rank 0 has rows, but no expert of the first layer.
         assert move(ranks, tmp_path, plan.tolist()) == 0
         compare()
+        assert three.status().accepted_tokens  # At the latest from the text of the first round.
         for client in one, three:
             client.sync_weights(tiny_model(family, seed=1))
         compare()

@@ -31,7 +31,8 @@ def outcomes(client):
     options = {"n": 3, "max_new_tokens": 4, "seed": 1, "routes": True}
     return [
         *generate(client, max_new_tokens=12, top_p=0.9),
-        *generate(client, max_new_tokens=40, temperature=0),
+        *generate(client, max_new_tokens=20, temperature=0),
+        *generate(client, max_new_tokens=20, temperature=0),  # Drafted from the call before.
         *flat(client.generate([random_tokens(1700)], **options)),
     ]
 

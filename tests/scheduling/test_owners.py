@@ -90,7 +90,7 @@ def test_moves_amid_all_else_leak_no_page_and_spoil_no_record(layout, seed, monk
                 device.scheduler.reset_cache()
                 device.version += 1
         elif event < 0.25:
-            ranks.owners.set_times([rng.uniform(1, 4) for _ in range(3)])
+            ranks.owners.note_timing([rng.uniform(1, 4) for _ in range(3)], seconds=1)
         ranks.step()
         for device in ranks.devices:
             device.check_pages()
@@ -111,15 +111,22 @@ def test_moves_amid_all_else_leak_no_page_and_spoil_no_record(layout, seed, monk
 )
 def test_shares_follow_speed_but_not_noise(times, held):
     ranks = Ranks([Outline(500, 64, 512) for _ in times])
-    ranks.owners.set_times(times)
+    ranks.owners.note_timing(times, seconds=1)
     ranks.submit(*groups(24))
     assert ranks.held == held
+
+
+def test_one_short_timing_shifts_the_shares_only_a_little():
+    ranks = Ranks([Outline(500, 64, 512) for _ in range(2)])
+    ranks.owners.note_timing([1, 3], seconds=0.02)
+    ranks.submit(*groups(22, n=1))
+    assert ranks.held == [12, 10]
 
 
 def test_running_groups_leave_a_rank_that_has_slowed():
     ranks = Ranks([Outline(2000, 64, 512) for _ in range(2)])
     ranks.submit(*groups(14, length=40, max_new_tokens=200))
-    ranks.owners.set_times([1, 2.5])
+    ranks.owners.note_timing([1, 2.5], seconds=1)
     for _ in range(20):  # Not before waiting has cost as much as a move would.
         ranks.step()
     assert ranks.held == [28, 28]
@@ -130,7 +137,7 @@ def test_running_groups_leave_a_rank_that_has_slowed():
 
 def test_a_slow_ranks_pool_is_used_once_the_fast_ones_is_full():
     ranks = Ranks([Outline(100, 64, 512) for _ in range(2)])
-    ranks.owners.set_times([1, 100])
+    ranks.owners.note_timing([1, 100], seconds=1)
     ranks.submit(*groups(6, n=1, length=100, max_new_tokens=20))
     assert ranks.held == [6, 0]
     for _ in range(12):
