@@ -160,7 +160,10 @@ def _step_limits(
     length = options.max_model_len or longest
     if length > longest:
         raise StartupError(f"--max-model-len {length} exceeds the model's {longest} positions")
-    rows = options.max_step_tokens or (8192 + 512 if device.type == "cuda" else 1024)
+    # Every rank's experts take the rows of all owners, and need scratch memory for them.
+    owners = options.expert_parallel if options.attention_parallel == "data" else 1
+    usual = max((8192 + 512) // owners, 2048) if device.type == "cuda" else 1024
+    rows = options.max_step_tokens or usual
     return StepLimits(rows=rows, draws=min(options.max_running, rows), length=length)
 
 

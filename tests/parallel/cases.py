@@ -8,7 +8,7 @@ from tests.engines import random_tokens
 from tests.servers import free_port, wait_until
 
 PROMPTS = [random_tokens(length) for length in (1, 9, 70)]
-KINDS_OF_ATTENTION = ["qwen3_moe", "qwen3_5_moe_text"]
+KINDS_OF_ATTENTION = ["qwen3_moe", "qwen3_5_moe_text", "glm4_moe_lite"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
