@@ -3,7 +3,7 @@
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from operator import attrgetter
 from types import SimpleNamespace
@@ -101,8 +101,12 @@ class Executor:
             self._checksums.append(zlib.crc32(result.tokens.tobytes() + result.routes.tobytes()))
         return result
 
+    def _watched(self, task: str, timeouts: int = 1) -> AbstractContextManager[None]:
+        """One rank has no other to wait for, and spares its steps the cost."""
+        return self._with_deadline(task, timeouts) if self.size > 1 else nullcontext()
+
     @contextmanager
-    def _watched(self, task: str, timeouts: int = 1) -> Iterator[None]:
+    def _with_deadline(self, task: str, timeouts: int) -> Iterator[None]:
         try:
             with self.watchdog.deadline(task, timeouts * self.watchdog.timeout):
                 yield
