@@ -33,9 +33,10 @@ def wait_for_tokens(client):
     [
         (),
         pytest.param(("--expert-parallel", 2), marks=pytest.mark.slow),
+        pytest.param(("--expert-parallel", 2, "--attention-parallel=data"), marks=pytest.mark.slow),
         pytest.param(("--replicas", 2), marks=pytest.mark.slow),
     ],
-    ids=["one", "ranks", "fleet"],
+    ids=["one", "ranks", "data-parallel", "fleet"],
 )
 def test_episodes_stop_strings_and_syncs_give_what_transformers_does(tmp_path, flags):
     model = save_tiny(tmp_path, "qwen3_moe", vocab_size=len(TOKENIZER))

@@ -6,9 +6,10 @@ from contextlib import chdir
 import numpy as np
 import pytest
 
+from sampler.api import GroupRequest, Job
 from sampler.placement.files import read_trace
 from tests.checks import assert_all_follow, assert_same_bits, assert_top_follows, refused
-from tests.engines import random_tokens
+from tests.engines import random_tokens, start_engine
 from tests.parallel.cases import (
     KINDS_OF_ATTENTION,
     LOOPBACK,
@@ -161,6 +162,10 @@ def test_interpreted_kernels_give_the_bits_of_one_rank(interpreter, tmp_path, fa
         prompts = [random_tokens(19), random_tokens(2)]
         options = {"max_new_tokens": [2, 4], "top_p": 0.9, "seed": 0, "routes": True}
         assert_same_bits(*(flat(client.generate(prompts, **options)) for client in (two, one)))
+        [score], [expected] = (
+            client.score(prompts[:1]) for client in (two, one)
+        )  # Large and lone.
+        assert score.logprobs.tobytes() == expected.logprobs.tobytes()
 
 
 def test_three_ranks_hold_three_times_the_kv(client, a):
@@ -281,6 +286,15 @@ Scheduler.add = counting
         rollouts = flat(client.generate([PROMPTS[1]] * 8, max_new_tokens=3, routes=True))
         assert_all_follow(rollouts, a)
         assert "<8 groups>" in server.log
+
+
+@pytest.mark.slow
+def test_ranks_stop_in_order_with_a_step_in_flight(a, folder):
+    with start_engine(folder, expert_parallel=2, attention_parallel="data") as engine:
+        requests = [GroupRequest(prompt=prompt, seed=0, max_new_tokens=1900) for prompt in PROMPTS]
+        engine.submit(Job(requests, lambda *_: None))
+        wait_until(lambda: engine.status().steps > 3)
+    assert not engine.crashed.done() and engine.executor.watchdog.failure is None
 
 
 @pytest.mark.slow
