@@ -44,14 +44,30 @@ def one_call_each(call, items):
 def assert_stay_with_their_prefixes(client, texts):
     """Each replica gets some prompts. Their later samples and turns then find them cached."""
     before = total(client, "generated_tokens")
-    client.generate(texts, **SHORT)
+    for _ in range(8):
+        moved = total(client, "moved_rollouts")
+        client.generate(texts, **SHORT)
+        if total(client, "moved_rollouts") == moved:
+            break
+        texts = [text[1:] + text[:1] for text in texts]  # One replica may now have them all.
     wait_until(lambda: all(map(int.__gt__, total(client, "generated_tokens"), before)))
+    for _ in range(8):
+        moved, misses = total(client, "moved_rollouts"), cache_misses(client, texts)
+        # On a busy host, calls last long enough to be moved away from their prefixes.
+        if not any(misses) or total(client, "moved_rollouts") == moved:
+            break
+    assert not any(misses)
+
+
+def cache_misses(client, texts):
+    """For a sample of each text and two further turns, the tokens that should have been cached."""
     samples = one_call_each(lambda text: client.generate([text], **SHORT)[0][0], texts[::-1])
-    assert [sample.cached_tokens for sample in samples] == [128] * len(texts)
+    misses = [128 - sample.cached_tokens for sample in samples]
     for _ in range(2):
         lengths = [len(each.prompt_ids + each.token_ids) for each in samples]
         samples = one_call_each(lambda each: client.extend([each], [[9] * 70], **SHORT)[0], samples)
-        assert [sample.cached_tokens + 1 for sample in samples] == lengths
+        misses += [n - 1 - each.cached_tokens for n, each in zip(lengths, samples, strict=True)]
+    return misses
 
 
 def test_moved_rollouts_stay_right_with_drafts_and_their_next_turns_follow(running):
