@@ -36,6 +36,7 @@ TRAINERS_LIBRARIES = [
 
 # Workers take tests in order. With the long ones first, none is left working alone at the end.
 LONGEST_FIRST = [
+    "tests/kernels/test_cross_compile.py",
     "tests/fleet/",
     "tests/test_bit_exactness.py",
     "tests/parallel/",
