@@ -82,6 +82,8 @@ class StepPlan:
     """The most that any draw asks for."""
     drafts: DraftPlan | None = None
     """With it, the device replaces the decodes' tokens, positions, slots and keys."""
+    adapters: Ints | None = None
+    """Each sequence's adapter slot, or -1 for the base. None if all use the base."""
 
     @property
     def truncates(self) -> bool:
