@@ -36,6 +36,11 @@ class EngineOptions:
     """Whether the room for adapters covers the stacked experts too."""
     prefix_cache: bool = True
     cuda_graphs: bool = True
+    max_adapters: int = 0
+    """Room for so many LoRA adapters beside the base."""
+    max_adapter_rank: int = 32
+    adapter_experts: bool = False
+    """Whether that room also covers adapters on stacked experts."""
     expert_parallel: int = 1
     """Ranks that share the experts."""
     attention_parallel: str = "replicated"

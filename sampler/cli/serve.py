@@ -51,6 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("--prefix-cache", "reuse the KV of earlier prompts", action=argparse.BooleanOptionalAction)
     flag("--cuda-graphs", "replay captured steps", action=argparse.BooleanOptionalAction)
 
+    flag = _group(parser, "LoRA adapters", EngineOptions)
+    flag("--max-adapters", "reserve room for so many beside the base (default: 0)", type=_whole)
+    flag("--max-adapter-rank", "the highest rank that each may have", type=_count)
+    flag("--adapter-experts", "also reserve room for adapters on experts", action="store_true")
+
     flag = _group(parser, "expert parallelism", EngineOptions)
     flag("--expert-parallel", "ranks that share the experts, each on its own GPU", type=_count)
     flag(
@@ -106,6 +111,8 @@ def run(args: argparse.Namespace) -> int:
 
     if args.read_only and args.rebalance_seconds:
         raise StartupError("--read-only refuses moves, so it cannot go with --rebalance-seconds")
+    if args.adapter_experts and not args.max_adapters:
+        raise StartupError("--adapter-experts needs --max-adapters")
     if args.http_port is None and (args.weights_root or args.routed_experts):
         raise StartupError("--weights-root and --routed-experts need --http-port")
     tls = read_tls(args.tls_cert, args.tls_key)
@@ -162,6 +169,12 @@ def _options(kind: type[Options], args: argparse.Namespace, **given: Any) -> Opt
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text}")
+    return int(text)
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text}")
     return int(text)
 
 

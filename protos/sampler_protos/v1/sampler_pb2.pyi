@@ -82,7 +82,7 @@ class GenerateRequest(google.protobuf.message.Message):
     """Let the server set `Rollout.reuses_prompt`, so that a group's prompt travels once."""
     owner: builtins.str
     """If set, the call fails with FAILED_PRECONDITION unless every token comes from weights that
-    were committed with this `Begin.owner`.
+    were committed with this `Begin.owner`. To an owner of adapters, the checkpoint's base will do.
     """
     call_id: builtins.str
     """Names the call for AbortCall. At most 64 bytes, and never used twice: take a UUID."""
@@ -174,6 +174,7 @@ class Prompt(google.protobuf.message.Message):
     N_FIELD_NUMBER: builtins.int
     ROUTES_FROM_FIELD_NUMBER: builtins.int
     NEXT_TURN_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     token_ids: builtins.bytes
     """int32. Used unchanged."""
     text: builtins.str
@@ -193,6 +194,8 @@ class Prompt(google.protobuf.message.Message):
     """Leave out the rows of routes before this one, which the client has from an earlier call.
     Less than the number of tokens in `content`.
     """
+    adapter: builtins.str
+    """The LoRA adapter to sample from, as named in Weights.UpdateAdapter. Empty for the base."""
     @property
     def chat(self) -> global___Chat:
         """Rendered by the chat template, up to the start of the assistant's turn."""
@@ -220,9 +223,10 @@ class Prompt(google.protobuf.message.Message):
         n: builtins.int | None = ...,
         routes_from: builtins.int = ...,
         next_turn: global___NextTurn | None = ...,
+        adapter: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_seed", b"_seed", "chat", b"chat", "content", b"content", "max_new_tokens", b"max_new_tokens", "n", b"n", "next_turn", b"next_turn", "sampling", b"sampling", "seed", b"seed", "text", b"text", "token_ids", b"token_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_seed", b"_seed", "chat", b"chat", "content", b"content", "first_sample", b"first_sample", "max_new_tokens", b"max_new_tokens", "n", b"n", "next_turn", b"next_turn", "resumed_tokens", b"resumed_tokens", "routes_from", b"routes_from", "sampling", b"sampling", "seed", b"seed", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_new_tokens", b"_max_new_tokens", "_n", b"_n", "_seed", b"_seed", "adapter", b"adapter", "chat", b"chat", "content", b"content", "first_sample", b"first_sample", "max_new_tokens", b"max_new_tokens", "n", b"n", "next_turn", b"next_turn", "resumed_tokens", b"resumed_tokens", "routes_from", b"routes_from", "sampling", b"sampling", "seed", b"seed", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_new_tokens", b"_max_new_tokens"]) -> typing.Literal["max_new_tokens"] | None: ...
     @typing.overload
@@ -442,7 +446,7 @@ class Rollout(google.protobuf.message.Message):
     logprobs: builtins.bytes
     """float32, of the distribution that the token was drawn from: tempered and truncated."""
     versions: builtins.bytes
-    """int64: the version of the weights that drew the token."""
+    """int64: the version of the weights that drew the token; under an adapter, the adapter's."""
     support_sizes: builtins.bytes
     """int32: the draw was among this many of the likeliest tokens. Only under top-p or top-k."""
     text: builtins.str
@@ -506,6 +510,7 @@ class ScoreRequest(google.protobuf.message.Message):
     OWNER_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     token_ids: builtins.bytes
     """int32."""
     temperature: builtins.float
@@ -519,6 +524,8 @@ class ScoreRequest(google.protobuf.message.Message):
     """
     top_logprobs: builtins.int
     """As in Sampling."""
+    adapter: builtins.str
+    """As in Prompt. An older server ignores it, so compare `Score.adapter`."""
     @property
     def route_shape(self) -> global___RouteShape:
         """If present, these experts are used: a row for every token but the last. Where all top_k
@@ -535,9 +542,10 @@ class ScoreRequest(google.protobuf.message.Message):
         owner: builtins.str = ...,
         start: builtins.int = ...,
         top_logprobs: builtins.int = ...,
+        adapter: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_temperature", b"_temperature", "route_shape", b"route_shape", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "owner", b"owner", "route_shape", b"route_shape", "routes", b"routes", "start", b"start", "temperature", b"temperature", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "adapter", b"adapter", "owner", b"owner", "route_shape", b"route_shape", "routes", b"routes", "start", b"start", "temperature", b"temperature", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
 
 global___ScoreRequest = ScoreRequest
@@ -572,6 +580,7 @@ class Score(google.protobuf.message.Message):
     ROUTES_FIELD_NUMBER: builtins.int
     TOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     more: builtins.bool
     index: builtins.int
     """Which of the call's sequences this is."""
@@ -583,6 +592,8 @@ class Score(google.protobuf.message.Message):
     top_token_ids: builtins.bytes
     """As in Rollout."""
     top_logprobs: builtins.bytes
+    adapter: builtins.str
+    """The adapter that scored it; empty for the base."""
     @property
     def route_shape(self) -> global___RouteShape: ...
     def __init__(
@@ -596,9 +607,10 @@ class Score(google.protobuf.message.Message):
         routes: builtins.bytes = ...,
         top_token_ids: builtins.bytes = ...,
         top_logprobs: builtins.bytes = ...,
+        adapter: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["route_shape", b"route_shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["index", b"index", "logprobs", b"logprobs", "more", b"more", "route_shape", b"route_shape", "routes", b"routes", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "index", b"index", "logprobs", b"logprobs", "more", b"more", "route_shape", b"route_shape", "routes", b"routes", "top_logprobs", b"top_logprobs", "top_token_ids", b"top_token_ids", "versions", b"versions"]) -> None: ...
 
 global___Score = Score
 
@@ -615,6 +627,38 @@ global___StatusRequest = StatusRequest
 @typing.final
 class StatusResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class AdaptersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class AdapterOwnersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     STATE_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
@@ -646,6 +690,10 @@ class StatusResponse(google.protobuf.message.Message):
     READ_ONLY_FIELD_NUMBER: builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_ADAPTERS_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
+    ADAPTER_OWNERS_FIELD_NUMBER: builtins.int
+    WEIGHTS_SYNCED_FIELD_NUMBER: builtins.int
     state: builtins.str
     """"loading", "serving", "updating", "asleep", "needs_weights", "draining" or "failed".
     While loading, only `model` is set besides.
@@ -692,9 +740,21 @@ class StatusResponse(google.protobuf.message.Message):
     """Guesses that got a row in a step."""
     accepted_tokens: builtins.int
     """Those of `generated_tokens` that were drawn from such a row, and so saved a step."""
+    max_adapters: builtins.int
+    """The value of --max-adapters."""
+    weights_synced: builtins.bool
+    """Whether an update has replaced the checkpoint's weights, with or without an owner."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]:
         """Under --replicas. The counts above are then sums over these."""
+
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The version of each LoRA adapter, by name."""
+
+    @property
+    def adapter_owners(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The `Begin.owner` of each one's latest update."""
 
     def __init__(
         self,
@@ -729,8 +789,12 @@ class StatusResponse(google.protobuf.message.Message):
         read_only: builtins.bool = ...,
         drafted_tokens: builtins.int = ...,
         accepted_tokens: builtins.int = ...,
+        max_adapters: builtins.int = ...,
+        adapters: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        adapter_owners: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        weights_synced: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "attention_backend", b"attention_backend", "bit_exact", b"bit_exact", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "expert_dtype", b"expert_dtype", "generated_tokens", b"generated_tokens", "has_tokenizer", b"has_tokenizer", "kv_tokens", b"kv_tokens", "kv_tokens_used", b"kv_tokens_used", "last_sync_seconds", b"last_sync_seconds", "max_model_len", b"max_model_len", "model", b"model", "moe_backend", b"moe_backend", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "read_only", b"read_only", "recomputed_tokens", b"recomputed_tokens", "replicas", b"replicas", "running", b"running", "state", b"state", "steps", b"steps", "unread_bytes", b"unread_bytes", "vocab_size", b"vocab_size", "waiting", b"waiting", "weight_version", b"weight_version", "weights_owner", b"weights_owner"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "adapter_owners", b"adapter_owners", "adapters", b"adapters", "attention_backend", b"attention_backend", "bit_exact", b"bit_exact", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "device", b"device", "drafted_tokens", b"drafted_tokens", "dtype", b"dtype", "expert_dtype", b"expert_dtype", "generated_tokens", b"generated_tokens", "has_tokenizer", b"has_tokenizer", "kv_tokens", b"kv_tokens", "kv_tokens_used", b"kv_tokens_used", "last_sync_seconds", b"last_sync_seconds", "max_adapters", b"max_adapters", "max_model_len", b"max_model_len", "model", b"model", "moe_backend", b"moe_backend", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "read_only", b"read_only", "recomputed_tokens", b"recomputed_tokens", "replicas", b"replicas", "running", b"running", "state", b"state", "steps", b"steps", "unread_bytes", b"unread_bytes", "vocab_size", b"vocab_size", "waiting", b"waiting", "weight_version", b"weight_version", "weights_owner", b"weights_owner", "weights_synced", b"weights_synced"]) -> None: ...
 
 global___StatusResponse = StatusResponse
 

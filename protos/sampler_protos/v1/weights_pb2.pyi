@@ -270,6 +270,7 @@ class Begin(google.protobuf.message.Message):
     NCCL_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
     ROUNDED_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     mode: global___RolloutMode.ValueType
     staging: global___Staging.ValueType
     lease_seconds: builtins.float
@@ -286,6 +287,10 @@ class Begin(google.protobuf.message.Message):
     def ipc(self) -> global___IpcBucket: ...
     @property
     def nccl(self) -> global___NcclBucket: ...
+    @property
+    def adapter(self) -> global___Adapter:
+        """For UpdateAdapter alone."""
+
     def __init__(
         self,
         *,
@@ -297,15 +302,36 @@ class Begin(google.protobuf.message.Message):
         nccl: global___NcclBucket | None = ...,
         owner: builtins.str = ...,
         rounded: builtins.bool = ...,
+        adapter: global___Adapter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_lease_seconds", b"_lease_seconds", "ipc", b"ipc", "lease_seconds", b"lease_seconds", "nccl", b"nccl", "transport", b"transport"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lease_seconds", b"_lease_seconds", "base_id", b"base_id", "ipc", b"ipc", "lease_seconds", b"lease_seconds", "mode", b"mode", "nccl", b"nccl", "owner", b"owner", "rounded", b"rounded", "staging", b"staging", "transport", b"transport"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_lease_seconds", b"_lease_seconds", "adapter", b"adapter", "ipc", b"ipc", "lease_seconds", b"lease_seconds", "nccl", b"nccl", "transport", b"transport"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_lease_seconds", b"_lease_seconds", "adapter", b"adapter", "base_id", b"base_id", "ipc", b"ipc", "lease_seconds", b"lease_seconds", "mode", b"mode", "nccl", b"nccl", "owner", b"owner", "rounded", b"rounded", "staging", b"staging", "transport", b"transport"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lease_seconds", b"_lease_seconds"]) -> typing.Literal["lease_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["transport", b"transport"]) -> typing.Literal["ipc", "nccl"] | None: ...
 
 global___Begin = Begin
+
+@typing.final
+class Adapter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    CONFIG_JSON_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """From 1 to 256 bytes of printable text."""
+    config_json: builtins.str
+    """As in PEFT's adapter_config.json."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        config_json: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_json", b"config_json", "name", b"name"]) -> None: ...
+
+global___Adapter = Adapter
 
 @typing.final
 class IpcBucket(google.protobuf.message.Message):
@@ -525,3 +551,32 @@ class WakeResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___WakeResponse = WakeResponse
+
+@typing.final
+class DropAdapterRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    mode: global___RolloutMode.ValueType
+    """For the adapter's rollouts. They cannot go on without it, so not ROLLOUT_MODE_IN_FLIGHT."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        mode: global___RolloutMode.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mode", b"mode", "name", b"name"]) -> None: ...
+
+global___DropAdapterRequest = DropAdapterRequest
+
+@typing.final
+class DropAdapterResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DropAdapterResponse = DropAdapterResponse

@@ -35,6 +35,16 @@ class WeightsStub(object):
                 request_serializer=sampler__protos_dot_v1_dot_weights__pb2.WakeRequest.SerializeToString,
                 response_deserializer=sampler__protos_dot_v1_dot_weights__pb2.WakeResponse.FromString,
                 )
+        self.UpdateAdapter = channel.stream_stream(
+                '/moe_sampler.v1.Weights/UpdateAdapter',
+                request_serializer=sampler__protos_dot_v1_dot_weights__pb2.UpdateRequest.SerializeToString,
+                response_deserializer=sampler__protos_dot_v1_dot_weights__pb2.UpdateResponse.FromString,
+                )
+        self.DropAdapter = channel.unary_unary(
+                '/moe_sampler.v1.Weights/DropAdapter',
+                request_serializer=sampler__protos_dot_v1_dot_weights__pb2.DropAdapterRequest.SerializeToString,
+                response_deserializer=sampler__protos_dot_v1_dot_weights__pb2.DropAdapterResponse.FromString,
+                )
 
 
 class WeightsServicer(object):
@@ -68,6 +78,22 @@ class WeightsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateAdapter(self, request_iterator, context):
+        """As Update, for the LoRA adapter in `Begin.adapter`. Begin declares every tensor, by its name
+        in PEFT's state dict, and has no transport, staging or base. Mode and version are the
+        adapter's own. Only calls for the same adapter take turns; each commit waits for an Update.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DropAdapter(self, request, context):
+        """Frees an adapter's room.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WeightsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -90,6 +116,16 @@ def add_WeightsServicer_to_server(servicer, server):
                     servicer.Wake,
                     request_deserializer=sampler__protos_dot_v1_dot_weights__pb2.WakeRequest.FromString,
                     response_serializer=sampler__protos_dot_v1_dot_weights__pb2.WakeResponse.SerializeToString,
+            ),
+            'UpdateAdapter': grpc.stream_stream_rpc_method_handler(
+                    servicer.UpdateAdapter,
+                    request_deserializer=sampler__protos_dot_v1_dot_weights__pb2.UpdateRequest.FromString,
+                    response_serializer=sampler__protos_dot_v1_dot_weights__pb2.UpdateResponse.SerializeToString,
+            ),
+            'DropAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropAdapter,
+                    request_deserializer=sampler__protos_dot_v1_dot_weights__pb2.DropAdapterRequest.FromString,
+                    response_serializer=sampler__protos_dot_v1_dot_weights__pb2.DropAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -167,5 +203,39 @@ class Weights(object):
         return grpc.experimental.unary_unary(request, target, '/moe_sampler.v1.Weights/Wake',
             sampler__protos_dot_v1_dot_weights__pb2.WakeRequest.SerializeToString,
             sampler__protos_dot_v1_dot_weights__pb2.WakeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def UpdateAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/moe_sampler.v1.Weights/UpdateAdapter',
+            sampler__protos_dot_v1_dot_weights__pb2.UpdateRequest.SerializeToString,
+            sampler__protos_dot_v1_dot_weights__pb2.UpdateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DropAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/moe_sampler.v1.Weights/DropAdapter',
+            sampler__protos_dot_v1_dot_weights__pb2.DropAdapterRequest.SerializeToString,
+            sampler__protos_dot_v1_dot_weights__pb2.DropAdapterResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -50,6 +50,21 @@ class WeightsStub:
         sampler_protos.v1.weights_pb2.WakeResponse,
     ]
 
+    UpdateAdapter: grpc.StreamStreamMultiCallable[
+        sampler_protos.v1.weights_pb2.UpdateRequest,
+        sampler_protos.v1.weights_pb2.UpdateResponse,
+    ]
+    """As Update, for the LoRA adapter in `Begin.adapter`. Begin declares every tensor, by its name
+    in PEFT's state dict, and has no transport, staging or base. Mode and version are the
+    adapter's own. Only calls for the same adapter take turns; each commit waits for an Update.
+    """
+
+    DropAdapter: grpc.UnaryUnaryMultiCallable[
+        sampler_protos.v1.weights_pb2.DropAdapterRequest,
+        sampler_protos.v1.weights_pb2.DropAdapterResponse,
+    ]
+    """Frees an adapter's room."""
+
 class WeightsAsyncStub:
     """Update, Sleep and Wake take turns: each waits for those before it."""
 
@@ -76,6 +91,21 @@ class WeightsAsyncStub:
         sampler_protos.v1.weights_pb2.WakeRequest,
         sampler_protos.v1.weights_pb2.WakeResponse,
     ]
+
+    UpdateAdapter: grpc.aio.StreamStreamMultiCallable[
+        sampler_protos.v1.weights_pb2.UpdateRequest,
+        sampler_protos.v1.weights_pb2.UpdateResponse,
+    ]
+    """As Update, for the LoRA adapter in `Begin.adapter`. Begin declares every tensor, by its name
+    in PEFT's state dict, and has no transport, staging or base. Mode and version are the
+    adapter's own. Only calls for the same adapter take turns; each commit waits for an Update.
+    """
+
+    DropAdapter: grpc.aio.UnaryUnaryMultiCallable[
+        sampler_protos.v1.weights_pb2.DropAdapterRequest,
+        sampler_protos.v1.weights_pb2.DropAdapterResponse,
+    ]
+    """Frees an adapter's room."""
 
 class WeightsServicer(metaclass=abc.ABCMeta):
     """Update, Sleep and Wake take turns: each waits for those before it."""
@@ -111,5 +141,24 @@ class WeightsServicer(metaclass=abc.ABCMeta):
         request: sampler_protos.v1.weights_pb2.WakeRequest,
         context: _ServicerContext,
     ) -> typing.Union[sampler_protos.v1.weights_pb2.WakeResponse, collections.abc.Awaitable[sampler_protos.v1.weights_pb2.WakeResponse]]: ...
+
+    @abc.abstractmethod
+    def UpdateAdapter(
+        self,
+        request_iterator: _MaybeAsyncIterator[sampler_protos.v1.weights_pb2.UpdateRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[sampler_protos.v1.weights_pb2.UpdateResponse], collections.abc.AsyncIterator[sampler_protos.v1.weights_pb2.UpdateResponse]]:
+        """As Update, for the LoRA adapter in `Begin.adapter`. Begin declares every tensor, by its name
+        in PEFT's state dict, and has no transport, staging or base. Mode and version are the
+        adapter's own. Only calls for the same adapter take turns; each commit waits for an Update.
+        """
+
+    @abc.abstractmethod
+    def DropAdapter(
+        self,
+        request: sampler_protos.v1.weights_pb2.DropAdapterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[sampler_protos.v1.weights_pb2.DropAdapterResponse, collections.abc.Awaitable[sampler_protos.v1.weights_pb2.DropAdapterResponse]]:
+        """Frees an adapter's room."""
 
 def add_WeightsServicer_to_server(servicer: WeightsServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
