@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from sampler_kernels import attention_ref, experts_ref
+from sampler_kernels.lora_operands import Lora, LoraTiles, neutral_addend
 from sampler_kernels.operands import (
     DraftBatch,
     Drawn,
@@ -48,6 +49,8 @@ class MoeBackend:
     """It never waits for the host, so a CUDA graph can hold it."""
     extras: bool = False
     """It takes that last argument. Otherwise it is refused for the models that need one."""
+    adapters: bool = False
+    """It takes `adapters=ExpertAdapters(...)`. Otherwise `--adapter-experts` is refused."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +84,8 @@ class Kernels:
     moe: MoeBackend
     attention: AttentionBackend
     linear: Callable[..., Tensor]
+    group_by_adapter: Callable[..., LoraTiles]
+    add_lora: Callable[[Tensor, Tensor, Lora, LoraTiles], None]
     add_norm: Callable[..., tuple[Tensor, Tensor]]
     rope_and_store: Callable[..., Tensor]
     absorb_and_store: Callable[..., Tensor]
@@ -110,6 +115,26 @@ class Kernels:
         from sampler_kernels.launch import overlapped
 
         return overlapped()
+
+    def adapted_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, lora: Lora, tiles: LoraTiles,
+        *, gated: bool = False,
+    ) -> Tensor:  # fmt: skip
+        """`linear` with the rows' LoRA terms. A row that has none keeps the bits of `linear`."""
+        x = x.contiguous()
+        if not gated:
+            out = self.linear(x, weight, bias)
+            self.add_lora(out, x, lora, tiles)
+            return out
+        addend = neutral_addend(x, len(x), len(weight))
+        self.add_lora(addend, x, lora, tiles)
+        return self.linear(x, weight, bias, gated=True, addend=addend)
+
+    def add_head_lora(self, out: Tensor, x: Tensor, lora: Lora, tiles: LoraTiles) -> None:
+        """`add_lora` on the first dimensions of each head. `out` is [T, heads, size]."""
+        rows = len(out) * out.shape[1]
+        inputs = x.reshape(rows, -1)[:, : lora.a.shape[-1]]
+        self.add_lora(out.view(rows, -1)[:, : sum(lora.sizes)], inputs, lora, tiles)
 
 
 def select_kernels(
@@ -211,7 +236,7 @@ def _triton_moe(device: torch.device, dtype: torch.dtype) -> MoeBackend:
     _require_triton(device)
     from sampler_kernels.experts import experts
 
-    return MoeBackend(experts=experts, exact=True, capturable=True, extras=True)
+    return MoeBackend(experts=experts, exact=True, capturable=True, extras=True, adapters=True)
 
 
 def _grouped_mm_moe(device: torch.device, dtype: torch.dtype) -> MoeBackend:
@@ -233,7 +258,7 @@ def _triton_attention(device: torch.device, dtype: torch.dtype) -> AttentionBack
 
 
 def _torch_moe(device: torch.device, dtype: torch.dtype) -> MoeBackend:
-    return MoeBackend(experts=experts_ref.experts, extras=True)
+    return MoeBackend(experts=experts_ref.experts, extras=True, adapters=True)
 
 
 def _torch_attention(device: torch.device, dtype: torch.dtype) -> AttentionBackend:
@@ -255,6 +280,8 @@ _EXTRAS = {
 }
 _OPERATIONS = {
     "linear": "linear",
+    "group_by_adapter": "lora",
+    "add_lora": "lora",
     "add_norm": "norm",
     "rope_and_store": "rope",
     "absorb_and_store": "latent",

@@ -5,8 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from sampler_kernels.formats import format_stored_as
-from sampler_kernels.gemm import gemm_tile, swiglu, tile_arguments
+from sampler_kernels.gemm import add_after_dot, gemm_tile, swiglu, tile_arguments
 from sampler_kernels.launch import await_inputs, cdiv, jit, launch, next_power_of_2, prefetch
+from sampler_kernels.lora import add_lora, group_by_adapter
+from sampler_kernels.lora_operands import ExpertAdapters, neutral_addend
 from sampler_kernels.operands import ExpertExtras, Mix, Routing
 from sampler_kernels.tiles import Gemm, Tile, choose_tile, current_gpu, row_bucket
 
@@ -15,12 +17,20 @@ PREFETCHED_COLS = 32
 
 
 def experts(
-    x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, extras: ExpertExtras | None = None
-) -> Mix:
+    x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, extras: ExpertExtras | None = None,
+    *, adapters: ExpertAdapters | None = None,
+) -> Mix:  # fmt: skip
     """x [T, H], gate_up [E, 2 I, H], down [E, H, I]."""
     extras = extras or ExpertExtras()
-    inner = grouped_gemm(x, routing, gate_up, extras, gated=True)
+    addend = None
+    if adapters:
+        tiles = group_by_adapter(adapters.rows, len(adapters.down.ranks), routing)
+        addend = neutral_addend(x, routing.gates.numel(), gate_up.shape[1])
+        add_lora(addend, x.contiguous(), adapters.gate_up, tiles)
+    inner = grouped_gemm(x, routing, gate_up, extras, gated=True, addend=addend)
     terms = grouped_gemm(inner, routing, down, extras, gated=False)
+    if adapters:
+        add_lora(terms.flatten(0, 1), inner.flatten(0, 1), adapters.down, tiles)
     return Mix(terms, routing.gates.sign() if extras.scale_input else routing.gates)
 
 
@@ -31,9 +41,13 @@ def grouped_gemm(
     extras: ExpertExtras,
     *,
     gated: bool,
+    addend: Tensor | None = None,
     tile: Tile | None = None,
 ) -> Tensor:
-    """[T, K, cols]: each pair's row of x, [T, depth] or [T, K, depth], times its expert."""
+    """[T, K, cols]: each pair's row of x, [T, depth] or [T, K, depth], times its expert.
+
+    A gated GEMM adds `addend` [T * K, 2 I] to gate and up, as if the weights had produced it.
+    """
     assert routing.counts is not None and routing.pairs is not None
     tokens, top_k = routing.gates.shape
     (count, width, stored_depth), depth = weight.shape, x.shape[-1]
@@ -57,8 +71,8 @@ def grouped_gemm(
     prefetchers = min(count * col_tiles, prefetchers) if used == count else 0
     launch(
         _grouped_gemm, (row_tiles * col_tiles,),
-        x.contiguous(), out, routing.counts, routing.pairs, scales, bias, input_gates, tokens,
-        weight.view(torch.uint8), prefetchers, ROW_BYTES=stored_depth * weight.itemsize,
+        x.contiguous(), out, routing.counts, routing.pairs, scales, bias, addend, input_gates,
+        tokens, weight.view(torch.uint8), prefetchers, ROW_BYTES=stored_depth * weight.itemsize,
         EXPERTS=gemm.experts, EXPERT_BLOCK=next_power_of_2(gemm.experts),
         COUNT_STRIDE=routing.counts.stride(0), PAIRS_PER_ROW=top_k if x.dim() == 2 else 1,
         ALPHA=alpha, LIMIT=limit, HALVE=tile.halve, **tile_arguments(weight, gemm, tile),
@@ -71,23 +85,26 @@ def _epilogue(
     total: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    addend: tl.tensor,
     input_gates: tl.tensor,
     weight_rows: tl.tensor,
+    cols: tl.tensor,
     inside: tl.tensor,
     pair: tl.tensor,
     live: tl.tensor,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """Applies scales, input gates and bias. A GEMM is linear, so its factors can come after it."""
     if scales is not None:
         total *= tl.load(scales + weight_rows, inside, 0.0)[None, :]
+    if addend is not None:
+        terms = addend + pair.to(tl.int64)[:, None] * WIDTH + cols
+        total = add_after_dot(total, tl.load(terms, live[:, None] & inside, 0.0))
     if input_gates is not None:
         total *= tl.load(input_gates + pair, live, 0.0)[:, None]
     if bias is not None:
-        # After a single product, the compiler would turn a plain sum into that product's
-        # accumulator. That rounds differently, and happens for some tiles only.
-        terms = tl.load(bias + weight_rows, inside, 0.0).to(tl.float32)[None, :]
-        total = tl.fma(
-            total, tl.full(total.shape, 1.0, tl.float32), terms.broadcast_to(total.shape)
+        total = add_after_dot(
+            total, tl.load(bias + weight_rows, inside, 0.0).to(tl.float32)[None, :]
         )
     return total
 
@@ -100,6 +117,7 @@ def _grouped_gemm(
     pairs: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    addend: tl.tensor,
     input_gates: tl.tensor,
     tokens: tl.int32,
     weight_bytes: tl.tensor,
@@ -159,9 +177,14 @@ def _grouped_gemm(
                 x, pair // PAIRS_PER_ROW, live, weight, second_plane, expert, first_col,
                 COLS, DEPTH, GATED, TILE_ROWS >> HALVED, TILE_COLS, TILE_DEPTH, SWAP, TMA, HOPPER,
             )  # fmt: skip
-            total = _epilogue(total, scales, bias, input_gates, weight_rows, inside, pair, live)
+            total = _epilogue(
+                total, scales, bias, addend, input_gates, weight_rows, cols,
+                inside, pair, live, 2 * COLS,
+            )  # fmt: skip
             if GATED:
-                up_rows = weight_rows + COLS
-                up = _epilogue(up, scales, bias, input_gates, up_rows, inside, pair, live)
+                up = _epilogue(
+                    up, scales, bias, addend, input_gates, weight_rows + COLS, cols + COLS,
+                    inside, pair, live, 2 * COLS,
+                )  # fmt: skip
                 total = swiglu(total, up, ALPHA, LIMIT)
             tl.store(out + pair.to(tl.int64)[:, None] * COLS + cols, total, live[:, None] & inside)

@@ -7,24 +7,38 @@ from torch.nn import functional
 from sampler_kernels.formats import format_stored_as
 from sampler_kernels.formats.base import Packed
 from sampler_kernels.linear_ref import linear, swiglu
+from sampler_kernels.lora_operands import ExpertAdapters, neutral_addend
+from sampler_kernels.lora_ref import add_lora, group_by_adapter
 from sampler_kernels.operands import ExpertExtras, Mix, Routing
 
 
 def experts(
-    x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, extras: ExpertExtras | None = None
-) -> Mix:
+    x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, extras: ExpertExtras | None = None,
+    *, adapters: ExpertAdapters | None = None,
+) -> Mix:  # fmt: skip
     extras = extras or ExpertExtras()
     tokens, top_k = routing.gates.shape
     order, ends = _sort_pairs(routing, len(gate_up))
     terms = x.new_empty((tokens * top_k, down.shape[1]))
+    if adapters:
+        tiles = group_by_adapter(adapters.rows, len(adapters.down.ranks), routing)
+        addend = neutral_addend(x, len(terms), gate_up.shape[1])
+        add_lora(addend, x, adapters.gate_up, tiles)
+        if extras.scale_input:
+            addend *= routing.gates.view(-1, 1)
+        inners = x.new_empty((len(terms), gate_up.shape[1] // 2))
     for expert, pairs in enumerate(order.tensor_split(ends.tolist())[:-1]):
         if len(pairs):
             rows = x[pairs // top_k]
             if extras.scale_input:
                 rows *= routing.gates.flatten()[pairs, None]
             both = _expert_linear(rows, expert, gate_up, extras.gate_up_scales, extras.gate_up_bias)
-            inner = swiglu(both, extras.activation)
+            inner = swiglu(both + addend[pairs] if adapters else both, extras.activation)
+            if adapters:
+                inners[pairs] = inner
             terms[pairs] = _expert_linear(inner, expert, down, extras.down_scales, extras.down_bias)
+    if adapters:
+        add_lora(terms, inners, adapters.down, tiles)
     gates = routing.gates.sign() if extras.scale_input else routing.gates
     return Mix(terms.view(tokens, top_k, -1), gates)
 

@@ -123,6 +123,17 @@ def gemm_tile(
 
 
 @jit
+def add_after_dot(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """total + terms, in float32.
+
+    After a single product, the compiler would turn a plain sum into that product's accumulator.
+    That rounds differently, and happens for some tiles only.
+    """
+    ones = tl.full(total.shape, 1.0, tl.float32)
+    return tl.fma(total, ones, terms.to(tl.float32).broadcast_to(total.shape))
+
+
+@jit
 def swiglu(gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
     """`ClampedSwiglu` if there is a LIMIT."""
     if LIMIT is None:

@@ -22,7 +22,7 @@ def absorb_and_store(
 
 
 def expand_values(shape: LatentShape, mixed: Tensor, up: Tensor) -> Tensor:
-    return torch.einsum("thr,hvr->thv", mixed, shape.split(up)[1])
+    return torch.einsum("thr,hvr->thv", mixed, shape.split(up)[1]).contiguous()
 
 
 def rotated(shape: LatentShape, x: Tensor, angles: Tensor) -> Tensor:

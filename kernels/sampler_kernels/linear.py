@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sampler_kernels.gemm import gemm_tile, swiglu, tile_arguments
+from sampler_kernels.gemm import add_after_dot, gemm_tile, swiglu, tile_arguments
 from sampler_kernels.launch import await_inputs, cdiv, jit, launch
 from sampler_kernels.tiles import Gemm, Tile, choose_tile, row_bucket
 
@@ -23,9 +23,13 @@ def linear(
     gated: bool = False,
     scale: float = 1.0,
     dtype: torch.dtype | None = None,
+    addend: Tensor | None = None,
     tile: Tile | None = None,
 ) -> Tensor:
-    """(x @ weight.T) * scale + bias, or silu(gate) * up of the weight's two halves."""
+    """(x @ weight.T) * scale + bias, or silu(gate) * up of the weight's two halves.
+
+    A gated GEMM adds `addend` [T, 2 I] to gate and up first.
+    """
     rows, depth = x.shape
     gemm = Gemm(weight.shape[0] // (1 + gated), depth, gated)
     tile = tile or choose_tile(gemm, row_bucket(rows), x.dtype)
@@ -35,7 +39,7 @@ def linear(
     x = x.contiguous()
     source = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if arguments["TMA"] else x
     grid = (cdiv(rows, tile.rows) * cdiv(gemm.cols, tile.cols),)
-    launch(_linear, grid, source, bias, out, rows, scale, WIDTH=width, **arguments)
+    launch(_linear, grid, source, bias, addend, out, rows, scale, WIDTH=width, **arguments)
     return out if width == gemm.cols else out[:, : gemm.cols]
 
 
@@ -43,6 +47,7 @@ def linear(
 def _linear(
     x: tl.tensor,
     bias: tl.tensor,
+    addend: tl.tensor,
     out: tl.tensor,
     row_count: tl.int32,
     scale: tl.float32,
@@ -77,6 +82,11 @@ def _linear(
         COLS, DEPTH, GATED, TILE_ROWS, TILE_COLS, TILE_DEPTH, SWAP, TMA, HOPPER,
     )  # fmt: skip
     if GATED:
+        if addend is not None:
+            terms = addend + rows.to(tl.int64)[:, None] * (2 * COLS) + cols
+            wanted = live[:, None] & (cols < COLS)
+            total = add_after_dot(total, tl.load(terms, wanted, 0.0))
+            up = add_after_dot(up, tl.load(terms + COLS, wanted, 0.0))
         total = swiglu(total, up, None, None)
     total *= scale
     if bias is not None:

@@ -15,6 +15,7 @@ def linear(
     gated: bool = False,
     scale: float = 1.0,
     dtype: torch.dtype | None = None,
+    addend: Tensor | None = None,
 ) -> Tensor:
     dtype = dtype or x.dtype
     if x.is_cpu and x.itemsize == 2 and len(x) > 4:  # Most CPUs only emulate 16-bit GEMMs.
@@ -25,7 +26,7 @@ def linear(
     else:
         out = functional.linear(x, weight).to(dtype)
     if gated:
-        out = swiglu(out)
+        out = swiglu(out if addend is None else out + addend)
     if scale != 1:
         out = out * scale
     return out if bias is None else out + bias

@@ -78,4 +78,4 @@ class LatentShape(NamedTuple):
 
     def split(self, up: Tensor) -> tuple[Tensor, ...]:
         """kv_b_proj's weight as [heads, plain, rank] and [heads, value, rank]."""
-        return up.view(-1, self.plain + self.value, self.rank).tensor_split([self.plain], 1)
+        return up.view(-1, self.plain + self.value, up.shape[1]).tensor_split([self.plain], 1)

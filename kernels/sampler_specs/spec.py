@@ -151,6 +151,8 @@ class ModelSpec:
     """transformers holds stacks as [experts, inputs, outputs], and has no per-expert layout."""
     interleaved_experts: bool = False
     """transformers alternates gate and up outputs."""
+    swapped_expert_lora: bool = False
+    """PEFT is not told that the stacks are transposed, so its lora_A is on the outputs' side."""
     shared_size: int = 0
     """Inner size of an expert that every token uses."""
     draft_layers: int = 0

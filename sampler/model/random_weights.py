@@ -44,10 +44,7 @@ def randomize(weights: Weights, spec: ModelSpec, shard: Shard | None = None) -> 
         """Draws every expert, and returns those that belong in this rank's slots."""
         values = weights.norm.new_empty(spec.num_experts, *shape)
         values.normal_(0, stds.get(id(stack), 0.02), generator=generator)
-        if not shard:
-            return values
-        held = {slot: e for e, slot in shard.held(layers[id(stack)], range(spec.num_experts))}
-        return values[[held.get(slot, 0) for slot in range(len(stack))]]  # Spare slots: expert 0.
+        return values[shard.expert_of_slot(layers[id(stack)])] if shard else values
 
     for tensor in weights.tensors():
         if (key := id(tensor)) in constants:

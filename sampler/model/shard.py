@@ -74,6 +74,12 @@ class Shard:
         slots = self.slot_of_expert[layer]
         return [(expert, int(slots[expert])) for expert in experts if slots[expert] >= 0]
 
+    def expert_of_slot(self, layer: int) -> list[int]:
+        """Spare slots are given expert 0."""
+        experts = range(self.slot_of_expert.shape[1])
+        held = {slot: expert for expert, slot in self.held(layer, experts)}
+        return [held.get(slot, 0) for slot in range(self.room[layer, self.group.rank])]
+
     def total(self, partial: Tensor, dtype: torch.dtype) -> Tensor:
         """Adds the ranks' exact float64 sums, and narrows them as a single rank does."""
         return self.group.sum(partial).float().to(dtype)

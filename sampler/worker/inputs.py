@@ -71,6 +71,13 @@ def pack(plan: StepPlan | None, shape: StepShape, buffer: Ints) -> None:
     per_draw[5:].reshape(-1).view(np.int64)[:count] = plan.keys
 
 
+def pack_adapters(plan: StepPlan | None, slots: Ints) -> None:
+    """Gives each row its sequence's adapter slot. Padding has the base's -1."""
+    slots[:] = -1
+    if plan and plan.adapters is not None:
+        slots[: len(plan.tokens)] = plan.adapters.repeat(plan.counts)
+
+
 def unpack(buffer: Tensor, shape: StepShape) -> DeviceInputs:
     """Views of the device's copy of the buffer."""
     fixed, draws = shape.fixed_words, shape.sections[1]

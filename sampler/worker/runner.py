@@ -19,7 +19,7 @@ from sampler.scheduling.drafts import without_rejected
 from sampler.scheduling.plan import DraftResult, StepPlan, StepResult
 from sampler.worker.drafts import DraftRunner
 from sampler.worker.expert_timing import time_experts
-from sampler.worker.inputs import StepShape, pack, spans_of, unpack
+from sampler.worker.inputs import StepShape, pack, pack_adapters, spans_of, unpack
 from sampler.worker.kv_cache import KVCache
 from sampler.worker.step_timing import random_decodes
 from sampler_kernels import delta_plan
@@ -64,6 +64,8 @@ class _Buffers:
         self.inputs = new(largest.fixed_words + groups * self._work_words)
         state_pages = cache.recurrent.pages if cache.recurrent else 0
         self.state_work = new(delta_plan.plan_size_limit(limits.draws, state_pages))
+        self.adapters = new(limits.rows)
+        """Each row's adapter slot. It is sent only if there are such slots."""
         self.drawn = new(largest.draws, 3)
         """Tokens, the bits of their logprobs, and support sizes."""
         self.routes = new(limits.rows, len(spec.moe_layers), spec.top_k, dtype=torch.int16)
@@ -112,6 +114,7 @@ class ModelRunner:
         self.decoder = decoder
         self.weights = decoder.weights
         self.weight_map = weight_map
+        self.adapters = decoder.adapters
         self.device = self.weights.norm.device
         self.limits = limits
         self.owners = group.size if decoder.shard and decoder.shard.own_rows else 1
@@ -150,6 +153,9 @@ class ModelRunner:
             values = 2 * spec.hidden_size + spec.top_k * (spec.hidden_size + spec.expert_size)
             row_bytes = values * self.weights.norm.itemsize + 16 * spec.hidden_size
             scratch += self.owners * rows * row_bytes
+        if self.adapters and self.adapters.room.experts:  # What they add to gate and up.
+            pairs = self.owners * rows * spec.top_k
+            scratch += pairs * 2 * spec.expert_size * self.weights.norm.itemsize
         return bool(rows) * scratch + len(self._graph_sizes) * spec.layers * 2**17
 
     def launch(self, *given: StepPlan | None) -> Launched:
@@ -250,7 +256,7 @@ class ModelRunner:
 
     def move_experts(self, rank_of_expert: Ints) -> None:
         if self.decoder.shard:
-            self.decoder.shard.move(rank_of_expert, self.weights.expert_stacks())
+            self.decoder.shard.move(rank_of_expert, self.decoder.expert_stacks())
 
     def time_experts(self, tokens: int, busy: list[int], seconds: float) -> list[Any]:
         return time_experts(self.decoder, self.group, tokens, busy, seconds)
@@ -297,6 +303,9 @@ class ModelRunner:
                 work = delta_plan.plan_states(plan.counts, *plan.kv.states)
             host.state_work.numpy()[: len(work)] = work
             device.state_work[: len(work)].copy_(host.state_work[: len(work)], non_blocking=True)
+        if self.adapters:
+            pack_adapters(plan, host.adapters.numpy()[: shape.rows])
+            device.adapters[: shape.rows].copy_(host.adapters[: shape.rows], non_blocking=True)
         if self.drafts:
             self.drafts.send(plan.drafts if plan else None)
         device.routes[: shape.rows] = -1
@@ -322,6 +331,7 @@ class ModelRunner:
             caches=self.kv_cache.layers(inputs.slots.unbind(), batches, self._device.state_work),
             routes=self._device.routes[: shape.rows],
             exchange=RowExchange(self.group, counts) if self.owners > 1 else None,
+            adapters=self._device.adapters[: shape.rows] if self.adapters else None,
         )
         with decoder.kernels.overlapped():
             hidden = self._hidden[: shape.draws]

@@ -12,6 +12,8 @@ import torch
 
 from sampler.distributed import RankGroup
 from sampler.errors import StartupError
+from sampler.model.adapter_check import AdapterRoom
+from sampler.model.adapter_slots import AdapterSlots
 from sampler.model.checkpoint import Checkpoint
 from sampler.model.decoder import Decoder
 from sampler.model.random_weights import randomize
@@ -27,6 +29,7 @@ from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from sampler_kernels.rope_table import rope_table
 from sampler_kernels.tiles import TableError
 from sampler_specs.obstacles import attention_obstacle, mixer_obstacle
+from sampler_specs.spec import ModelSpec
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # How torch says that a machine has no GPU, as opposed to one that it cannot use.
@@ -212,13 +215,38 @@ def _new_decoder(
             f"the Triton kernels take {limit}; --moe-backend torch --attention-backend torch runs "
             "this model, but not bit-exactly"
         )
-    needed = allocate_weights(spec, torch.device("meta"), dtype, shard, expert_format).nbytes
-    free = free_bytes(device)
+    room = _adapter_room(options, spec, kernels)
+    outline = allocate_weights(spec, torch.device("meta"), dtype, shard, expert_format)
+    needed, free = outline.nbytes, free_bytes(device)
     if needed > free:
         raise StartupError(
             f"too little memory: the weights take {needed / GIB:.1f} GiB in {dtype}, "
             f"and {device} has {free / GIB:.1f} GiB free"
         )
+    if room and needed + (reserved := AdapterSlots(spec, outline, room, shard).nbytes) > free:
+        raise StartupError(
+            f"too little memory: room for adapters takes {reserved / GIB:.1f} GiB, and the weights "
+            f"leave {(free - needed) / GIB:.1f} GiB; lower --max-adapters or --max-adapter-rank"
+        )
     cos_sin = rope_table(checkpoint.config, spec.head_dim, length).to(dtype).to(device)
     weights = allocate_weights(spec, device, dtype, shard, expert_format)
-    return Decoder(spec, weights, kernels, cos_sin, shard)
+    adapters = AdapterSlots(spec, weights, room, shard) if room else None
+    return Decoder(spec, weights, kernels, cos_sin, shard, adapters)
+
+
+def _adapter_room(options: EngineOptions, spec: ModelSpec, kernels: Kernels) -> AdapterRoom | None:
+    room = AdapterRoom(options.max_adapters, options.max_adapter_rank, options.adapter_experts)
+    if room.count < 0:
+        raise StartupError(f"--max-adapters must be 0 or more, not {room.count}")
+    if room.rank < 1:
+        raise StartupError(f"--max-adapter-rank must be at least 1, not {room.rank}")
+    if room.experts and not room.count:
+        raise StartupError("--adapter-experts needs --max-adapters 1 or more")
+    if room.experts and not spec.moe_layers:
+        raise StartupError("--adapter-experts needs a model with experts")
+    if room.experts and not kernels.moe.adapters:
+        raise StartupError(
+            f"--adapter-experts cannot be used with --moe-backend {kernels.moe_name}, which does "
+            "not take adapters"
+        )
+    return room if room.count else None

@@ -20,6 +20,7 @@ from sampler_kernels import (
     latent,
     launch,
     linear,
+    lora,
     norm,
     rope,
     router,
@@ -31,6 +32,7 @@ from sampler_kernels.delta_plan import DeltaWeights, StateBatch, StateForm
 from sampler_kernels.formats.bf12 import BF12
 from sampler_kernels.formats.fp8 import FP8
 from sampler_kernels.formats.mxfp4 import MXFP4
+from sampler_kernels.lora_operands import ExpertAdapters, Lora
 from sampler_kernels.operands import (
     PAGE,
     AttentionBatch,
@@ -68,6 +70,16 @@ def run_latent(shape, heads):
     latent.expand_values(shape, attention.attention(queries, cache, values, batch, 0.1), up)
 
 
+def run_adapters(x, routing):
+    ids, joined = new(len(x), dtype=torch.int32), Lora.empty(x, 1, 2, 40, 256, (256, 64, 64))
+    addend = new(len(x), 384)
+    lora.add_lora(addend, x, joined, lora.group_by_adapter(ids, 2))
+    linear.linear(x, new(384, 256), gated=True, addend=addend)
+    stacks = (Lora.empty(x, 60, 2, 8, inputs, [256]) for inputs in (256, 128))
+    adapters = ExpertAdapters(ids, *stacks)
+    experts.experts(x, routing, new(60, 256, 256), new(60, 256, 128), adapters=adapters)
+
+
 def launch_everything(tokens):
     x, ids, floats = (
         new(tokens, 256),
@@ -83,6 +95,7 @@ def launch_everything(tokens):
     routing = router.route(x, weight, routes, ids, Gating())
     mix = experts.experts(x, routing, new(60, 256, 256), new(60, 256, 128))
     combine.combine(mix)
+    run_adapters(x, routing)
     norm.add_norm(x, mix, new(256), 1e-6)
     linear.linear(x, new(512, 256), gated=True, tile=Tile(16, 64, 64, 4, 3, swap=True, tma=True))
 

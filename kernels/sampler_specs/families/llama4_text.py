@@ -38,6 +38,7 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
         moe_layers=tuple(layer for layer in range(spec.layers) if layer in moe_layers),
         gates_scale_input=True,
         transposed_experts=True,
+        swapped_expert_lora=True,
         shared_size=config.intermediate_size,
     )
 

@@ -1,0 +1,34 @@
+"""PEFT's LoRA factors in the kernels' layout. The sampler and the exact trainer share this."""
+
+from torch import Tensor
+
+from sampler_kernels.experts_ref import gates_first
+from sampler_kernels.lora_operands import Factors
+from sampler_kernels.variants import LatentShape
+from sampler_specs.spec import ModelSpec
+
+
+def linear_factors(lora_a: Tensor, lora_b: Tensor, scale: float) -> Factors:
+    """From [rank, inputs] and [outputs, rank]."""
+    return Factors(lora_a[None], lora_b.T[None], scale)
+
+
+def expert_factors(
+    spec: ModelSpec, lora_a: Tensor, lora_b: Tensor, scale: float, gated: bool
+) -> Factors:
+    """From [experts * rank, inputs] and [outputs, rank * experts], for gate_up or for down."""
+    a = lora_a.unflatten(0, (spec.num_experts, -1))
+    b = lora_b.unflatten(1, (-1, spec.num_experts)).permute(2, 1, 0)
+    if spec.swapped_expert_lora:
+        a, b = b, a
+    return Factors(a, gates_first(b.mT, gated and spec.interleaved_experts).mT, scale)
+
+
+def absorbed_factors(shape: LatentShape, up: Factors) -> tuple[Factors, Factors]:
+    """kv_b_proj's factors as latent attention applies them, with heads in place of experts.
+
+    The first takes a head's query to the latent space, and the second its output back from there.
+    """
+    keys, values = (part.mT for part in shape.split(up.b[0].T))
+    shared = up.a.expand(len(keys), -1, -1)
+    return Factors(keys, shared, up.scale), Factors(shared, values, up.scale)
