@@ -29,11 +29,6 @@ class EngineOptions:
     """Tokens in one step, which sets the prefill chunk; by default 8704 on a GPU, 1024 on a CPU."""
     draft_tokens: int | None = None
     """The most drafts for a sequence in a step; by default as many as pay."""
-    max_adapters: int = 0
-    """LoRA adapters that can be served beside the base at once."""
-    max_adapter_rank: int = 32
-    adapter_experts: bool = False
-    """Whether the room for adapters covers the stacked experts too."""
     prefix_cache: bool = True
     cuda_graphs: bool = True
     max_adapters: int = 0
