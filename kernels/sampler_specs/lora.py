@@ -13,15 +13,16 @@ def linear_factors(lora_a: Tensor, lora_b: Tensor, scale: float) -> Factors:
     return Factors(lora_a[None], lora_b.T[None], scale)
 
 
-def expert_factors(
-    spec: ModelSpec, lora_a: Tensor, lora_b: Tensor, scale: float, gated: bool
-) -> Factors:
-    """From [experts * rank, inputs] and [outputs, rank * experts], for gate_up or for down."""
+def expert_factors(spec: ModelSpec, lora_a: Tensor, lora_b: Tensor, scale: float) -> Factors:
+    """From [experts * rank, inputs] and [outputs, rank * experts]."""
     a = lora_a.unflatten(0, (spec.num_experts, -1))
     b = lora_b.unflatten(1, (-1, spec.num_experts)).permute(2, 1, 0)
-    if spec.swapped_expert_lora:
-        a, b = b, a
-    return Factors(a, gates_first(b.mT, gated and spec.interleaved_experts).mT, scale)
+    return Factors(b, a, scale) if spec.swapped_expert_lora else Factors(a, b, scale)
+
+
+def with_gates_first(spec: ModelSpec, gate_up: Factors) -> Factors:
+    """Puts the outputs of the experts' first GEMM in the kernels' order."""
+    return gate_up._replace(b=gates_first(gate_up.b.mT, spec.interleaved_experts).mT)
 
 
 def absorbed_factors(shape: LatentShape, up: Factors) -> tuple[Factors, Factors]:

@@ -11,7 +11,7 @@ from sampler.model.shard import Shard
 from sampler.model.tensor_names import Run, name_weights
 from sampler.model.weights import LatentAttention, Weights
 from sampler_kernels.lora_operands import Lora
-from sampler_specs.lora import absorbed_factors, expert_factors, linear_factors
+from sampler_specs.lora import absorbed_factors, expert_factors, linear_factors, with_gates_first
 from sampler_specs.spec import ModelSpec
 
 
@@ -62,7 +62,8 @@ class AdapterSlots:
             weight, part, moe_layer, gated = self._targets[name]
             a, b = (tensors[name].to(device) for name in names)
             if moe_layer is not None:
-                factors = expert_factors(spec, a, b, scale, gated)
+                factors = expert_factors(spec, a, b, scale)
+                factors = with_gates_first(spec, factors) if gated else factors
                 if self._shard:
                     held = self._shard.expert_of_slot(moe_layer)
                     factors = factors._replace(a=factors.a[held], b=factors.b[held])

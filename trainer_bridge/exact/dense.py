@@ -5,7 +5,6 @@ autograd casts their gradients back.
 """
 
 from collections.abc import Callable
-from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -16,6 +15,8 @@ from torch.nn import functional
 
 from sampler_kernels import linear_ref, norm_ref
 from sampler_kernels.backends import Kernels
+from trainer_bridge.exact import lora
+from trainer_bridge.exact.lora import Terms, dense_matmul
 
 
 def recomputed(
@@ -38,15 +39,41 @@ def linear(
     weight: Tensor,
     bias: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    terms: Terms | None = None,
 ) -> Tensor:
-    flat: Tensor = _Linear.apply(kernels, x.flatten(0, -2), weight, bias, dtype)  # type: ignore[no-untyped-call]
+    inputs = x.flatten(0, -2), weight, bias, dtype, terms, *(terms.tensors() if terms else ())
+    flat: Tensor = _Linear.apply(kernels, *inputs)  # type: ignore[no-untyped-call]
     return flat if x.dim() == 2 else flat.view(*x.shape[:-1], -1)
 
 
-def gated_linear(kernels: Kernels, x: Tensor, gate_up: Tensor) -> Tensor:
-    kernel, reference = (partial(f, gated=True) for f in (kernels.linear, linear_ref.linear))
-    flat = recomputed(kernel, reference, x.flatten(0, -2), gate_up.to(x.dtype))
+def gated_linear(kernels: Kernels, x: Tensor, gate_up: Tensor, terms: Terms | None) -> Tensor:
+    def kernel(x: Tensor, weight: Tensor, *factors: Tensor) -> Tensor:
+        return _gemm(kernels, x, weight, None, terms and terms.over(factors), gated=True)
+
+    def reference(x: Tensor, weight: Tensor, *factors: Tensor) -> Tensor:
+        addend = _side_by_side(terms.over(factors), x) if terms else None
+        return linear_ref.linear(x, weight, gated=True, addend=addend)
+
+    factors = terms.tensors() if terms else []
+    flat = recomputed(kernel, reference, x.flatten(0, -2), gate_up.to(x.dtype), *factors)
     return flat.view(*x.shape[:-1], -1)
+
+
+def _gemm(
+    kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, terms: Terms | None,
+    **options: Any,
+) -> Tensor:  # fmt: skip
+    if not terms:
+        return kernels.linear(x, weight, bias, **options)
+    slot, tiles = lora.in_one_slot(terms.sizes, terms.factors), lora.every_row(kernels, x)
+    return kernels.adapted_linear(x, weight, bias, slot, tiles, **options)
+
+
+def _side_by_side(terms: Terms, x: Tensor) -> Tensor:
+    parts = [x.new_zeros(()).expand(len(x), size) for size in terms.sizes]
+    for part, factors in terms.factors.items():
+        parts[part] = lora.term(dense_matmul, factors, x)
+    return torch.cat(parts, 1)
 
 
 def norm(kernels: Kernels, x: Tensor, weight: Tensor, eps: float, centered: bool) -> Tensor:
@@ -86,22 +113,34 @@ class _Recomputed(Function):
 class _Linear(Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: Any
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx: Any, kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: Any,
+        terms: Terms | None, *factors: Tensor,
+    ) -> Tensor:  # fmt: skip
+        ctx.terms = terms
+        ctx.save_for_backward(x, weight, *factors)
         bias = None if bias is None else bias.to(x.dtype)
-        return kernels.linear(x, weight.to(x.dtype), bias, dtype=dtype)
+        options = {"dtype": dtype} if dtype else {}
+        return _gemm(kernels, x, weight.to(x.dtype), bias, terms, **options)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        _, needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        x, weight, *saved = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[1:4]
         grad = grad.to(x.dtype)
+        d_x, d_factors = grad.mm(weight.to(x.dtype)) if needs_x else None, []
+        if terms := ctx.terms and ctx.terms.over(saved):
+            grads = grad.split_with_sizes(terms.sizes, 1)
+            for part, factors in terms.factors.items():
+                d_factors += lora.factor_gradients(dense_matmul, factors, x, grads[part])
+                if d_x is not None:
+                    d_x += lora.input_gradient(dense_matmul, factors, grads[part])
         return (
             None,
-            grad.mm(weight.to(x.dtype)) if needs_x else None,
+            d_x,
             grad.t().mm(x) if needs_weight else None,
             grad.sum(0) if needs_bias else None,
             None,
+            None,
+            *d_factors,
         )

@@ -13,17 +13,34 @@ from torch.nn import functional
 
 from sampler_kernels.experts_ref import gates_first
 from sampler_kernels.linear_ref import swiglu
+from sampler_kernels.lora_operands import ExpertAdapters, Lora
 from sampler_kernels.operands import ExpertExtras, Routing
+from sampler_specs.lora import with_gates_first
 from sampler_specs.spec import ModelSpec
+from trainer_bridge.exact import lora
+from trainer_bridge.exact.lora import Terms
 from trainer_bridge.exact.support import Setup
 
 
 def experts(
-    setup: Setup, x: Tensor, chosen: Tensor, gates: Tensor, *parameters: Tensor | None
-) -> Tensor:
+    setup: Setup, terms: Terms | None, x: Tensor, chosen: Tensor, gates: Tensor,
+    *parameters: Tensor | None,
+) -> Tensor:  # fmt: skip
     """`parameters` are the stacks gate_up and down, and their biases or None."""
-    mixed: Tensor = _Experts.apply(setup, x, chosen, gates, *parameters)  # type: ignore[no-untyped-call]
+    inputs = x, chosen, gates, *parameters, *(terms.tensors() if terms else ())
+    mixed: Tensor = _Experts.apply(setup, terms, *inputs)  # type: ignore[no-untyped-call]
     return mixed
+
+
+def _in_one_slot(spec: ModelSpec, terms: Terms, x: Tensor) -> ExpertAdapters:
+    stacks = []
+    for which, (outputs, inputs) in enumerate(spec.expert_shapes):
+        if factors := terms.factors.get(which):
+            factors = factors if which else with_gates_first(spec, factors)
+            stacks.append(lora.in_one_slot([outputs], {0: factors}))
+        else:
+            stacks.append(Lora.empty(x, spec.num_experts, 1, 1, inputs, [outputs]))
+    return ExpertAdapters(x.new_zeros(len(x), dtype=torch.int32), *stacks)
 
 
 class _Experts(Function):
@@ -31,8 +48,9 @@ class _Experts(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, setup: Setup, x: Tensor, chosen: Tensor, gates: Tensor, *parameters: Any
-    ) -> Tensor:
+        ctx: Any, setup: Setup, terms: Terms | None, x: Tensor, chosen: Tensor, gates: Tensor,
+        *parameters: Any,
+    ) -> Tensor:  # fmt: skip
         spec = setup.spec
         # Group the pairs by expert again: replay may have changed the router's choice.
         ids, order = chosen.flatten().short().sort()
@@ -43,10 +61,10 @@ class _Experts(Function):
         padded[: len(order)] = order
         pairs = padded.unfold(0, len(x), 1).index_select(0, bounds[:-1])
         routing = Routing(chosen, gates.contiguous(), bounds.diff(), pairs)
-        ctx.setup = setup
+        ctx.setup, ctx.terms = setup, terms
         ctx.save_for_backward(x, chosen, gates, order, bounds[1:].clone(), *parameters)
 
-        cast: list[Any] = [p if p is None else p.to(x.dtype) for p in parameters]
+        cast: list[Any] = [p if p is None else p.to(x.dtype) for p in parameters[:4]]
         gate_up, down, gate_up_bias, down_bias = cast
         gate_up = gates_first(gate_up, spec.interleaved_experts)
         gate_up, gate_up_scales = setup.expert_format.pack(gate_up.contiguous())
@@ -57,13 +75,19 @@ class _Experts(Function):
             gate_up_bias, down_bias, gate_up_scales, down_scales,
             spec.activation, spec.gates_scale_input,
         )  # fmt: skip
-        return setup.kernels.combine(setup.kernels.moe.experts(x, routing, gate_up, down, extras))
+        adapters = _in_one_slot(spec, terms, x) if terms else None
+        mix = setup.kernels.moe.experts(x, routing, gate_up, down, extras, adapters=adapters)
+        return setup.kernels.combine(mix)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, chosen, gates, order, ends, gate_up, down, gate_up_bias, down_bias = ctx.saved_tensors
-        needs_gate_up, needs_down, needs_gate_up_bias, needs_down_bias = ctx.needs_input_grad[4:]
+        x, chosen, gates, order, ends, gate_up, down, gate_up_bias, down_bias, *saved = (
+            ctx.saved_tensors
+        )
+        needs_gate_up, needs_down, needs_gate_up_bias, needs_down_bias = ctx.needs_input_grad[5:9]
+        factors = ctx.terms.over(saved).factors if ctx.terms else {}
+        on_gate_up, on_down, d_factors = factors.get(0), factors.get(1), {}
         setup: Setup = ctx.setup
         spec, (tokens, top_k) = setup.spec, gates.shape
         owners = order // top_k
@@ -89,22 +113,32 @@ class _Experts(Function):
         if on_input:
             xs *= shares
         both = grouped(xs, gate_up.mT)
+        if on_gate_up:
+            both += lora.term(grouped, on_gate_up, xs)
         if gate_up_bias is not None:
             both += gate_up_bias.to(x.dtype)[chosen.flatten()[order]]
         inner, through_activation = _activate(spec, both)
         d_inner = grouped(grads, as_used(down))
+        if on_down:
+            d_inner += lora.input_gradient(grouped, on_down, grads)
         if not on_input:
             # Apply the gates to the activations, so that the down GEMM need not be run again.
             d_shares = (d_inner * inner).sum(dim=1, dtype=torch.float32)
             inner *= shares
             d_inner *= shares
         d_down = stack_gradient(grads, inner) if needs_down else None
+        if on_down:
+            d_factors[1] = lora.factor_gradients(grouped, on_down, inner, grads)
         del grads, inner
 
         d_both = through_activation(d_inner)
         d_gate_up = stack_gradient(d_both, xs) if needs_gate_up else None
+        if on_gate_up:
+            d_factors[0] = lora.factor_gradients(grouped, on_gate_up, xs, d_both)
         del xs, both, through_activation, d_inner
         d_xs = grouped(d_both, gate_up)
+        if on_gate_up:
+            d_xs += lora.input_gradient(grouped, on_gate_up, d_both)
         if on_input:
             d_shares = (d_xs * x[owners]).sum(dim=1, dtype=torch.float32)
             d_xs *= shares
@@ -120,7 +154,9 @@ class _Experts(Function):
         if needs_down_bias:
             every_gate = gates.new_zeros((tokens, len(ends))).scatter_(1, chosen, gates)
             d_down_bias = every_gate.to(x.dtype).T @ grad
-        return None, d_x, None, d_gates, d_gate_up, d_down, d_gate_up_bias, d_down_bias
+        d_parameters = d_gate_up, d_down, d_gate_up_bias, d_down_bias
+        d_saved = (gradient for which in factors for gradient in d_factors[which])
+        return None, None, d_x, None, d_gates, *d_parameters, *d_saved
 
 
 def _activate(spec: ModelSpec, both: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -27,12 +27,15 @@ def make_exact(
     dtype: torch.dtype | None = None,
     expert_dtype: str | None = None,
     backend: Literal["triton", "torch"] = "triton",
+    merge_lora: bool = True,
 ) -> ExitStack:
     """Make `model` compute with the sampler's kernels until the result is closed or exited.
 
     `dtype` is the sampler's; by default that of the weights, unless they are float32.
     Pass `status().expert_dtype` as `expert_dtype`, so that the experts are quantized as the
     sampler's are. The torch `backend` runs anywhere, and is close to the sampler but not equal.
+    A LoRA adapter is merged into the weights, as by `sync_weights`; with `merge_lora=False` it is
+    computed beside them, as after `sync_adapter`.
     Call this once the model is on its device and sharded.
     """
     inner = language_model(model)
@@ -41,7 +44,7 @@ def make_exact(
     for module in model.modules():
         if hasattr(module, "reshard"):  # Makes FSDP2 expose its full-precision parameters.
             module.reshard()  # type: ignore[operator]
-    spec = checked_spec(inner)
+    spec = checked_spec(inner, merge_lora)
     weight = inner.lm_head.weight
     if dtype is None and weight.dtype == torch.float32:
         raise ValueError("the weights are float32, so pass the sampler's dtype to make_exact")
@@ -65,7 +68,7 @@ def make_exact(
         raise refusal(f"this shape: the Triton kernels take {limit}")
 
     with ExitStack() as undo:
-        _install(inner, Setup(spec, kernels, dtype, expert_format), undo)
+        _install(inner, Setup(spec, kernels, dtype, expert_format, merge_lora), undo)
         return undo.pop_all()
 
 

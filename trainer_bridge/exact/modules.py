@@ -20,9 +20,10 @@ from trainer_bridge.batching import Batch
 from trainer_bridge.exact import delta, dense, experts, head, latent
 from trainer_bridge.exact.attention import attend
 from trainer_bridge.exact.layout import Layout, sequence_lengths
+from trainer_bridge.exact.lora import Terms, expert_terms, linear_terms
 from trainer_bridge.exact.router import DenseRouter, Router
 from trainer_bridge.exact.support import Setup, refusal
-from trainer_bridge.exact.weights import merged, whole
+from trainer_bridge.exact.weights import gemm_weight, merged, whole
 
 
 class ModelForward:
@@ -99,8 +100,9 @@ def _latent_attention(
     if spec.query_rank:
         queries = module.q_b_proj(normed(queries, module.q_a_layernorm))
     entries = torch.cat([normed(latents, module.kv_a_layernorm), rotary], 1)
-    up = merged(module.kv_b_proj).to(setup.dtype)
-    mixed = latent.attend(setup, spec.shape, layout, queries, entries, up)
+    up = gemm_weight(setup, module.kv_b_proj).to(setup.dtype)
+    terms = linear_terms(setup, [module.kv_b_proj])
+    mixed = latent.attend(setup, spec.shape, layout, terms, queries, entries, up)
     return module.o_proj(mixed.reshape(*hidden_states.shape[:2], -1))
 
 
@@ -121,13 +123,14 @@ def _projected(setup: Setup, hidden_states: Tensor, parts: Sequence[Any]) -> Ten
     x = hidden_states.flatten(0, 1)
     if x.dtype != setup.dtype:
         raise refusal(f"a wrapper, such as FSDP2's policy, that casts activations to {x.dtype}")
-    weight = torch.cat([merged(part).to(x.dtype) for part in parts])
+    weight = torch.cat([gemm_weight(setup, part).to(x.dtype) for part in parts])
     bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
-    return dense.linear(setup.kernels, x, weight, bias)
+    return dense.linear(setup.kernels, x, weight, bias, terms=linear_terms(setup, parts))
 
 
 def linear(setup: Setup, module: Any, x: Tensor) -> Tensor:
-    return dense.linear(setup.kernels, x, merged(module), module.bias)
+    terms = linear_terms(setup, [module])
+    return dense.linear(setup.kernels, x, gemm_weight(setup, module), module.bias, terms=terms)
 
 
 def norm(setup: Setup, module: Any, hidden_states: Tensor) -> Tensor:
@@ -136,13 +139,16 @@ def norm(setup: Setup, module: Any, hidden_states: Tensor) -> Tensor:
 
 
 def mlp(setup: Setup, module: Any, x: Tensor) -> Any:
-    gate_up = torch.cat([merged(p).to(x.dtype) for p in (module.gate_proj, module.up_proj)])
-    return module.down_proj(dense.gated_linear(setup.kernels, x, gate_up))
+    parts = module.gate_proj, module.up_proj
+    gate_up = torch.cat([gemm_weight(setup, part).to(x.dtype) for part in parts])
+    inner = dense.gated_linear(setup.kernels, x, gate_up, linear_terms(setup, parts))
+    return module.down_proj(inner)
 
 
 def stacked_experts(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor,
+    terms: Terms | None = None,
+) -> Tensor:  # fmt: skip
     """transformers' registry is global, so the setup is on the module."""
     setup: Setup = module.exact_setup
     if top_k_weights.dtype != torch.float32:
@@ -151,7 +157,14 @@ def stacked_experts(
     if setup.spec.transposed_experts:
         stacks = [stack.mT for stack in stacks]
     biases = (getattr(module, f"{name}_proj_bias", None) for name in ("gate_up", "down"))
-    return experts.experts(setup, hidden_states, top_k_index, top_k_weights, *stacks, *biases)
+    return experts.experts(
+        setup, terms, hidden_states, top_k_index, top_k_weights, *stacks, *biases
+    )
+
+
+def adapted_experts(setup: Setup, module: Any, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+    """For PEFT's wrapper, whose own forward would merge the adapter into the whole stack."""
+    return stacked_experts(module.get_base_layer(), x, chosen, gates, expert_terms(setup, module))
 
 
 def moe_block(setup: Setup, module: Any, layer_input: Tensor) -> Any:
@@ -211,6 +224,7 @@ _BY_ENDING: dict[str, Callable[..., Any]] = {
     "GatedDeltaNet": delta_net,
     "Linear": linear,
     "MLP": mlp,
+    "ParamWrapper": adapted_experts,
     "RMSNorm": norm,
     "Router": Router,
 }

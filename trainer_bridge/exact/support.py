@@ -24,6 +24,8 @@ class Setup:
     kernels: Kernels
     dtype: torch.dtype
     expert_format: ExpertFormat
+    merge_lora: bool = True
+    """Whether adapters reach the sampler inside the weights, or beside them."""
 
 
 def refusal(cause: str) -> ValueError:
@@ -49,7 +51,7 @@ def text_decoder(model: Any) -> Any:
     return getattr(model.model, "language_model", model.model)
 
 
-def checked_spec(model: Any) -> ModelSpec:
+def checked_spec(model: Any, merge_lora: bool) -> ModelSpec:
     spec = read_spec(config := model.config.get_text_config())
     _check_trainable(spec, config)
     package = type(config).__module__.rpartition(".")[0]
@@ -59,7 +61,9 @@ def checked_spec(model: Any) -> ModelSpec:
         if hasattr(module, "modules_to_save"):
             raise refusal(f"PEFT's modules_to_save, on {name}")
         if hasattr(module, "base_layer"):
-            _check_adapter(name, module)
+            _check_adapter(name, module, merge_lora)
+            if not merge_lora and _only_merged(spec, name):
+                raise refusal(f"merge_lora=False with an adapter on {name}, which must be merged")
         # FSDP2 swaps a module's class for a subclass.
         kind = next(c for c in type(module).__mro__ if not c.__name__.startswith("FSDP"))
         own = kind.__module__.startswith(f"{package}.")
@@ -70,10 +74,18 @@ def checked_spec(model: Any) -> ModelSpec:
     return spec
 
 
-def _check_adapter(name: str, layer: Any) -> None:
-    if not (hasattr(layer, "lora_A") and type(layer).__name__ == "Linear"):
-        raise refusal(f"the adapter on {name}, only LoRA on linear layers")
-    if hasattr(layer.base_layer, "top_k"):
+def _only_merged(spec: ModelSpec, name: str) -> bool:
+    """The sampler has no adapter slots for the head or the routers."""
+    return name == "lm_head" or f"{name}.weight".endswith(spec.names.router)
+
+
+def _check_adapter(name: str, layer: Any, merge_lora: bool) -> None:
+    on_experts = getattr(layer, "parameter_name", None) in ("gate_up_proj", "down_proj")
+    if on_experts and merge_lora:
+        raise refusal(f"merging the adapter on {name}: pass merge_lora=False, and use sync_adapter")
+    if not (on_experts or (hasattr(layer, "lora_A") and type(layer).__name__ == "Linear")):
+        raise refusal(f"the adapter on {name}, only LoRA on linear layers and stacked experts")
+    if not on_experts and hasattr(layer.base_layer, "top_k"):
         raise refusal(f"the adapter on {name}, which is a router")
     unsupported = {
         "a variant such as DoRA": layer.lora_variant,

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trainer_bridge.exact.support import refusal
+from trainer_bridge.exact.support import Setup, refusal
 
 
 def whole(weight: Tensor) -> Tensor:
@@ -14,6 +14,11 @@ def whole(weight: Tensor) -> Tensor:
             "fully_shard on a single projection or head norm"
         )
     return weight
+
+
+def gemm_weight(setup: Setup, linear: Any) -> Tensor:
+    """Includes the layer's adapter only if that is merged."""
+    return merged(linear) if setup.merge_lora else whole(linear.weight)
 
 
 def merged(linear: Any) -> Tensor:

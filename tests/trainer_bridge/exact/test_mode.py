@@ -143,7 +143,7 @@ def test_inputs_that_it_cannot_make_exact_are_refused(model, inputs, cause):
         ({"lora_dropout": 0.1}, "lora_dropout"),
         ({"use_dora": True}, "DoRA"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"target_parameters": ["mlp.experts.down_proj"]}, r"mlp\.experts, only LoRA on linear"),
+        ({"target_parameters": ["mlp.experts.down_proj"]}, r"mlp\.experts: pass merge_lora=False"),
     ],
 )
 def test_adapters_that_are_no_plain_sum_are_refused(model, options, cause):
