@@ -51,6 +51,8 @@ class GroupRequest:
     routes: bool = False
     routes_from: int = 0
     """The first of the prompt's rows of routes to return; at most len(prompt) - 1."""
+    adapter: str | None = None
+    """A LoRA adapter's name, or None for the base."""
 
     @property
     def samples(self) -> range:
@@ -68,6 +70,7 @@ class ScoreRequest:
     start: int = 1
     """From 1 to len(tokens)."""
     top_logprobs: int = 0
+    adapter: str | None = None
 
     samples = range(1)
 
@@ -98,6 +101,7 @@ class Completion:
     token_ids: NDArray[np.int32]
     logprobs: NDArray[np.float32]
     versions: NDArray[np.int64]
+    """Of the request's adapter, or else of the base."""
     support_sizes: NDArray[np.int32] | None
     """Under top-p or top-k, how many of the likeliest tokens each draw was among."""
     prompt_routes: ExpertIds | None
@@ -170,6 +174,7 @@ class EngineInfo:
     weights: WeightsInfo
     has_experts: Sequence[bool] = ()
     """For each layer."""
+    max_adapters: int = 0
 
     def empty_completion(self, request: Request, index: int, sample: int) -> Completion:
         """A sample that was aborted before any engine had started on it."""
@@ -303,6 +308,30 @@ class WeightStore(Protocol):
     def wake(self) -> None: ...
 
 
+class AdapterStore(Protocol):
+    """An engine's LoRA adapters. They outlast sleep, and updates of the base.
+
+    An update is `begin`, then the methods down to `commit` in this order, and always `end`. Updates
+    of different names may run side by side, but call `commit` and `drop` on the control thread.
+    The caller keeps the number of names within `max_adapters`.
+    """
+
+    def begin(self, name: str, config_json: str, tensors: Sequence[TensorInfo]) -> None:
+        """Raises WeightError unless such an adapter can be served."""
+
+    def write(self, name: str, chunk: Chunk) -> None: ...
+
+    def verify(self, name: str) -> None: ...
+
+    def commit(self, name: str, version: int) -> float:
+        """Between two steps. The adapter's samples go on under it. Returns the pause in seconds."""
+
+    def end(self, name: str) -> None: ...
+
+    def drop(self, name: str) -> None:
+        """A sample that still asks for it ends with an error."""
+
+
 class JobRunner(Protocol):
     """None of these blocks, and each ignores a job or a sample that has ended."""
 
@@ -329,6 +358,9 @@ class EngineClient(JobRunner, Protocol):
     def weights(self) -> WeightStore: ...
 
     @property
+    def adapters(self) -> AdapterStore: ...
+
+    @property
     def control(self) -> Executor:
         """The one thread on which updates, sleep and other changes to the engine take turns."""
 
@@ -337,8 +369,8 @@ class EngineClient(JobRunner, Protocol):
     def check_alive(self) -> None:
         """Raises UnavailableError if no job can make progress."""
 
-    def abort(self) -> int:
-        """Aborts every job, and returns how many samples that ended."""
+    def abort(self, adapter: str | None = None) -> int:
+        """Aborts every job, or just one adapter's samples. Returns how many samples that ended."""
 
     def suspend(self) -> None:
         """Runs no step until `resume`, and empties the KV cache. Samples keep their tokens."""

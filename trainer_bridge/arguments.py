@@ -23,6 +23,8 @@ Prompt = str | Iterable[Mapping[str, Any]] | Integers
 """Text, chat messages or token ids."""
 ChatOptions = Mapping[str, Any] | Iterable[Mapping[str, Any] | None] | None
 """Arguments of `apply_chat_template`: for all chats, or for each."""
+Adapters = str | Iterable[str | None] | None
+"""A LoRA adapter's name, or None for the base: for all prompts, or for each."""
 
 
 def unsigned(name: str, value: Any, bits: int = 32) -> int:
@@ -108,6 +110,18 @@ def sampling(temperature: float, top_p: float, top_k: int, top_logprobs: int) ->
         top_k=0 if off else unsigned("top_k", top_k),
         top_logprobs=unsigned("top_logprobs", top_logprobs),
     )
+
+
+def adapter_name(value: Any) -> str:
+    if not text("an adapter's name", value):
+        raise invalid("an adapter's name cannot be empty; None stands for the base")
+    return str(value)
+
+
+def adapters(value: Adapters, count: int, of: str) -> list[str | None]:
+    one = isinstance(value, str) or not is_list(value)
+    names = [value] * count if one else one_each("adapter", value, count, of)
+    return [None if name is None else adapter_name(name) for name in names]
 
 
 def chat_options(value: ChatOptions, count: int, of: str) -> list[str]:

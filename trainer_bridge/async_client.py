@@ -25,7 +25,16 @@ from trainer_bridge.signatures import takes
 from trainer_bridge.streams import AsyncStream
 
 if TYPE_CHECKING:
-    from trainer_bridge.sync import Source, SyncOptions, SyncReport, WeightSender
+    from torch.nn import Module
+
+    from trainer_bridge.sync import (
+        AdapterOptions,
+        Mode,
+        Source,
+        SyncOptions,
+        SyncReport,
+        WeightSender,
+    )
 
 T = TypeVar("T")
 
@@ -40,7 +49,7 @@ class AsyncSamplerClient:
         self._weights = Connection(connection.endpoint, connection.owner)
         self._route_memory = RouteMemory()
         self.last_sync: SyncReport | None = None
-        """The report of this client's latest `sync_weights`, or None."""
+        """The report of this client's latest `sync_weights` or `sync_adapter`, or None."""
         # An asyncio channel belongs to the loop that it is opened in, so the first call opens it.
         self._channel: grpc.aio.Channel | None = None
         self._stub: Any = None
@@ -121,10 +130,30 @@ class AsyncSamplerClient:
         self.last_sync = channel.last_sync
         return version
 
-    async def synced_last(self, *, timeout: float | None = CONTROL_SECONDS) -> bool:
-        """Whether the server's latest weight update came from this client."""
+    async def sync_adapter(
+        self, name: str, model: "Module", **options: "Unpack[AdapterOptions]"
+    ) -> int:
+        """Serves a PEFT model's LoRA adapter under `name`, unmerged. Returns its new version."""
+        channel = self._weights
+        version = await self._send(lambda sender: sender.sync_adapter(name, model, **options))
+        self.last_sync = channel.last_sync
+        return version
+
+    async def drop_adapter(
+        self, name: str, *, mode: "Mode" = "wait", timeout: float | None = None
+    ) -> None:
+        """Frees an adapter's room, once its rollouts have finished or, by `mode`, been aborted."""
+        await self._send(lambda sender: sender.drop_adapter(name, mode, timeout))
+
+    async def synced_last(
+        self, *, timeout: float | None = CONTROL_SECONDS, adapter: str | None = None
+    ) -> bool:
+        """Whether the server's latest weight update came from this client.
+
+        With `adapter`, whether that one's did, and no other client has replaced the base.
+        """
         with self._call("Status", pb.StatusRequest(), timeout) as response:
-            return bool((await response).weights_owner == self._connection.owner.id)
+            return self._connection.owner.synced_last(await response, adapter)
 
     async def sleep(self, **options: Any) -> None:
         """Has the server give up its GPU memory."""

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 from sampler_protos import codec
@@ -11,7 +12,7 @@ from sampler_protos.errors import invalid
 from sampler_protos.types import Rollout
 from sampler_protos.v1 import sampler_pb2 as pb
 from trainer_bridge import arguments
-from trainer_bridge.arguments import ChatOptions, Integers, Prompt
+from trainer_bridge.arguments import Adapters, ChatOptions, Integers, Prompt
 from trainer_bridge.continuation import Continuation
 from trainer_bridge.generation import Generation
 
@@ -37,13 +38,15 @@ def generation(
     routes_from: int | Integers = 0,
     top_logprobs: int = 0,
     progress: bool = False,
+    adapter: Adapters = None,
 ) -> Generation:
-    """A prompt is token ids, text or chat messages. `max_new_tokens`, `seed`, `chat_options` and
-    `routes_from` may be lists, one per prompt. One integer seed is hashed with each prompt's index;
-    a list is used as given.
+    """A prompt is token ids, text or chat messages. `max_new_tokens`, `seed`, `chat_options`,
+    `routes_from` and `adapter` may be lists, one per prompt. One integer seed is hashed with each
+    prompt's index; a list is used as given.
 
     In a prompt's place may stand a rollout to `resume`, a pair (rollout, given) to `extend`, or a
-    group of those. They keep their own seed and sampling settings, and a resumed one its limit.
+    group of those. They keep their own seed, sampling settings and adapter, and a resumed one its
+    limit.
     """
     entries = arguments.listed("prompts", prompts)
     call = _empty_call(stop, stop_token_ids, ignore_eos, timeout, progress)
@@ -54,7 +57,7 @@ def generation(
     limits = _each("max_new_tokens", max_new_tokens, count)
     first_rows = _each("routes_from", routes_from, count)
     options = arguments.chat_options(chat_options, count, "prompts")
-    seeds = _seeds(seed, count)
+    seeds, adapters = _seeds(seed, count), arguments.adapters(adapter, count, "prompts")
     for index, entry in enumerate(entries):
         name = f"prompt {index}"
         if (carried := _carried(name, entry)) is None:
@@ -63,6 +66,7 @@ def generation(
                 max_new_tokens=limits[index],
                 seed=seeds[index],
                 routes_from=first_rows[index],
+                adapter=adapters[index] or "",
             )
             call.add_prompt(name, prompt)
             continue
@@ -72,9 +76,11 @@ def generation(
             if routes and rollout.routes is None:
                 raise invalid(f"{name} has a rollout that was generated without routes=True")
             if isinstance(each, Rollout):
-                members.append(_resumed(name, each, each.requested_tokens, top_logprobs))
+                member = _resumed(name, each, each.requested_tokens, each.adapter, top_logprobs)
             else:
-                members.append(_extended(name, *each, limits[index], options[index], top_logprobs))
+                settings = limits[index], rollout.adapter, options[index], top_logprobs
+                member = _extended(name, rollout, each[1], *settings)
+            members.append(member)
         call.add_rollouts(name, members)
     _check_size("the prompts", request)
     return call
@@ -89,17 +95,19 @@ def resumption(
     ignore_eos: bool = False,
     timeout: float | None = None,
     progress: bool = False,
+    adapter: Adapters | EllipsisType = ...,
 ) -> Generation:
     """Give the stops of the first call. Seed, sampling settings and limit come from each rollout.
     `max_new_tokens` replaces the limit, and counts the tokens already in the turn: one number, one
-    per rollout, or the first call's list of one per prompt.
+    per rollout, or the first call's list of one per prompt. Each rollout keeps its own adapter,
+    unless `adapter` is given: a name or None, or one of those per rollout.
     """
     partial = _flat(rollouts)
     limits = _limits(partial, max_new_tokens, [r.finish_reason == "abort" for r in partial])
     call = _empty_call(stop, stop_token_ids, ignore_eos, timeout, progress)
-    for index, (rollout, limit) in enumerate(zip(partial, limits, strict=True)):
+    for index, each in enumerate(zip(partial, limits, _adapters(partial, adapter), strict=True)):
         name = f"rollout {index}"
-        call.add_rollouts(name, [_resumed(name, rollout, limit, 0)])
+        call.add_rollouts(name, [_resumed(name, *each, 0)])
     _check_size("the rollouts", call.request)
     return call
 
@@ -116,6 +124,7 @@ def extension(
     chat_options: ChatOptions = None,
     top_logprobs: int = 0,
     progress: bool = False,
+    adapter: Adapters | EllipsisType = ...,
 ) -> Generation:
     """`given[i]` is token ids, text or new chat messages, and may be empty. A rollout that is given
     None, or has ended in an error, comes back as it is. The options are those of `resume`, but
@@ -127,7 +136,8 @@ def extension(
     limits = _limits(episodes, max_new_tokens, [reply is not None for reply in replies])
     options = arguments.chat_options(chat_options, len(episodes), "rollouts")
     call = _empty_call(stop, stop_token_ids, ignore_eos, timeout, progress)
-    for index, each in enumerate(zip(episodes, replies, limits, options, strict=True)):
+    adapters = _adapters(episodes, adapter)
+    for index, each in enumerate(zip(episodes, replies, limits, adapters, options, strict=True)):
         name = f"rollout {index}"
         call.add_rollouts(name, [_extended(name, *each, top_logprobs)])
     _check_size("the rollouts", call.request)
@@ -170,10 +180,12 @@ def _carried(name: str, entry: Any) -> list[Carried] | None:
     return list(entry)
 
 
-def _resumed(name: str, rollout: Rollout, limit: Any, top_logprobs: int) -> Rollout | Continuation:
+def _resumed(
+    name: str, rollout: Rollout, limit: Any, adapter: str | None, top_logprobs: int
+) -> Rollout | Continuation:
     if rollout.finish_reason != "abort":
         return rollout
-    return Continuation(rollout, _limit(name, limit), None, top_logprobs)
+    return Continuation(rollout, _limit(name, limit), adapter, None, top_logprobs)
 
 
 def _extended(
@@ -181,6 +193,7 @@ def _extended(
     rollout: Rollout,
     given: Prompt | None,
     limit: Any,
+    adapter: str | None,
     options_json: str,
     top_logprobs: int,
 ) -> Rollout | Continuation:
@@ -189,7 +202,7 @@ def _extended(
     content = arguments.content(f"what {name} is given", given, options_json)
     # Empty text needs no tokenizer.
     turn = pb.NextTurn() if content.get("text") == "" else pb.NextTurn(**content)
-    return Continuation(rollout, _limit(name, limit), turn, top_logprobs)
+    return Continuation(rollout, _limit(name, limit), adapter, turn, top_logprobs)
 
 
 def _flat(rollouts: Any) -> list[Rollout]:
@@ -197,6 +210,12 @@ def _flat(rollouts: Any) -> list[Rollout]:
     if not all(isinstance(rollout, Rollout) for rollout in flat):
         raise invalid("rollouts must be a flat list of Rollout, not a list of groups")
     return flat
+
+
+def _adapters(rollouts: list[Rollout], given: Adapters | EllipsisType) -> list[str | None]:
+    if isinstance(given, EllipsisType):
+        return [rollout.adapter for rollout in rollouts]
+    return arguments.adapters(given, len(rollouts), "rollouts")
 
 
 def _limit(name: str, limit: Any) -> int:
@@ -259,16 +278,21 @@ def scoring(
     *,
     top_logprobs: int = 0,
     progress: bool = False,
+    adapter: Adapters = None,
 ) -> Scoring:
     """A sequence is token ids, or a rollout whose `token_ids` are scored after its prompt.
     `temperature=None` takes each rollout's own. `routes` forces the experts: one array [length - 1,
     MoE layers, top_k] or None per sequence; where all top_k ids are -1, the router chooses.
+    The base scores every sequence, unless `adapter` has a name for all or one for each.
     """
     k = arguments.unsigned("top_logprobs", top_logprobs)
     requests = [
         _score_request(f"sequence {index}", sequence, temperature, k)
         for index, sequence in enumerate(arguments.listed("sequences", sequences))
     ]
+    adapters = arguments.adapters(adapter, len(requests), "sequences")
+    for request, name in zip(requests, adapters, strict=True):
+        request.adapter = name or ""
     if routes is not None:
         for index, forced in enumerate(
             arguments.one_each("routes", routes, len(requests), "sequences")

@@ -20,7 +20,9 @@ from trainer_bridge.signatures import takes
 from trainer_bridge.streams import Stream
 
 if TYPE_CHECKING:
-    from trainer_bridge.sync import Source, SyncOptions, SyncReport
+    from torch.nn import Module
+
+    from trainer_bridge.sync import AdapterOptions, Mode, Source, SyncOptions, SyncReport
 
 T = TypeVar("T")
 
@@ -102,13 +104,28 @@ class SamplerClient:
         """Sends a module, a state dict or (name, tensor) pairs. Returns the new version."""
         return self._connection.sender().sync(source, **options)
 
-    def synced_last(self, *, timeout: float | None = CONTROL_SECONDS) -> bool:
-        """Whether the server's latest weight update came from this client."""
-        return self._connection.raw_status(timeout).weights_owner == self._connection.owner.id
+    def sync_adapter(self, name: str, model: "Module", **options: "Unpack[AdapterOptions]") -> int:
+        """Serves a PEFT model's LoRA adapter under `name`, unmerged. Returns its new version."""
+        return self._connection.sender().sync_adapter(name, model, **options)
+
+    def drop_adapter(
+        self, name: str, *, mode: "Mode" = "wait", timeout: float | None = None
+    ) -> None:
+        """Frees an adapter's room, once its rollouts have finished or, by `mode`, been aborted."""
+        self._connection.sender().drop_adapter(name, mode, timeout)
+
+    def synced_last(
+        self, *, timeout: float | None = CONTROL_SECONDS, adapter: str | None = None
+    ) -> bool:
+        """Whether the server's latest weight update came from this client.
+
+        With `adapter`, whether that one's did, and no other client has replaced the base.
+        """
+        return self._connection.owner.synced_last(self._connection.raw_status(timeout), adapter)
 
     @property
     def last_sync(self) -> "SyncReport | None":
-        """The report of this client's latest `sync_weights`, or None."""
+        """The report of this client's latest `sync_weights` or `sync_adapter`, or None."""
         return self._connection.last_sync
 
     def sleep(self, **options: Any) -> None:

@@ -23,6 +23,7 @@ class Continuation:
     start: Rollout
     limit: int
     """The turn's `max_new_tokens`."""
+    adapter: str | None
     given: pb.NextTurn | None = None
     """What comes before a next turn; None for the rest of the latest."""
     top_logprobs: int = 0
@@ -42,6 +43,7 @@ class Continuation:
             ),
             first_sample=start.sample_index,
             resumed_tokens=done,
+            adapter=self.adapter or "",
         )
         if self._is_episode:  # Without these two, a server of release 0.1.0 can still resume.
             prompt.next_turn.CopyFrom(self.given or pb.NextTurn())
@@ -74,6 +76,7 @@ class Continuation:
             finish_reason=rest.finish_reason,
             error=rest.error,
             requested_tokens=self.limit,
+            adapter=self.adapter,
             **fields,
         )
 

@@ -21,6 +21,7 @@ from trainer_bridge.route_memory import RouteMemory
 _LAST_OLD_FIELD = {pb.GenerateRequest: 11, pb.Prompt: 8, pb.Chat: 1, pb.Sampling: 3}
 """A server of release 0.1.0 would silently ignore the fields after these."""
 _FEATURE_OF = {
+    "adapter": "adapters",
     "next_turn": "episodes",
     "options_json": "chat_options",
     "n": "rollouts beside fresh prompts",
@@ -167,6 +168,10 @@ class Generation:
 
 def needing_own_abort() -> AbstractContextManager[None]:
     return _needing(lambda: {"a stream's abort()"})
+
+
+def needing_adapters() -> AbstractContextManager[None]:
+    return _needing(lambda: {"adapters"})
 
 
 @contextmanager

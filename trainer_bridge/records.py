@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 # A column, not file metadata, so that it survives a filter and a save by other tools.
-_VERSION_COLUMN, _VERSION = "format_version", 2
+_VERSION_COLUMN, _VERSION = "format_version", 3
 # Version 2 adds these columns, and is written only for rollouts that need them. In a row of
 # version 1, columns of these names are the user's.
 _TURN_START, _TOP_WIDTH = "turn_start", "num_top_logprobs"
 _TOP_ARRAYS = {"top_token_ids": np.int32, "top_logprobs": np.float32}
+_ADAPTER = "adapter"  # Version 3 adds this one, in the same way.
 _FIELDS = {
     "prompt_ids": pa.list_(pa.int32()),
     "token_ids": pa.list_(pa.int32()),
@@ -58,15 +59,18 @@ def save_rollouts(
         raise TypeError("save_rollouts takes rollouts, not groups: [r for g in groups for r in g]")
     top = _top_columns(rollouts)
     version = 2 if top or any(rollout.turn_start for rollout in rollouts) else 1
+    version = 3 if any(rollout.adapter for rollout in rollouts) else version
     data = {_VERSION_COLUMN: pa.array([version] * len(rollouts), pa.int32())}
-    if version == 2:
+    if version >= 2:
         data[_TURN_START] = pa.array([rollout.turn_start for rollout in rollouts], pa.int64())
+    if version >= 3:
+        data[_ADAPTER] = pa.array([rollout.adapter for rollout in rollouts], pa.string())
     for name, kind in _FIELDS.items():
         data[name] = pa.array([getattr(rollout, name) for rollout in rollouts], kind)
     data["routes"] = _routes_column(rollouts)
     data |= top
     for name, values in columns.items():
-        if name in data or (version == 2 and name == _TOP_WIDTH):
+        if name in data or (version >= 2 and name == _TOP_WIDTH):
             raise ValueError(f"the column name {name!r} is taken by the format")
         if len(values) != len(rollouts):
             raise ValueError(f"{name!r} has {len(values)} values for {len(rollouts)} rollouts")
@@ -176,7 +180,8 @@ def _checked(table: Any, origin: str) -> Any:
             raise ValueError(
                 f"{origin} has rollout format {version}; this release reads up to {_VERSION}"
             )
-        needed |= {_TURN_START} if version == 2 else set()
+        needed |= {_TURN_START} if version >= 2 else set()
+        needed |= {_ADAPTER} if version >= 3 else set()
     if missing := needed - set(table.column_names):
         raise ValueError(f"{origin} holds no rollouts: it lacks {', '.join(sorted(missing))}")
     return table
@@ -185,13 +190,15 @@ def _checked(table: Any, origin: str) -> Any:
 def _rollouts(table: Any) -> Iterable[Rollout]:
     names = [
         name
-        for name in (_VERSION_COLUMN, _TURN_START, _TOP_WIDTH, *_FIELDS)
+        for name in (_VERSION_COLUMN, _TURN_START, _TOP_WIDTH, _ADAPTER, *_FIELDS)
         if name in table.column_names
     ]
     rows = zip(table.select(names).to_pylist(), table["routes"], strict=True)
     for index, (row, routes) in enumerate(rows):
         turn_start, k = row.pop(_TURN_START, None), row.pop(_TOP_WIDTH, None)
-        if row.pop(_VERSION_COLUMN) == 2:
+        if (version := row.pop(_VERSION_COLUMN)) != 3:
+            row.pop(_ADAPTER, None)
+        if version in (2, 3):
             row[_TURN_START] = int(turn_start)
             for name, kind in _TOP_ARRAYS.items() if k else ():
                 values = table[name][index].values.flatten().to_numpy()

@@ -201,6 +201,7 @@ class RolloutReader:
             cached_tokens=head.cached_tokens,
             error=head.error,
             requested_tokens=max_new_tokens(self._request, self._request.prompts[index]),
+            adapter=self._request.prompts[index].adapter or None,
             **sampling(self._request, self._request.prompts[index]),
             **joined.top(top_logprobs(self._request, self._request.prompts[index])),
         )
@@ -232,6 +233,9 @@ def read_scores(
 
 
 def _score(request: pb.ScoreRequest, joined: Joined[pb.Score]) -> Score:
+    if joined.parts[0].adapter != request.adapter:
+        message = "the server is too old for adapters; upgrade it"
+        raise SamplerError(grpc.StatusCode.UNIMPLEMENTED, message)
     token_ids = view_ids(request.token_ids)[request.start or 1 :].copy()
     logprobs, top = joined.array("logprobs", "<f4"), joined.top(request.top_logprobs)
     if any(len(array) != len(token_ids) for array in (logprobs, *top.values())):
@@ -253,4 +257,5 @@ def read_status(response: pb.StatusResponse) -> Status:
 
     status = values(Status, response)
     status["replicas"] = tuple(ReplicaStatus(**values(ReplicaStatus, r)) for r in response.replicas)
+    status["adapters"] = dict(sorted(response.adapters.items()))
     return Status(**status)

@@ -1,6 +1,6 @@
 """What a client gets back, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -25,7 +25,7 @@ class Rollout:
     logprobs: NDArray[np.float32]
     """Of the distribution that each token was drawn from: after temperature and truncation."""
     versions: NDArray[np.int64]
-    """The version of the weights that drew each token."""
+    """The version of the weights that drew each token; under an adapter, the adapter's."""
     routes: NDArray[np.int16] | None = None
     """[prompt + new tokens - 1, MoE layers, top_k]; row i belongs to input position i."""
     text: str | None = None
@@ -52,6 +52,8 @@ class Rollout:
     """[tokens, k]: the likeliest of each draw, in order. -1 where no token could be drawn."""
     top_logprobs: NDArray[np.float32] | None = None
     """[tokens, k], from the distribution of `logprobs`. -inf where the id is -1."""
+    adapter: str | None = None
+    """The LoRA adapter that drew the latest turn; None for the base."""
 
     @property
     def generated(self) -> NDArray[np.bool_]:
@@ -136,3 +138,5 @@ class Status:
     read_only: bool = False
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    max_adapters: int = 0
+    adapters: dict[str, int] = field(default_factory=dict, hash=False)

@@ -22,6 +22,8 @@ from sampler.cache.states import SequenceState, Snapshot, StateCache, StateTable
 
 Ints = NDArray[np.int32]
 
+BASE_HASH = bytes(16)
+"""The parent of the first page's prefix hash, for the base weights."""
 FREED = -1
 """In a page table, stands for a page that its layers can no longer see."""
 _NO_STATE = SequenceState()
@@ -58,10 +60,15 @@ class SequenceCache:
         self.first_pages: list[int] = []
         """For each table, the first entry that is not FREED."""
         self.route_blocks: list[RouteBlock] = []
+        self.root_hash = BASE_HASH
         self.prefix_hashes: list[bytes] = []
         self.earlier_tokens = 0
         """Where an earlier turn's KV ended, and so where its partial page may be found."""
         self.state = _NO_STATE
+
+    def rehash(self, root_hash: bytes) -> None:
+        """From now on it shares KV only under `root_hash`. It must hold no pages."""
+        self.root_hash, self.prefix_hashes = root_hash, []
 
     def tokens(self, start: int, end: int) -> list[int]:
         """Those of the tokens at these positions that have reached the host."""
@@ -373,6 +380,6 @@ class KVCacheManager:
     def _end_hash(self, cache: SequenceCache, end: int) -> bytes:
         """Of the page, full or not, that ends there. The pages before it have their hashes."""
         page = (end - 1) // self.page_size
-        parent = cache.prefix_hashes[page - 1] if page else bytes(16)
+        parent = cache.prefix_hashes[page - 1] if page else cache.root_hash
         tokens = array("i", cache.tokens(page * self.page_size, end)).tobytes()
         return blake2b(parent + tokens, digest_size=16).digest()

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int)
     parser.add_argument("--stop", action="append", default=[], help="a stop string; may repeat")
     parser.add_argument("--ignore-eos", action="store_true")
+    parser.add_argument("--adapter", metavar="NAME", help="a LoRA adapter that the server has")
     parser.add_argument("--json", action="store_true", help="print whole rollouts, one per line")
     parser.add_argument("--routes", action="store_true", help="with their routes; implies --json")
     add_connection_arguments(parser)
@@ -43,6 +44,7 @@ def run(args: argparse.Namespace) -> int:
             ignore_eos=args.ignore_eos,
             routes=args.routes,
             progress=True,
+            adapter=args.adapter,
         )
     rollouts = [rollout for group in groups for rollout in group]
     for rollout in rollouts:

@@ -111,8 +111,6 @@ def run(args: argparse.Namespace) -> int:
 
     if args.read_only and args.rebalance_seconds:
         raise StartupError("--read-only refuses moves, so it cannot go with --rebalance-seconds")
-    if args.adapter_experts and not args.max_adapters:
-        raise StartupError("--adapter-experts needs --max-adapters")
     if args.http_port is None and (args.weights_root or args.routed_experts):
         raise StartupError("--weights-root and --routed-experts need --http-port")
     tls = read_tls(args.tls_cert, args.tls_key)

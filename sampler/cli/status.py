@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with SamplerClient(**connection_options(args), wait_for_model=False) as client:
         status = asdict(client.status())
-    rows = {name: value for name, value in status.items() if name != "replicas"}
+    rows = {name: value for name, value in status.items() if name not in ("replicas", "adapters")}
+    rows |= {f"adapter {name}": f"version {number}" for name, number in status["adapters"].items()}
     for index, replica in enumerate(status["replicas"]):
         replica = replica | {"speed": round(replica["speed"], 2)}
         rows[f"replica {index}"] = ", ".join(f"{name} {value}" for name, value in replica.items())

@@ -26,6 +26,7 @@ from sampler.scheduling.drafts import Drafts
 from sampler.scheduling.owners import TIMING_SECONDS, Owners
 from sampler.scheduling.plan import Routes, Step
 from sampler.scheduling.scheduler import Scheduler
+from sampler.weight_sync.adapters import EngineAdapters
 from sampler.weight_sync.engine import EngineWeights
 from sampler.worker.runner import Launched
 from sampler_kernels.operands import PAGE
@@ -48,7 +49,8 @@ class Engine:
         costs = self.executor.collective_rpc(runner.measure_steps) if auto_drafts else None
         self.owners = Owners([self._new_scheduler(costs) for _ in range(runner.owners)])
         computation = describe_computation(checkpoint.config)
-        self.weights = EngineWeights(self.executor, self.post, computation)
+        self.adapters = EngineAdapters(self.executor, self.call, self.owners.set_adapter)
+        self.weights = EngineWeights(self.executor, self.post, computation, self.adapters)
         self.info = EngineInfo(
             folder=str(checkpoint.folder),
             vocab_size=spec.vocab_size,
@@ -62,6 +64,7 @@ class Engine:
             top_k=spec.top_k,
             platform=describe_platform(runner.device),
             weights=self.weights.info,
+            max_adapters=options.max_adapters,
         )
         self.crashed: Future[BaseException] = Future()
         self.control = ThreadPoolExecutor(1, "control", self._use_side_stream)
@@ -96,9 +99,9 @@ class Engine:
     def cancel(self, job: Job) -> None:
         self._commands.put(partial(self.owners.cancel, job))
 
-    def abort(self) -> int:
+    def abort(self, adapter: str | None = None) -> int:
         def abort_all() -> int:
-            count = sum(map(self.owners.abort, self.owners.jobs))
+            count = sum(self.owners.abort(job, adapter) for job in self.owners.jobs)
             self.owners.deliver()
             return count
 

@@ -18,6 +18,7 @@ def follow(rank: RankInfo) -> int:
         from sampler.executor.startup import join_ranks, start_rank
         from sampler.executor.watchdog import Watchdog
         from sampler.weight_sync.rank import RankWeights
+        from sampler.weight_sync.rank_adapters import RankAdapters
 
     watchdog = Watchdog(rank)
     try:
@@ -29,8 +30,8 @@ def follow(rank: RankInfo) -> int:
         with suppress(StartupError):  # Rank 0 reports it.
             executor = start_rank(rank, watchdog, group, options, placement, threads)
             watchdog.arm(options.rank_timeout)
-            weights = RankWeights(executor.runner)
-            executor.follow(executor.runner, weights, weights.storage)
+            weights, adapters = RankWeights(executor.runner), RankAdapters(executor.runner)
+            executor.follow(executor.runner, weights, weights.storage, adapters)
         watchdog.leave()
     except StartupError:
         raise

@@ -8,12 +8,13 @@ import logging
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Literal, NamedTuple
 
-from sampler.api import EngineClient, Job
+from sampler.api import Completion, EngineClient, Job
 from sampler.errors import InvalidRequestError, NotServingError
 from sampler.weight_sync.update import Begin, Mode, Update
 
@@ -39,9 +40,12 @@ class Lifecycle:
         self._updating = self._falling_asleep = False
         self._paused_at: float | None = None
         self._lock = threading.Lock()
-        self._started: set[Job] = set()
-        self._held: dict[Job, None] | None = None
+        self._started: dict[Job, Counter[str]] = {}
+        """With the number of each adapter's samples that have not been delivered."""
+        self._held: dict[Job, Counter[str]] = {}
         """While running jobs are left to finish, the newer ones wait here."""
+        self._holds: set[str | None] = set()
+        """The adapters whose new jobs must wait. None stands for all jobs."""
 
     @property
     def state(self) -> Literal["serving", "updating", "asleep", "needs_weights"]:
@@ -58,24 +62,32 @@ class Lifecycle:
         return self.engine.weights.missing
 
     def submit(self, job: Job) -> None:
+        samples = Counter[str]()
+        for request in job.requests:
+            if request.adapter:
+                samples[request.adapter] += len(request.samples)
         with self._lock:
             if reason := self.refusal:
                 raise NotServingError(reason)
-            if self._held is None:
-                self._start(job)
-            else:
-                self._held[job] = None
+            self._start_or_hold(job, samples)
+
+    def note_delivered(self, job: Job, completions: list[Completion]) -> None:
+        """So that an adapter's update need not wait for the rest of a job."""
+        with self._lock:
+            if samples := self._started.get(job):
+                names = (job.requests[each.request_index].adapter for each in completions)
+                samples.subtract(filter(None, names))
 
     def release(self, job: Job) -> None:
         """Call once a job has been delivered whole, or is no longer wanted."""
         with self._lock:
-            (self._held or {}).pop(job, None)
-            self._started.discard(job)
+            self._held.pop(job, None)
+            self._started.pop(job, None)
         self.engine.cancel(job)
 
     def abort_job(self, job: Job) -> None:
         with self._lock:
-            if self._held is None or job not in self._held:
+            if job not in self._held:
                 self.engine.abort_job(job)
                 return
             del self._held[job]
@@ -83,8 +95,7 @@ class Lifecycle:
 
     def abort(self) -> int:
         with self._lock:
-            held = list(self._held or ())
-            self._held = None if self._held is None else {}
+            held, self._held = self._held, {}
         return sum(map(self.abort_unstarted, held)) + self.engine.abort()
 
     def abort_unstarted(self, job: Job) -> int:
@@ -130,22 +141,58 @@ class Lifecycle:
         self.engine.weights.wake()
         self._resume_or_refuse()
 
-    def _start(self, job: Job) -> None:
-        self.engine.submit(job)
-        self._started.add(job)
+    @contextmanager
+    def without_samples(
+        self, adapter: str, mode: Mode, check_cancelled: Callable[[], None]
+    ) -> Iterator[None]:
+        """Ends the adapter's samples as `mode` says, and holds its new jobs during the block."""
+
+        def running() -> bool:
+            with self._lock:
+                return any(samples[adapter] for samples in self._started.values())
+
+        try:
+            if mode != "in_flight":
+                self._hold(adapter)
+                if mode == "abort":
+                    self.engine.abort(adapter)
+                self._wait_while(running, check_cancelled)
+            yield
+        finally:
+            self._end_hold(adapter)
+
+    def _start_or_hold(self, job: Job, samples: Counter[str]) -> None:
+        if self._holds.isdisjoint([None, *samples]):
+            self.engine.submit(job)
+            self._started[job] = samples
+        else:
+            self._held[job] = samples
+
+    def _hold(self, adapter: str | None) -> None:
+        with self._lock:
+            self._holds.add(adapter)
+
+    def _end_hold(self, adapter: str | None) -> None:
+        with self._lock:
+            self._holds.discard(adapter)
+            held, self._held = self._held, {}
+            for job, samples in held.items():
+                self._start_or_hold(job, samples)
+
+    def _wait_while(self, running: Callable[[], bool], check_cancelled: Callable[[], None]) -> None:
+        while running():
+            check_cancelled()
+            self.engine.check_alive()
+            time.sleep(0.002)
 
     def _pause(self, mode: Mode, check_cancelled: Callable[[], None]) -> None:
         if self._paused_at is not None:
             return
         if mode != "in_flight":
-            with self._lock:
-                self._held = {}
+            self._hold(None)
             if mode == "abort":
                 self.abort()
-            while self._started:
-                check_cancelled()
-                self.engine.check_alive()
-                time.sleep(0.002)
+            self._wait_while(lambda: bool(self._started), check_cancelled)
         self._paused_at = time.monotonic()
         self.engine.suspend()
 
@@ -157,7 +204,4 @@ class Lifecycle:
         if self._paused_at is not None:
             self.engine.resume()
             self.last_pause_seconds, self._paused_at = time.monotonic() - self._paused_at, None
-        with self._lock:
-            held, self._held = self._held, None
-            for job in held or ():
-                self._start(job)
+        self._end_hold(None)

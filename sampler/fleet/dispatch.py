@@ -54,10 +54,11 @@ class Dispatcher:
                 index = group.away[delta.sample_index]
                 replica.engine.stop(own, [replace(delta, request_index=index)])
 
-    def abort(self, jobs: Sequence[Job] | None = None) -> list[Group]:
+    def abort(self, jobs: Sequence[Job] | None = None, adapter: str | None = None) -> list[Group]:
         """Aborts these jobs, or all. Each group returned has ended once it has none unfinished."""
         chosen = [self._jobs.get(job, {}) for job in (self._jobs if jobs is None else jobs)]
         groups = [group for each in chosen for group in each.values() if group.aborted is None]
+        groups = [group for group in groups if adapter in (None, group.request.adapter)]
         for group in groups:
             group.aborted = 0
             self._recall(group)

@@ -5,14 +5,15 @@ import itertools
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from sampler.api import EngineStatus, Job, TokenDelta
 from sampler.errors import StartupError, UnavailableError
+from sampler.fleet.adapters import FleetAdapters
 from sampler.fleet.dispatch import Dispatcher
 from sampler.fleet.launch import FleetOptions, Launch
 from sampler.fleet.remote import RemoteEngine
@@ -47,6 +48,7 @@ class Fleet:
         self.control = ThreadPoolExecutor(1, "control")
         self.replicas: list[Replica] = []
         self.weights = FleetWeights(self.replicas)
+        self.adapters = FleetAdapters(self.replicas, self._no_moves)
         self._closed = threading.Event()
         self._processes = [launch(index) for index in range(options.replicas)]
         self._threads = ThreadPoolExecutor(options.replicas + 1, "fleet")
@@ -83,8 +85,8 @@ class Fleet:
     def cancel(self, job: Job) -> None:
         self._loop.call_soon_threadsafe(self._dispatcher.cancel, job)
 
-    def abort(self) -> int:
-        groups = self._on_loop(self._dispatcher.abort)
+    def abort(self, adapter: str | None = None) -> int:
+        groups = self._on_loop(lambda: self._dispatcher.abort(adapter=adapter))
         while any(group.unfinished for group in groups) and not self._closed.wait(0.005):
             pass
         return sum(group.aborted or 0 for group in groups)
@@ -139,6 +141,16 @@ class Fleet:
             return action()
 
         return self._wait(run())
+
+    @contextmanager
+    def _no_moves(self) -> Iterator[None]:
+        """Unlike `suspend`, it stops no replica and empties no cache."""
+        frozen, self._dispatcher.frozen = self._dispatcher.frozen, True
+        try:
+            yield
+        finally:
+            self._dispatcher.frozen = frozen
+            self._on_loop(self._dispatcher.dispatch)
 
     def _crash_on_error(self, task: Future[None]) -> None:
         if error := task.exception():
@@ -214,6 +226,7 @@ class Fleet:
         self._wait(replica.restore_placement())
         replica.current = self.weights.pristine and self._loaded_the_same(index, replica)
         try:
+            self.adapters.restore(replica)
             if self._dispatcher.frozen:
                 call_each([replica], "suspend")
             if self.weights.asleep:

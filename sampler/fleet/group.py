@@ -56,7 +56,8 @@ class Group:
     @cached_property
     def prefix(self) -> Prefix:
         """As much of it as a prefix cache can supply."""
-        return EMPTY + self._reusable
+        adapter = self.request.adapter
+        return (Prefix([hash(adapter)], []) if adapter else EMPTY) + self._reusable
 
     @property
     def kept_tokens(self) -> int:
@@ -80,7 +81,7 @@ class Group:
             bare = GroupRequest(
                 prompt=request.prompt, seed=0, first_sample=unused, max_new_tokens=0
             )
-            requests.append(bare)
+            requests.append(replace(bare, adapter=request.adapter))
         self.away = {sample: i for i, sample in enumerate(self.unfinished, len(requests))}
         for sample, kept in self.unfinished.items():
             tokens = kept.token_ids.tolist() if kept else []

@@ -29,6 +29,7 @@ class Prompt:
     first_sample: int
     resumed_tokens: int
     routes_from: int
+    adapter: str | None
 
 
 @dataclass(frozen=True, kw_only=True)

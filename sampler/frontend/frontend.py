@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from sampler.api import Completion, EngineClient, Job, Request, ScoreRequest, TokenDelta
+from sampler.engine.adapters import Adapters
 from sampler.engine.lifecycle import Lifecycle
 from sampler.errors import AbortedError, EngineError, NotServingError
 from sampler.frontend import limits
 from sampler.frontend.calls import GenerateCall
+from sampler.frontend.claims import Claim
 from sampler.frontend.prompts import EncodedPrompt, PromptEncoder
 from sampler.frontend.queue import Call, CallQueue
 from sampler.frontend.stops import OnDeltas, StopFinder, StopWatcher
@@ -22,9 +24,6 @@ from sampler.frontend.tokenizer import load_tokenizer
 
 T = TypeVar("T")
 
-_TAKEN_OVER = "another client has synced its weights since this one; call sync_weights() again"
-_NEVER_SYNCED = "the sampler serves its checkpoint, not this client's weights; call sync_weights()"
-
 log = logging.getLogger(__name__)
 
 
@@ -32,6 +31,11 @@ class Rollout(NamedTuple):
     prompt: EncodedPrompt
     completion: Completion
     text: str | None
+
+
+class Score(NamedTuple):
+    request: ScoreRequest
+    completion: Completion
 
 
 class Frontend:
@@ -50,6 +54,7 @@ class Frontend:
             raise
         self._encoder = PromptEncoder(self.tokenizer, self.info)
         self.lifecycle = Lifecycle(engine)
+        self.adapters = Adapters(self.lifecycle)
         self.queue = CallQueue(queue_limits)
         self._stops = StopWatcher(engine)
 
@@ -103,7 +108,7 @@ class Frontend:
         self,
         queued: Call,
         stream: AsyncIterator[tuple[ScoreRequest, str]],
-        encode: Callable[[list[Completion]], T],
+        encode: Callable[[list[Score]], T],
     ) -> AsyncGenerator[T, None]:
         """Takes requests with their owner. Each must find room in the queue as it is read."""
         requests: list[ScoreRequest] = []
@@ -130,7 +135,8 @@ class Frontend:
                     raise AbortedError(f"sequence {each.request_index} was aborted")
                 if each.finish_reason == "error":
                     raise EngineError(f"sequence {each.request_index}: {each.error}")
-            yield await asyncio.to_thread(encode, completions)
+            scores = [Score(requests[each.request_index], each) for each in completions]
+            yield await asyncio.to_thread(encode, scores)
 
     async def abort(self) -> int:
         aborted = await asyncio.to_thread(self.lifecycle.abort)
@@ -165,13 +171,18 @@ class Frontend:
         lifecycle = self.lifecycle
 
         def deliver(_: Job, completions: list[Completion]) -> None:
-            if owner and lifecycle.ownership is not ownership:
-                self._call_soon(partial(queued.fail, NotServingError(_TAKEN_OVER)))
+            used = (requests[each.request_index].adapter for each in completions)
+            if claim and (breach := claim.breach(used)):
+                self._call_soon(partial(queued.fail, NotServingError(breach)))
             else:
                 self._call_soon(partial(queued.put, completions))
+            if names:
+                lifecycle.note_delivered(job, completions)
 
-        if owner and (ownership := lifecycle.ownership).owner != owner:
-            raise NotServingError(_TAKEN_OVER if ownership.synced else _NEVER_SYNCED)
+        names = {request.adapter for request in requests if request.adapter}
+        for name in names:
+            self.adapters.require(name)
+        claim = Claim(owner, names, lifecycle, self.adapters) if owner else None
         job = Job(requests, deliver, on_deltas)
         if queued.aborted:
             lifecycle.abort_unstarted(job)

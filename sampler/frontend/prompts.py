@@ -79,6 +79,7 @@ class PromptEncoder:
             stop_token_ids=stops,
             routes=routes,
             routes_from=prompt.routes_from,
+            adapter=prompt.adapter,
         )
         encoded = EncodedPrompt(request, reported, request.prompt[len(ids) - resumed :], overflows)
         limits.check_group(encoded.for_engine(), ids[:1] if overflows else ids, info)

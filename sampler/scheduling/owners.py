@@ -12,7 +12,7 @@ from sampler.api import GroupRequest, Job, Request, Totals
 from sampler.cache.manager import SequenceCache
 from sampler.scheduling.plan import Step, StepResult
 from sampler.scheduling.scheduler import Scheduler
-from sampler.scheduling.sequence import Sequence
+from sampler.scheduling.sequence import LoadedAdapter, Sequence
 
 TIMING_SECONDS = 0.2
 """A timing this long replaces the earlier ones. Shorter ones are noisy, and are averaged in."""
@@ -67,8 +67,12 @@ class Owners:
         for each in self.schedulers:
             each.stop(job, request_index, sample_index)
 
-    def abort(self, job: Job) -> int:
-        return sum(each.abort(job) for each in self.schedulers)
+    def abort(self, job: Job, adapter: str | None = None) -> int:
+        return sum(each.abort(job, adapter) for each in self.schedulers)
+
+    def set_adapter(self, name: str, adapter: LoadedAdapter | None) -> None:
+        for each in self.schedulers:
+            each.set_adapter(name, adapter)
 
     def cancel(self, job: Job) -> None:
         for each in self.schedulers:
@@ -120,6 +124,8 @@ class Owners:
             request.prompt if isinstance(request, GroupRequest) else request.tokens[: request.start]
         )
         probe = SequenceCache(prompt, [], shareable=True)
+        if adapter := self.schedulers[0].adapters.get(request.adapter or ""):
+            probe.rehash(adapter.root_hash)
         return {each: each.kv_cache.known_tokens(probe) / len(prompt) for each in self.schedulers}
 
     def _move_waiting(self, record_last: Callable[[], None]) -> None:

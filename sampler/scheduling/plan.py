@@ -109,7 +109,8 @@ class Step:
     plan: StepPlan
     """Set by `decode`."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, adapters: bool = False) -> None:
+        """Without `adapters`, every sequence uses the base."""
         self.number = number
         self.num_sequences = 0
         self.drawing: list[Sequence] = []
@@ -118,6 +119,7 @@ class Step:
         """Sequences that end with this step without sampling a token."""
         self.tokens: list[int] = []
         self._caches: list[SequenceCache] = []
+        self._slots: list[int] | None = [] if adapters else None
         self._spans: list[int] = []
         self._draws: list[int] = []
         self._forced: list[tuple[int, Routes]] = []
@@ -129,6 +131,8 @@ class Step:
         self.num_sequences += 1
         self._spans += (start, count)
         self._caches.append(sequence.cache)
+        if self._slots is not None:
+            self._slots.append(sequence.slot)
         self.tokens += sequence.cache.tokens(start, end)
         if sequence.scoring:
             for position in range(max(start, sequence.first_draw), end):
@@ -166,6 +170,8 @@ class Step:
             if start + 1 >= sequence.cache.next_commit:
                 kv_cache.commit(sequence.cache, start + 1)
         self._caches += [sequence.cache for sequence in sequences]
+        if self._slots is not None:
+            self._slots += [sequence.slot for sequence in sequences]
         self.drawing += sequences
         if tokens:
             self._seal(kv_cache)
@@ -199,6 +205,7 @@ class Step:
             targets=targets,
             forced_routes=self._forced,
             top_logprobs=int(settings["top_logprobs"].max(initial=0)),
+            adapters=None if self._slots is None else np.array(self._slots, np.int32),
         )
 
 

@@ -22,10 +22,10 @@ from sampler.scheduling.drafts import Drafts
 from sampler.scheduling.episodes import Episodes
 from sampler.scheduling.plan import Step, StepResult
 from sampler.scheduling.priority import Priorities
-from sampler.scheduling.sequence import FIRST_TURN, Sequence, SequenceStatus
+from sampler.scheduling.sequence import FIRST_TURN, LoadedAdapter, Sequence, SequenceStatus
 
 _WAITING, _RUNNING, _FINISHED = SequenceStatus
-_PRIORITY, _PROMPT = attrgetter("priority"), attrgetter("prompt", "priority")
+_PRIORITY, _PROMPT = attrgetter("priority"), attrgetter("slot", "prompt", "priority")
 
 
 class Scheduler:
@@ -46,7 +46,8 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         """By priority."""
         self.running: list[Sequence] = []
-        """By prompt, so that those that share pages are neighbours, which attention exploits."""
+        """By adapter and prompt, so that those that share pages are neighbours, for attention."""
+        self.adapters: dict[str, LoadedAdapter] = {}
         self.jobs: dict[Job, dict[tuple[int, int], Sequence]] = {}
         """The unfinished sequences, by request index and sample index."""
         self.full = False
@@ -84,6 +85,8 @@ class Scheduler:
         ]
         earlier, self._last_arrival = None, self._step.number
         for sequence in call:
+            if adapter := self.adapters.get(sequence.request.adapter or ""):
+                sequence.use(adapter)
             if sequence.sample_index == sequence.request.samples[0]:
                 earlier = (
                     None if sequence.scoring else self._episodes.claim(sequence, self._step.number)
@@ -105,7 +108,9 @@ class Scheduler:
             unfinished[sequence.request_index, sequence.sample_index] = sequence
             insort(self.waiting, sequence, key=_PRIORITY)
         for sequence in call:
-            if not sequence.num_inputs:
+            if sequence.request.adapter and sequence.slot < 0:
+                self._lacks_adapter(sequence)
+            elif not sequence.num_inputs:
                 self.finish(sequence, "length")
 
     def release(self, sequences: list[Sequence]) -> list[Sequence]:
@@ -122,8 +127,10 @@ class Scheduler:
         if sequence := self.jobs.get(job, {}).get((request_index, sample_index)):
             self.finish(sequence, "stop")
 
-    def abort(self, job: Job) -> int:
-        sequences = list(self.jobs.get(job, {}).values())
+    def abort(self, job: Job, adapter: str | None = None) -> int:
+        """With `adapter`, only the sequences that use it."""
+        unfinished = self.jobs.get(job, {}).values()
+        sequences = [each for each in unfinished if adapter in (None, each.request.adapter)]
         for sequence in sequences:
             self.finish(sequence, "abort")
         return len(sequences)
@@ -133,7 +140,7 @@ class Scheduler:
             self._remove(sequence)
 
     def schedule(self) -> Step | None:
-        step = self._step = Step(self._step.number + 1)
+        step = self._step = Step(self._step.number + 1, bool(self.adapters))
         reach = self._drafts.begin_step(step.number) if self._drafts else 0
         for sequence in [s for s in self.running if s.num_inputs + reach > s.cache.capacity]:
             self._grow(sequence, min(sequence.num_inputs + reach, sequence.max_length - 1))
@@ -164,7 +171,12 @@ class Scheduler:
         self.totals.computed_tokens += len(result.routes)
         draws = result.tokens.tolist(), result.logprobs.tolist(), result.support_sizes.tolist()
         tops, before = repeat(None) if result.top is None else result.top, None
-        for sequence, token, logprob, support, top in zip(drawing, *draws, tops, strict=False):
+        versions: Iterable[int] = repeat(version)
+        if self.adapters:
+            versions = [version if each.slot < 0 else each.adapter_version for each in drawing]
+        for sequence, token, logprob, support, top, drawn_by in zip(
+            drawing, *draws, tops, versions, strict=False
+        ):
             if sequence.status is _FINISHED:
                 continue
             output = sequence.output
@@ -175,7 +187,7 @@ class Scheduler:
                 continue
             output.append(token)
             sequence.logprobs.append(logprob)
-            sequence.versions.append(version)
+            sequence.versions.append(drawn_by)
             sequence.support_sizes.append(support)
             if top is not None:
                 sequence.top += top[:, : sequence.sampling.top_logprobs].tobytes()
@@ -221,6 +233,27 @@ class Scheduler:
             self._preempt(self.running[-1])
         self.kv_cache.reset_prefix_cache()
         self._refused = None
+
+    def set_adapter(self, name: str, adapter: LoadedAdapter | None) -> None:
+        """Adds, replaces or drops one. No step may be unrecorded.
+
+        Only its own sequences compute their KV again. Nothing can match its old pages any more.
+        """
+        self.adapters.pop(name, None)
+        if adapter:
+            self.adapters[name] = adapter
+        unfinished = (each for sequences in self.jobs.values() for each in sequences.values())
+        for sequence in [each for each in unfinished if each.request.adapter == name]:
+            if sequence.status is _RUNNING:
+                self._preempt(sequence)
+            if adapter:
+                sequence.use(adapter)
+            else:
+                self._lacks_adapter(sequence)
+        self._refused = None
+
+    def _lacks_adapter(self, sequence: Sequence) -> None:
+        self.finish(sequence, "error", f"the adapter {sequence.request.adapter!r} was dropped")
 
     def _accept_drafts(self, step: Step, result: StepResult) -> list[Sequence]:
         """Moves each sequence on by its accepted drafts. Returns the owner of each draw."""

@@ -1,8 +1,9 @@
 """One sample on its way through the engine."""
 
+import os
 import struct
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from hashlib import blake2b
 
@@ -29,6 +30,16 @@ class SequenceStatus(Enum):
     WAITING = auto()
     RUNNING = auto()
     FINISHED = auto()
+
+
+@dataclass(frozen=True)
+class LoadedAdapter:
+    """One commit of a LoRA adapter."""
+
+    slot: int
+    version: int
+    root_hash: bytes = field(default_factory=lambda: os.urandom(16))
+    """Keeps its KV apart from all other. A name and a version could come again."""
 
 
 @dataclass
@@ -77,6 +88,8 @@ class Sequence:
         self.routes: list[ExpertIds] = []
         """Rows after the prompt's, copied from the cache when it ends or is computed again."""
         self.cached_tokens = 0
+        self.slot, self.adapter_version = -1, -1
+        """Of its adapter; -1 for the base."""
 
         self.status = SequenceStatus.WAITING
         self.place = 0, 0
@@ -103,6 +116,11 @@ class Sequence:
         """The most that `num_computed` had reached when the sequence was preempted."""
         self.last_draw = 0
         """Index of its newest token among the draws of the step that made it."""
+
+    def use(self, adapter: LoadedAdapter) -> None:
+        """It must not be running."""
+        self.slot, self.adapter_version = adapter.slot, adapter.version
+        self.cache.rehash(adapter.root_hash)
 
     def skip(self, accepted: int) -> None:
         """Counts the drafts that a step accepted. Steps are planned as if there were none."""

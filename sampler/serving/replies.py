@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sampler.api import Completion, ExpertIds, TokenDelta
-from sampler.frontend.frontend import Rollout
+from sampler.frontend.frontend import Rollout, Score
 from sampler_protos import codec
 from sampler_protos.v1 import sampler_pb2 as pb
 
@@ -78,14 +78,15 @@ def write_deltas(deltas: Sequence[TokenDelta]) -> list[pb.GenerateResponse]:
     return [response]
 
 
-def write_scores(completions: Sequence[Completion]) -> list[pb.ScoreResponse]:
-    return list(codec.responses(pb.ScoreResponse, map(_score_record, completions)))
+def write_scores(scores: Sequence[Score]) -> list[pb.ScoreResponse]:
+    return list(codec.responses(pb.ScoreResponse, map(_score_record, scores)))
 
 
-def _score_record(completion: Completion) -> codec.Record:
+def _score_record(score: Score) -> codec.Record:
+    request, completion = score
     assert completion.routes is not None
     shape, routes = codec.pack_routes(completion.routes)
-    scalars = {"index": completion.request_index, "route_shape": shape}
+    scalars = {"index": completion.request_index, "route_shape": shape, "adapter": request.adapter}
     return scalars, _logprob_fields(completion) | {"routes": routes}
 
 

@@ -51,6 +51,7 @@ def generate_call(
                 first_sample=prompt.first_sample,
                 resumed_tokens=prompt.resumed_tokens,
                 routes_from=prompt.routes_from,
+                adapter=prompt.adapter or None,
             )
         )
     call = GenerateCall(
@@ -86,6 +87,7 @@ async def score_requests(
             forced_routes=routes,
             start=message.start or 1,
             top_logprobs=message.top_logprobs,
+            adapter=message.adapter or None,
         )
         yield request, message.owner
 

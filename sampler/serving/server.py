@@ -92,7 +92,7 @@ async def _serve(model: str, load: Load, options: ServerOptions) -> int:
         frontend = await _load(
             lambda: Frontend(load(server, loop), options.limits, loop), signalled
         )
-        weights.WeightsService(frontend.lifecycle).add_to(server)
+        weights.WeightsService(frontend.lifecycle, frontend.adapters).add_to(server)
         sampler.frontend = frontend
         if options.log_interval:
             upkeep.append(asyncio.create_task(log_status(sampler.status, options.log_interval)))

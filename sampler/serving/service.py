@@ -18,7 +18,11 @@ NAME: str = pb.DESCRIPTOR.services_by_name["Sampler"].full_name
 _LOADING = "the model is still loading"
 _READ_ONLY = "this server runs with --read-only, and refuses weight updates, sleep and moves"
 _CHANGES = {
-    f"/moe_sampler.v1.{name}" for name in ("Weights/Update", "Weights/Sleep", "Placement/Move")
+    "/moe_sampler.v1.Placement/Move",
+    *(
+        f"/moe_sampler.v1.Weights/{name}"
+        for name in ("Update", "Sleep", "UpdateAdapter", "DropAdapter")
+    ),
 }
 
 
@@ -62,6 +66,7 @@ class SamplerService(grpc.aio.ServerInterceptor):
         """Does not block, and may be called from any thread."""
         if (frontend := self.frontend) is None:
             return pb.StatusResponse(state="loading", model=self._model)
+        adapters = frontend.adapters.served
         status = pb.StatusResponse(
             **vars(frontend.engine.status()),
             state=self.ending or frontend.lifecycle.state,
@@ -72,7 +77,11 @@ class SamplerService(grpc.aio.ServerInterceptor):
             queued_tokens=frontend.queue.held["tokens"],
             unread_bytes=frontend.queue.held["unread_bytes"],
             weights_owner=frontend.lifecycle.ownership.owner,
+            weights_synced=frontend.lifecycle.ownership.synced,
             read_only=self._read_only,
+            max_adapters=frontend.info.max_adapters,
+            adapters={name: each.version for name, each in adapters.items()},
+            adapter_owners={name: each.ownership.owner for name, each in adapters.items()},
         )
         status.waiting = max(frontend.queue.submitted_rollouts - status.running, 0)
         return status

@@ -4,6 +4,7 @@ import asyncio
 import queue
 import threading
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, get_args
@@ -11,6 +12,7 @@ from typing import Any, get_args
 import grpc
 
 from sampler.api import Chunk, EngineClient, IpcBucket, NcclBucket, Staging, TensorInfo, WeightsInfo
+from sampler.engine.adapters import Adapters
 from sampler.engine.lifecycle import Lifecycle
 from sampler.errors import InvalidRequestError, LeaseExpiredError, UnavailableError
 from sampler.frontend.limits import require
@@ -29,7 +31,12 @@ _READ_AHEAD = 3
 
 
 class WeightsService:
-    def __init__(self, lifecycle: Lifecycle) -> None:
+    def __init__(self, lifecycle: Lifecycle, adapters: Adapters) -> None:
+        self._adapters = adapters
+        # One for each adapter that may wait for its rollouts, and some for the calls behind them.
+        self._adapter_threads = ThreadPoolExecutor(
+            lifecycle.engine.info.max_adapters + 8, "adapter"
+        )
         self._lifecycle, self._engine = lifecycle, lifecycle.engine
         self._description = pb.DescribeResponse(**vars(self._engine.info.weights))
 
@@ -39,6 +46,8 @@ class WeightsService:
             "Update": grpc.stream_stream_rpc_method_handler(self._update),
             "Sleep": grpc.unary_unary_rpc_method_handler(self._sleep),
             "Wake": grpc.unary_unary_rpc_method_handler(self._wake),
+            "UpdateAdapter": grpc.stream_stream_rpc_method_handler(self._update_adapter),
+            "DropAdapter": grpc.unary_unary_rpc_method_handler(self._drop_adapter),
         }
         add_service(server, NAME, handlers)
 
@@ -47,6 +56,21 @@ class WeightsService:
         return self._description.SerializeToString()
 
     async def _update(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        run = partial(_UpdateCall.run, lifecycle=self._lifecycle)
+        await self._transact("Update", self._engine.control, run, requests, context)
+
+    async def _update_adapter(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        run = partial(_UpdateCall.run_adapter, adapters=self._adapters, engine=self._engine)
+        await self._transact("UpdateAdapter", self._adapter_threads, run, requests, context)
+
+    async def _transact(
+        self,
+        method: str,
+        threads: Executor,
+        run: Callable[["_UpdateCall"], None],
+        requests: AsyncIterator[bytes],
+        context: Context,
+    ) -> None:
         loop, room = asyncio.get_running_loop(), asyncio.Semaphore(_READ_AHEAD)
         inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
@@ -70,7 +94,7 @@ class WeightsService:
 
         def transact(cancelled: threading.Event) -> None:
             check = partial(_check_cancelled, self._engine, cancelled)
-            _UpdateCall(inbox, send, check).run(self._lifecycle)
+            run(_UpdateCall(inbox, send, check))
 
         async def flush() -> None:
             outbox.put_nowait(None)
@@ -78,7 +102,7 @@ class WeightsService:
 
         reader, writer = asyncio.create_task(read()), asyncio.create_task(write())
         try:
-            await run_blocking("Update", self._engine.control, transact, context, flush)
+            await run_blocking(method, threads, transact, context, flush)
         finally:
             reader.cancel()
             writer.cancel()
@@ -100,9 +124,18 @@ class WeightsService:
         await run_blocking("Wake", self._engine.control, wake, context)
         return pb.WakeResponse().SerializeToString()
 
+    async def _drop_adapter(self, data: bytes, context: Context) -> bytes:
+        def drop(cancelled: threading.Event) -> None:
+            request = parse(pb.DropAdapterRequest, data)
+            check = partial(_check_cancelled, self._engine, cancelled)
+            self._adapters.drop(request.name, _mode(request.mode), check)
+
+        await run_blocking("DropAdapter", self._adapter_threads, drop, context)
+        return pb.DropAdapterResponse().SerializeToString()
+
 
 class _UpdateCall:
-    """One call, as blocking code on the control thread. Each request gets one reply."""
+    """One call, as blocking code. Each request gets one reply."""
 
     def __init__(
         self,
@@ -115,34 +148,16 @@ class _UpdateCall:
 
     def run(self, lifecycle: Lifecycle) -> None:
         weights = lifecycle.engine.weights
-        begin = self._begin(lifecycle.engine.info.weights)
+        first, _ = self._next()
+        require(not first.begin.HasField("adapter"), "an adapter must be sent to UpdateAdapter")
+        begin = self._begin(first, lifecycle.engine.info.weights)
         with lifecycle.update(begin, self._check_cancelled) as update:
             begun = {"staging": f"STAGING_{update.staging.upper()}", "has_base": update.has_base}
             weights.connect(
                 lambda nccl_id: self._reply(begun={**begun, "nccl_unique_id": nccl_id}),
                 self._check_cancelled,
             )
-            while True:
-                request, data = self._next()
-                if request.tensors:
-                    weights.declare(_tensors(request))
-                match request.WhichOneof("step"):
-                    case "chunk":
-                        header = request.chunk
-                        details = header.bucket_offset, header.sparse
-                        update.write(Chunk(header.size, header.checksum, data, *details))
-                    case "verify":
-                        weights.verify()
-                    case "commit":
-                        break
-                    case _:
-                        raise InvalidRequestError(
-                            "a later request must be a Chunk, Verify or Commit"
-                        )
-                self._reply()
-            version, most = request.commit.version, framing.MAX_VERSION
-            require(version <= most, f"a version must be at most {most}")
-            update.commit(version if request.commit.HasField("version") else None)
+            update.commit(self._receive(weights.declare, update.write, weights.verify))
         committed = pb.Committed(
             version=weights.version,
             weights_id=lifecycle.weights_id,
@@ -150,8 +165,45 @@ class _UpdateCall:
         )
         self._reply(committed=committed)
 
-    def _begin(self, info: WeightsInfo) -> Begin:
-        request, _ = self._next()
+    def run_adapter(self, adapters: Adapters, engine: EngineClient) -> None:
+        def declare(_: object) -> None:
+            raise InvalidRequestError("an adapter's tensors must all be declared with Begin")
+
+        first, _ = self._next()
+        begin, adapter = self._begin(first, engine.info.weights), first.begin.adapter
+        name, config_json = adapter.name, adapter.config_json
+        with adapters.update(name, config_json, begin, self._check_cancelled) as update:
+            self._reply(begun={"staging": pb.STAGING_HOST})
+            committed = update.commit(self._receive(declare, update.write, update.verify))
+        self._reply(committed=committed._asdict())
+
+    def _receive(
+        self,
+        declare: Callable[[list[TensorInfo]], None],
+        write: Callable[[Chunk], None],
+        verify: Callable[[], None],
+    ) -> int | None:
+        """Answers the requests before Commit, and returns the version that it asks for."""
+        while True:
+            request, data = self._next()
+            if request.tensors:
+                declare(_tensors(request))
+            match request.WhichOneof("step"):
+                case "chunk":
+                    header = request.chunk
+                    details = header.bucket_offset, header.sparse
+                    write(Chunk(header.size, header.checksum, data, *details))
+                case "verify":
+                    verify()
+                case "commit":
+                    version, most = request.commit.version, framing.MAX_VERSION
+                    require(version <= most, f"a version must be at most {most}")
+                    return version if request.commit.HasField("version") else None
+                case _:
+                    raise InvalidRequestError("a later request must be a Chunk, Verify or Commit")
+            self._reply()
+
+    def _begin(self, request: pb.UpdateRequest, info: WeightsInfo) -> Begin:
         require(request.HasField("begin"), "an update must start with Begin")
         begin, longest = request.begin, framing.MAX_LEASE_SECONDS
         if begin.HasField("lease_seconds"):

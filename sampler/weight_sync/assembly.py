@@ -1,18 +1,16 @@
 """Turns an update's byte stream into weights."""
 
-import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sampler.errors import WeightError
 from sampler.model.weight_map import Piece, WeightMap
-from sampler_protos.transfer.chunks import ALIGNMENT, DTYPES, not_finite, padded
+from sampler.weight_sync.stream import TensorStream
+from sampler_protos.transfer.chunks import DTYPES
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,82 +25,40 @@ class _Segment:
     """The tensor that filled the piece earlier in the stream, and that this one must equal."""
 
 
-class _Range(NamedTuple):
-    """The bytes of one tensor in the stream, padding included."""
-
-    start: int
-    end: int
-    name: str
-    dtype: torch.dtype
-
-
-class Assembly:
+class Assembly(TensorStream):
     """Takes tensors in any order and chunks of any size. Refuses both with `WeightError`."""
 
     def __init__(self, weight_map: WeightMap, weight_bytes: int) -> None:
+        super().__init__()
         self.stage: Tensor | None = None
         """`weight_bytes` of uint8 that chunks go to. Without it they go to the live weights."""
         self._map = weight_map
         self._weight_bytes = weight_bytes
-        self._shapes: dict[str, tuple[int, ...]] = {}
         self._segments: list[_Segment] = []
-        self._used: list[_Range] = []
         self._tie_groups: dict[str, list[_Segment]] = {}
-        self.position = 0
-        """Where in the stream the next chunk begins."""
-        self._declared = self._staged = 0
+        self._staged = 0
         self._checked = False
         self._unfinished: list[Tensor] = []
         """The first bytes of a conversion unit, when a chunk has ended in the middle of one."""
 
     def declare(self, name: str, shape: tuple[int, ...], dtype: str) -> None:
         """Appends a tensor to the stream."""
-        if name in self._shapes:
-            raise WeightError(f"{name} was sent twice")
-        if dtype not in DTYPES:
-            raise WeightError(f"{name} has dtype {dtype!r}, not one of {', '.join(DTYPES)}")
+        self.check_new(name, dtype)
         pieces = self._map.pieces(name)
         if shape != (expected := self._map.shapes.get(name, shape)):
             raise WeightError(f"{name} has shape {list(shape)}, not {list(expected)}")
         if DTYPES[dtype] != (wanted := self._map.dtypes.get(name, DTYPES[dtype])):
             raise WeightError(f"{name} must be sent as {wanted}, not {dtype}")
-        self._shapes[name], self._checked = shape, False
-        segments = [_Segment(name, self._declared + piece.start, piece, 0) for piece in pieces]
+        segments = [_Segment(name, self.size + piece.start, piece, 0) for piece in pieces]
+        self.append(name, shape, dtype, used=name in self._map.shapes)
+        self._checked = False
         self._segments += self._place(name, segments)
-        start = self._declared
-        self._declared += padded(math.prod(shape) * DTYPES[dtype].itemsize)
-        if name in self._map.shapes:
-            self._used.append(_Range(start, self._declared, name, DTYPES[dtype]))
 
     def check_tensors(self) -> None:
         """Checks that the declared tensors cover every weight, once."""
         if not self._checked:
-            self._map.check(self._shapes)
+            self._map.check(self.shapes)
             self._checked = True
-
-    def check_size(self, size: int) -> None:
-        """Checks that the next chunk can have `size` bytes."""
-        left = self._declared - self.position
-        if not 0 < size <= left or size % ALIGNMENT:
-            raise WeightError(
-                f"a chunk of {size} bytes does not fit: the declared tensors have {left} left, "
-                f"and a chunk's size must be a positive multiple of {ALIGNMENT}"
-            )
-
-    def check_finite(self, data: Tensor, start: int) -> None:
-        """Checks the stream's bytes from `start` on, with one sum for each run of one dtype."""
-
-        def values(first: _Range, last: _Range) -> Tensor:
-            return data[max(first.start - start, 0) : last.end - start].view(first.dtype)
-
-        low = bisect_right(self._used, start, key=lambda each: each.end)
-        high = bisect_left(self._used, start + len(data), key=lambda each: each.start)
-        runs = [list(run) for _, run in groupby(self._used[low:high], lambda each: each.dtype)]
-        for run, total in [(run, values(run[0], run[-1]).sum()) for run in runs]:
-            # A sum can also overflow, so it only says where to look.
-            for tensor in [] if math.isfinite(total) else run:
-                if not values(tensor, tensor).isfinite().all():
-                    raise WeightError(not_finite(tensor.name, tensor.dtype))
 
     def read_live(self, size: int, device: torch.device) -> Tensor:
         """What the next chunk would be if no weight changed."""
@@ -130,8 +86,7 @@ class Assembly:
 
     def verify(self) -> None:
         self.check_tensors()
-        if self.position < self._declared:
-            raise WeightError(f"only {self.position} of {self._declared} bytes were sent")
+        super().verify()
 
     def apply(self) -> None:
         """Copies the stage to the live weights, whose storage CUDA graphs have captured."""

@@ -18,6 +18,7 @@ from sampler.api import Chunk, IpcBucket, NcclBucket, Staging, TensorInfo, Weigh
 from sampler.errors import ChecksumError, InvalidRequestError
 from sampler.executor.executor import Executor
 from sampler.model.tensor_names import name_weights
+from sampler.weight_sync.adapters import EngineAdapters
 from sampler.weight_sync.backlog import Backlog, Post
 from sampler.weight_sync.rank import RankWeights
 from sampler.weight_sync.transports import Receiver
@@ -42,7 +43,11 @@ def plain_memory_errors() -> Iterator[None]:
 
 
 class EngineWeights:
-    def __init__(self, executor: Executor, post: Post, computation: dict[str, str]) -> None:
+    def __init__(
+        self, executor: Executor, post: Post, computation: dict[str, str], adapters: EngineAdapters
+    ) -> None:
+        """The adapters sleep and wake with the weights."""
+        self._adapters = adapters
         self._executor, self._post, self._backlog = executor, post, Backlog(post)
         self._runner = runner = executor.runner
         self._kv_tokens = runner.kv_cache.num_tokens
@@ -188,6 +193,7 @@ class EngineWeights:
         self._receiver.disconnect()
         if not self.asleep:
             self._on_step_loop(self._runner.release)
+            self._adapters.sleep()
             self.asleep = True
         if deep:
             self._lose("deep sleep discarded the weights; call sync_weights()")
@@ -198,9 +204,11 @@ class EngineWeights:
             return
         try:
             self._on_ranks(self._rank.storage.load)
+            self._adapters.wake()
             self._on_step_loop(self._runner.allocate, self._kv_tokens)
         except Exception:  # Most likely the trainer still has the memory; it can try again.
             self._on_step_loop(self._runner.release)
+            self._adapters.sleep()
             self._on_ranks(self._rank.offload, bool(self.missing))
             raise
         self._on_ranks(self._rank.storage.drop_backup)

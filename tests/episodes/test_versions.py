@@ -41,6 +41,7 @@ def test_an_old_server_does_what_it_could_and_is_named_for_the_rest(old_client):
     for feature, call in {
         "episodes": lambda: old_client.extend(group, ["more"]),
         "chat_options": lambda: old_client.generate([chat], chat_options={"enable_thinking": 0}),
+        "adapters": lambda: old_client.generate([PROMPT], adapter="maths"),
         "routes_from": lambda: old_client.generate([PROMPT], routes_from=1),
         "top_logprobs": lambda: old_client.generate([PROMPT], top_logprobs=1),
         "stream_tokens": lambda: list(old_client.stream_tokens([PROMPT])),

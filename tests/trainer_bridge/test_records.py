@@ -74,6 +74,23 @@ def test_version_2_files_stay_readable():
     assert episode.routes.ravel().tolist() == list(range(8))
 
 
+def test_version_3_files_stay_readable():
+    adapted, base = load_rollouts(FIXTURE.with_name("rollouts-v3.parquet"))
+    assert (adapted.adapter, adapted.versions.tolist()) == ("maths/é", [6, -1, 7])
+    assert (adapted.token_ids, adapted.turn_start, base.adapter) == ([7, 8, 2], 2, None)
+
+
+def test_adapters_come_back_beside_a_users_column_of_their_name(tmp_path):
+    pytest.importorskip("datasets")
+    adapted = [make_rollout(2, 3, adapter="maths"), EPISODE, *WITH_TOP]
+    save_rollouts(tmp_path / "0.parquet", adapted)
+    save_rollouts(tmp_path / "1.parquet", [EPISODE], columns={"adapter": ["the user's"]})
+    dataset = load_rollout_dataset(tmp_path)
+    assert list(dataset["format_version"]) == [3] * 5 + [2]
+    for source in tmp_path, dataset:
+        assert_same(load_rollouts(source), [*adapted, EPISODE])
+
+
 def test_only_episodes_are_saved_as_version_2_and_a_folder_may_mix_versions(tmp_path):
     pytest.importorskip("datasets")
     save_rollouts(tmp_path / "0.parquet", ROLLOUTS[:2], columns={"turn_start": [7, 7]})
@@ -97,8 +114,8 @@ def test_the_likeliest_tokens_come_back_beside_a_users_column_of_their_name(tmp_
 
 def test_newer_foreign_and_cut_files_are_refused_by_name(tmp_path):
     path = tmp_path / "a.parquet"
-    pq.write_table(pa.table({"format_version": [3]}), path)
-    with pytest.raises(ValueError, match=r"a\.parquet has rollout format 3"):
+    pq.write_table(pa.table({"format_version": [4]}), path)
+    with pytest.raises(ValueError, match=r"a\.parquet has rollout format 4"):
         load_rollouts(path)
     pq.write_table(pq.read_table(FIXTURE).drop_columns("logprobs"), path)
     with pytest.raises(ValueError, match="lacks logprobs"):

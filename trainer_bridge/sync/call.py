@@ -16,14 +16,14 @@ _ROLLBACK_SECONDS = 5
 class UpdateCall:
     """Sends without waiting, so the trainer packs one chunk while the sampler stores another."""
 
-    def __init__(self, channel: grpc.Channel, timeout: float) -> None:
+    def __init__(self, channel: grpc.Channel, timeout: float, name: str = "Update") -> None:
         self.sent_bytes = 0
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[pb.UpdateResponse | None] = queue.SimpleQueue()
         self._unanswered = 0
         self._response = pb.UpdateResponse()
         method: Any = channel.stream_stream(
-            "/moe_sampler.v1.Weights/Update", None, pb.UpdateResponse.FromString
+            f"/moe_sampler.v1.Weights/{name}", None, pb.UpdateResponse.FromString
         )
         self._call = method(iter(self._outbox.get, None), timeout=timeout)
         # Read on another thread: reading blocks while gRPC writes, which would stall packing.

@@ -15,18 +15,23 @@ Staging = Literal["auto", "host", "kv_pool", "gpu", "in_place"]
 DEFAULT_TIMEOUT_SECONDS = 1800.0
 
 
-class SyncOptions(TypedDict, total=False):
-    """The keyword arguments of `sync_weights`; docs/weight-sync.md explains them."""
+class AdapterOptions(TypedDict, total=False):
+    """The keyword arguments of `sync_adapter`."""
 
     mode: Mode
-    transport: TransportName
-    staging: Staging
-    delta: bool
     version: int | None
-    bucket_bytes: int | None
     lease: float
     timeout: float | None
     check_config: bool
+
+
+class SyncOptions(AdapterOptions, total=False):
+    """The keyword arguments of `sync_weights`; docs/weight-sync.md explains them."""
+
+    transport: TransportName
+    staging: Staging
+    delta: bool
+    bucket_bytes: int | None
 
 
 @dataclass(frozen=True, kw_only=True)

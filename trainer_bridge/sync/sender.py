@@ -18,11 +18,13 @@ from sampler_protos.transfer.chunks import checksum
 from sampler_protos.v1 import weights_pb2 as pb
 from sampler_protos.v1.weights_pb2_grpc import WeightsStub
 from trainer_bridge import arguments
+from trainer_bridge.generation import needing_adapters
 from trainer_bridge.owner import Owner
 from trainer_bridge.sync import delta, sources, transports
+from trainer_bridge.sync.adapters import Adapter, read_adapter
 from trainer_bridge.sync.call import UpdateCall
 from trainer_bridge.sync.config_check import check_config
-from trainer_bridge.sync.options import Mode, Settings, SyncOptions, SyncReport
+from trainer_bridge.sync.options import AdapterOptions, Mode, Settings, SyncOptions, SyncReport
 from trainer_bridge.sync.packing import check_finite, describe_tensor, pack
 from trainer_bridge.sync.ranks import sync_sharded
 
@@ -42,9 +44,12 @@ def _connecting() -> Iterator[None]:
 
 
 class WeightSender:
-    def __init__(self, channel: grpc.Channel, owner: Owner) -> None:
+    def __init__(
+        self, channel: grpc.Channel, owner: Owner, adapter: pb.Adapter | None = None
+    ) -> None:
+        """It updates the base, or else that one adapter."""
         self.last_sync: SyncReport | None = None
-        self._channel, self._owner = channel, owner
+        self._channel, self._owner, self._adapter = channel, owner, adapter
         self._stub = WeightsStub(channel)
         self._state = transports.State()
         self._unusable: set[tuple[object, ...]] = set()
@@ -57,20 +62,28 @@ class WeightSender:
             raise invalid(f"sync_weights has no option {min(unknown)!r}")
         settings = Settings(**options)
         with self._lock, torch.no_grad():
-            contents = sources.read(source)
+            return self._sync(source, sources.read(source), settings, started)
 
-            def send(entries: Iterator[sources.Entry]) -> int:
-                with sampler_errors():
-                    sampler = self._stub.Describe(pb.DescribeRequest(), timeout=settings.seconds)
-                if settings.check_config:
-                    check_config(source, sampler.computation)
-                to_send = replace(contents, entries=entries)
-                self.last_sync = self._send(to_send, sampler, settings, started)
-                return self.last_sync.version
+    def sync_adapter(self, name: str, model: object, **options: Unpack[AdapterOptions]) -> int:
+        started, name = time.monotonic(), arguments.adapter_name(name)
+        if unknown := options.keys() - AdapterOptions.__optional_keys__:
+            raise invalid(f"sync_adapter has no option {min(unknown)!r}")
+        settings = Settings(**options, transport="grpc")
+        saved = isinstance(model, Adapter) and model
+        adapter = saved or read_adapter(model, name, frozen_base=settings.check_config)
+        # A sender of its own waits for no other sync of this client, and spoils no delta's base.
+        header = pb.Adapter(name=name, config_json=adapter.config_json)
+        sender = WeightSender(self._channel, self._owner, header)
+        with needing_adapters(), torch.no_grad():
+            version = sender._sync(model, adapter.contents, settings, started)
+        self.last_sync = sender.last_sync
+        return version
 
-            if contents.sharded:
-                return sync_sharded(contents.entries, send, settings, self._owner)
-            return send(contents.entries)
+    def drop_adapter(self, name: str, mode: Mode, timeout: float | None) -> None:
+        seconds = Settings(mode=mode, timeout=timeout).seconds
+        request = pb.DropAdapterRequest(name=arguments.adapter_name(name), mode=_wire_mode(mode))
+        with needing_adapters(), sampler_errors():
+            self._stub.DropAdapter(request, timeout=seconds)
 
     def sleep(
         self, *, deep: bool = False, mode: Mode = "wait", timeout: float | None = None
@@ -92,6 +105,22 @@ class WeightSender:
             self._state.close_communicator()
             self._state = transports.State()
             self._lock.release()
+
+    def _sync(
+        self, source: object, contents: sources.Contents, settings: Settings, started: float
+    ) -> int:
+        def send(entries: Iterator[sources.Entry]) -> int:
+            with sampler_errors():
+                sampler = self._stub.Describe(pb.DescribeRequest(), timeout=settings.seconds)
+            if settings.check_config:
+                check_config(source, sampler.computation)
+            to_send = replace(contents, entries=entries)
+            self.last_sync = self._send(to_send, sampler, settings, started)
+            return self.last_sync.version
+
+        if contents.sharded:
+            return sync_sharded(contents.entries, send, settings, self._owner)
+        return send(contents.entries)
 
     def _send(
         self,
@@ -130,7 +159,8 @@ class WeightSender:
                 kind = transports.TRANSPORTS[name]
                 transport = kind(size, contents.device, settings, self._state, stack)
                 left = started + settings.seconds - time.monotonic()
-                call = stack.enter_context(closing(UpdateCall(self._channel, left)))
+                method = "UpdateAdapter" if self._adapter else "Update"
+                call = stack.enter_context(closing(UpdateCall(self._channel, left, method)))
                 manifest = [describe_tensor(entry, sampler) for entry in contents.known]
                 call.send(pb.UpdateRequest(tensors=manifest, begin=self._begin(transport, sampler)))
                 # A source that can be read again is packed while the sampler gets ready.
@@ -176,6 +206,8 @@ class WeightSender:
         begin.base_id = self._state.base_id if settings.delta else b""
         begin.rounded = settings.delta and delta.can_round(sampler)
         begin.owner = self._owner.id
+        if self._adapter:
+            begin.adapter.CopyFrom(self._adapter)
         return begin
 
 

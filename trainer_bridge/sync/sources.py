@@ -55,6 +55,10 @@ def read(source: Source) -> Contents:
             f"not {type(source).__name__}"
         )
     entries = _entries(source) if known is None else iter(known)  # type: ignore[arg-type]
+    return contents_of(entries, known)
+
+
+def contents_of(entries: Iterator[Entry], known: list[Entry] | None) -> Contents:
     seen = known or list(itertools.islice(entries, 1))
     if not seen:
         raise invalid("the source holds no tensors")
@@ -112,11 +116,15 @@ def _entries(pairs: Iterable[Any]) -> Iterator[Entry]:
             continue
         if ".lora_" in name or ".base_layer." in name:
             raise invalid(f"{original} is part of a LoRA layer; pass the PEFT model itself")
-        if tensor.is_meta:
-            raise invalid(f"{original} is on the meta device, so it has no values")
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise invalid(f"{original} has dtype {tensor.dtype}; dequantize it first")
-        yield Entry(name, tensor)
+        yield checked_entry(name, original, tensor)
+
+
+def checked_entry(name: str, original: str, tensor: Tensor) -> Entry:
+    if tensor.is_meta:
+        raise invalid(f"{original} is on the meta device, so it has no values")
+    if not tensor.is_floating_point() or tensor.itemsize < 2:
+        raise invalid(f"{original} has dtype {tensor.dtype}; dequantize it first")
+    return Entry(name, tensor)
 
 
 def _sketch(value: object) -> str:
