@@ -1,9 +1,13 @@
 """Times weight sync between this process, as the trainer, and a real sampler. Random weights.
 
     python -m benchmarks.weight_sync benchmarks/models/qwen3-30b-a3b --layers 16 --figures ipc sleep
+    python -m benchmarks.weight_sync benchmarks/models/qwen3-30b-a3b --layers 8 --figures ipc \\
+        --replicas 2 --device cuda:0,0 --kv-tokens 720896
 
 Prints one JSON line per figure. Times are medians of whole `sync_weights` calls, checksums and
 commit included, after one call that warms up. Unknown flags go to `moe-sampler serve`.
+GB/s count the weights once, however many replicas take them. The `nccl` figure needs a sampler on
+another GPU than this process, which takes the first.
 """
 
 import argparse
@@ -48,10 +52,13 @@ class Bench:
         assert self.client.last_sync
         return self.client.last_sync
 
-    def ipc(self) -> Iterator[Figure]:
+    def ipc(self, transport: str = "ipc") -> Iterator[Figure]:
         for staging in "auto", "in_place":
-            reports = [self.sync(transport="ipc", staging=staging) for _ in range(self.repeats + 1)]
-            yield summarize(reports[1:])
+            options = {"transport": transport, "staging": staging}
+            yield summarize([self.sync(**options) for _ in range(self.repeats + 1)][1:])
+
+    def nccl(self) -> Iterator[Figure]:
+        return self.ipc("nccl")
 
     def grpc(self) -> Iterator[Figure]:
         size = self.sync(transport="grpc").weight_bytes
@@ -173,14 +180,14 @@ def main() -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.add_argument("model", help="a folder with a config.json")
     parser.add_argument("--layers", type=int, help="fewer layers than the model has")
-    parser.add_argument("--figures", nargs="+", choices=["ipc", "grpc", "delta", "sleep"])
+    parser.add_argument("--figures", nargs="+", choices=["ipc", "nccl", "grpc", "delta", "sleep"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--bucket-mib", type=int, nargs="*", default=[], help="also try these")
     args, flags = parser.parse_known_args()
     on_gpu = torch.cuda.is_available()
     figures = args.figures or (["ipc", "grpc", "delta", "sleep"] if on_gpu else ["grpc", "delta"])
-    if not on_gpu and {"ipc", "sleep"} & set(figures):
-        parser.error("the ipc and sleep figures need a GPU")
+    if not on_gpu and {"ipc", "nccl", "sleep"} & set(figures):
+        parser.error("the ipc, nccl and sleep figures need a GPU")
 
     config = AutoConfig.from_pretrained(args.model)
     keep_layers(vars(config), args.layers)
@@ -197,8 +204,9 @@ def main() -> None:
     setting = {"model": args.model, "layers": config.num_hidden_layers, "hardware": hardware}
     free = free_gpu_bytes()
     with byte_sink() as open_sink, sampler(config, flags) as client:
+        setting["replicas"] = len(client.status().replicas) or 1
         for name in figures:
-            for mib in [None, *(args.bucket_mib if name in ("ipc", "grpc") else ())]:
+            for mib in [None, *(args.bucket_mib if name in ("ipc", "nccl", "grpc") else ())]:
                 bench = Bench(client, model, args.repeats, free, mib and mib * 2**20, open_sink)
                 for figure in getattr(bench, name)():
                     line = {"figure": name, **figure, "bucket_mib": mib, **setting}

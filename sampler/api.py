@@ -138,6 +138,15 @@ class Job:
     on_deltas: Callable[["Job", list[TokenDelta]], object] | None = None
 
 
+@dataclass(frozen=True)
+class Gpu:
+    """As in weights.proto."""
+
+    uuid: str
+    nccl_host: str
+    rank: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class WeightsInfo:
     """As `DescribeResponse` in weights.proto."""
@@ -152,6 +161,7 @@ class WeightsInfo:
     lossy_format: str = ""
     rounded_axes: dict[str, int] = field(default_factory=dict)
     unused_prefixes: Sequence[str] = ()
+    gpus: Sequence[Gpu] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -257,6 +267,20 @@ class IpcBucket:
 class NcclBucket:
     size: int
     unique_id: bytes
+    trainer: Gpu | None = None
+    handle: bytes = b""
+
+
+Bucket = IpcBucket | NcclBucket
+
+
+@dataclass(frozen=True)
+class NcclGroup:
+    """A communicator, in which a store's ranks take the places from `first_rank` on."""
+
+    id: bytes
+    size: int
+    first_rank: int = 1
 
 
 class WeightStore(Protocol):
@@ -273,7 +297,7 @@ class WeightStore(Protocol):
     def missing(self) -> str | None:
         """Why there are no weights to serve, if there are none."""
 
-    def begin(self, bucket: IpcBucket | NcclBucket | None, lease: float) -> bool:
+    def begin(self, bucket: Bucket | None, lease: float) -> bool:
         """Returns whether it holds the last commit, as sparse chunks need."""
 
     def declare(self, tensors: Sequence[TensorInfo], complete: bool = False) -> None:
@@ -282,8 +306,13 @@ class WeightStore(Protocol):
     def stage(self, staging: Staging) -> None:
         """Chooses where chunks wait for the commit. It may be called again after a failure."""
 
-    def connect(self, reply: Callable[[bytes], None], check_cancelled: Callable[[], None]) -> None:
-        """Calls `reply` with the NCCL id for the trainer to join, if any, and waits for it."""
+    def nccl_members(self) -> tuple[int, NcclGroup | None]:
+        """How many ranks take this update by NCCL, and the communicator that they all hold."""
+
+    def new_nccl_id(self) -> bytes: ...
+
+    def connect(self, group: NcclGroup, check_cancelled: Callable[[], None]) -> None:
+        """Waits until all ranks of the communicator have joined, unless it is held already."""
 
     def write(self, chunk: Chunk) -> None: ...
 

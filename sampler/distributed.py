@@ -14,13 +14,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sampler.errors import StartupError, WeightError
+from sampler.errors import (
+    AbortedError,
+    ChecksumError,
+    InvalidRequestError,
+    StartupError,
+    WeightError,
+)
 from sampler.messages import pack, unpack
 from sampler_protos.transfer.ipc import gpu_uuid
 
 T = TypeVar("T")
 
-SHARED_ERRORS = (StartupError, WeightError, MemoryError, torch.OutOfMemoryError)
+SHARED_ERRORS = (
+    StartupError,
+    WeightError,
+    MemoryError,
+    torch.OutOfMemoryError,
+    AbortedError,
+    ChecksumError,
+    InvalidRequestError,
+)
 """What `agree` raises on all ranks. After any other error they are out of step."""
 NO_TIMEOUT = timedelta(days=3650)
 """An idle rank waits for as long as the server lives. The watchdog sets the deadlines."""

@@ -31,7 +31,7 @@ def follow(rank: RankInfo) -> int:
             executor = start_rank(rank, watchdog, group, options, placement, threads)
             watchdog.arm(options.rank_timeout)
             weights, adapters = RankWeights(executor.runner), RankAdapters(executor.runner)
-            executor.follow(executor.runner, weights, weights.storage, adapters)
+            executor.follow(executor.runner, weights, weights.storage, weights.receiver, adapters)
         watchdog.leave()
     except StartupError:
         raise

@@ -59,6 +59,7 @@ class Fleet:
             self.replicas += [start.result() for start in starts]
             infos = [replica.info for replica in self.replicas]
             self.info = replace(infos[0], kv_tokens=min(info.kv_tokens for info in infos))
+            self._list_gpus()
             if options.ray_address:  # The tokenizer must be found on this host.
                 from sampler.model.checkpoint import Checkpoint
 
@@ -234,6 +235,12 @@ class Fleet:
         except (MemoryError, SamplerError) as error:
             drop(replica, str(error))
         self.replicas[index] = replica
+        self._list_gpus()
+
+    def _list_gpus(self) -> None:
+        infos = [replica.info.weights for replica in self.replicas]
+        gpus = [gpu for info in infos for gpu in info.gpus]
+        self.info = replace(self.info, weights=replace(infos[0], gpus=gpus))
 
     def _loaded_the_same(self, index: int, replica: Replica) -> bool:
         """A checkpoint may be overwritten while it is served, or differ from node to node."""

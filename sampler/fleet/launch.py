@@ -45,12 +45,15 @@ def local_configs(count: int, engine: EngineOptions, tls: bool) -> list[ReplicaC
     ranks, configs = engine.expert_parallel, []
     expected = f"{count * ranks} GPUs, {ranks} for each of the {count} replicas, as in cuda:0,1"
     cards = listed_gpus(engine.device, count * ranks, expected)
-    if len(set(cards)) < len(cards) and not engine.kv_tokens:
+    shared = len(set(cards)) < len(cards)
+    if shared and not engine.kv_tokens:
         raise StartupError("replicas that share a GPU need --kv-tokens, or one takes it all")
     threads = max((os.cpu_count() or 1) // (count * ranks), 1)
     for index in range(count):
         first = index * ranks
         device = "cuda:" + ",".join(cards[first : first + ranks]) if cards else engine.device
         own = replace(engine, device=device, first_gpu=first)
-        configs.append(ReplicaConfig(index=index, engine=own, tls=tls, threads=threads))
+        configs.append(
+            ReplicaConfig(index=index, engine=own, tls=tls, threads=threads, shares_gpu=shared)
+        )
     return configs

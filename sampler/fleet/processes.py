@@ -6,6 +6,7 @@ import ipaddress
 import os
 import re
 import secrets
+import socket
 import subprocess
 import sys
 import threading
@@ -29,6 +30,7 @@ class ReplicaConfig:
     engine: EngineOptions
     tls: bool
     threads: int | None = None
+    shares_gpu: bool = False
 
 
 class Process(Protocol):
@@ -48,6 +50,9 @@ class LocalProcess:
         self._tls = _key_and_certificate(host) if config.tls else None
         threads = {"OMP_NUM_THREADS": str(config.threads)} if config.threads else {}
         inherited = {name: text for name, text in os.environ.items() if name != TOKEN_VARIABLE}
+        if config.shares_gpu:  # NCCL allows that only between what it takes for different hosts.
+            name = inherited.get("NCCL_HOSTID") or socket.gethostname()
+            inherited["NCCL_HOSTID"] = f"{name}-replica-{config.index}"
         command, settings = [*COMMAND, str(config.index)], [config, host, self._token, self._tls]
         self._child = start_child(
             command, settings, stdout=subprocess.PIPE, env=threads | inherited

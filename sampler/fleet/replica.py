@@ -50,7 +50,7 @@ class Replica:
         self.current = True
         """Whether it holds the fleet's weights."""
         self.paused = False
-        """A profile or a move keeps it from running steps."""
+        """A profile, a move or a broadcast keeps it from running steps."""
         self.rollouts = self.tokens = 0
         """What it has been given and not returned; tokens as if all ran to their limit."""
         self.peak = 0

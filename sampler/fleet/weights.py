@@ -1,15 +1,20 @@
-"""The `WeightStore` of a fleet: each call goes to all replicas, and they commit together."""
+"""The `WeightStore` of a fleet: each call goes to all replicas, and they commit together.
+
+Over IPC and NCCL the calls are only headers, and the replicas take the bytes from the trainer.
+"""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from sampler.api import Chunk, IpcBucket, NcclBucket, Staging, TensorInfo
+from sampler.api import Bucket, Chunk, IpcBucket, NcclBucket, NcclGroup, Staging, TensorInfo
 from sampler.errors import AbortedError, UnavailableError
-from sampler.fleet.replica import PATIENCE, Replica
+from sampler.fleet.replica import PATIENCE, POLL_SECONDS, Replica
 from sampler.host_memory import hosts_have_room
 
 log = logging.getLogger(__name__)
@@ -49,7 +54,9 @@ def drop(replica: Replica, cause: str) -> None:
 
 
 class FleetWeights:
-    """A replica that is lost drops out of an update. One that refuses anything fails it for all."""
+    """A replica that is lost drops out of an update. One that refuses anything fails it for all,
+    and so does one that is lost while an NCCL broadcast needs it.
+    """
 
     def __init__(self, replicas: list[Replica]) -> None:
         self.version, self.asleep = 0, False
@@ -57,6 +64,8 @@ class FleetWeights:
         """The weights are the checkpoint's, so a replica that has just started has them."""
         self._replicas = replicas
         self._updating: list[Replica] = []
+        self._members: dict[Replica, int] = {}
+        """The replicas in this update's NCCL communicator, and how many ranks each has in it."""
 
     @property
     def missing(self) -> str | None:
@@ -67,11 +76,15 @@ class FleetWeights:
             "loss of every replica; call sync_weights()"
         )
 
-    def begin(self, bucket: IpcBucket | NcclBucket | None, lease: float) -> bool:
-        if bucket:
-            raise AbortedError("a fleet takes weights only over 'grpc'")
-        self._updating = self._replicas[:]
-        return all(has_base and r.current for r, has_base in self._each("begin", None, 0).items())
+    def begin(self, bucket: Bucket | None, lease: float) -> bool:
+        if isinstance(bucket, NcclBucket) and not bucket.trainer:
+            raise AbortedError("this client is too old to send a fleet its weights over 'nccl'")
+        cards = {replica.info.weights.gpu_uuid for replica in self._replicas}
+        if isinstance(bucket, IpcBucket) and len(cards) > 1:
+            raise AbortedError("'ipc' cannot reach replicas that are on different GPUs")
+        self._updating, self._lease = self._replicas[:], lease
+        answers = self._each("begin", bucket, lease)
+        return all(has_base and replica.current for replica, has_base in answers.items())
 
     def declare(self, tensors: Sequence[TensorInfo], complete: bool = False) -> None:
         self._each("declare", tensors, complete)
@@ -81,11 +94,30 @@ class FleetWeights:
             raise MemoryError("staging 'host' has no room for every replica's weights")
         self._each("stage", staging)
 
-    def connect(self, reply: Callable[[bytes], None], check_cancelled: Callable[[], None]) -> None:
-        reply(b"")
+    def nccl_members(self) -> tuple[int, NcclGroup | None]:
+        answers = self._each("nccl_members")
+        self._members = {replica: count for replica, (count, _) in answers.items() if count}
+        held = {(group := answers[r][1]) and replace(group, first_rank=1) for r in self._members}
+        return sum(self._members.values()), held.pop() if len(held) == 1 else None
+
+    def new_nccl_id(self) -> bytes:
+        first = next(iter(self._members))
+        answers: dict[Replica, bytes] = call_each([first], "weights.new_nccl_id")
+        self._check_members()
+        return answers[first]
+
+    def connect(self, group: NcclGroup, check_cancelled: Callable[[], None]) -> None:
+        self._check_cancelled, places, rank = check_cancelled, {}, group.first_rank
+        for replica in self._updating:
+            places[replica] = replace(group, first_rank=rank)
+            rank += self._members.get(replica, 0)
+        self._broadcast("connect", places)
 
     def write(self, chunk: Chunk) -> None:
-        self._each("write", chunk)
+        if self._members:
+            self._broadcast("write", dict.fromkeys(self._updating, chunk))
+        else:
+            self._each("write", chunk)
 
     def verify(self) -> None:
         self._each("verify")
@@ -103,7 +135,7 @@ class FleetWeights:
         self.version, self.pristine = version, False
 
     def end(self) -> None:
-        replicas, self._updating = self._updating, []
+        replicas, self._updating, self._members = self._updating, [], {}
         try:
             call_each(replicas, "weights.end")
         finally:
@@ -169,6 +201,35 @@ class FleetWeights:
         if answers := call_each(self._updating, f"weights.{method}", *args):
             return answers
         raise UnavailableError("every replica is restarting")
+
+    def _broadcast(self, method: str, arguments: Mapping[Replica, object]) -> None:
+        """Calls a method in which the replicas wait for each other and for the trainer."""
+        calls = []
+        for replica, argument in arguments.items():
+            replica.paused = True  # With several ranks, the wait is on the step loop.
+            patience = PATIENCE + self._lease / replica.timeout
+            calls.append(start_call(replica, f"weights.{method}", argument, patience=patience))
+        pending = set(calls)
+        try:
+            while pending:
+                done, pending = wait(pending, POLL_SECONDS, FIRST_EXCEPTION)
+                self._check_members()
+                self._check_cancelled()
+                for call in done:
+                    with suppress(UnavailableError):  # One that reads by IPC can drop out.
+                        call.result()
+        except BaseException:
+            ask_each(arguments, "weights.interrupt")
+            wait(calls)
+            raise
+        finally:
+            for replica in arguments:
+                replica.paused = False
+
+    def _check_members(self) -> None:
+        for replica in self._members:
+            if not replica.alive:
+                raise AbortedError(f"NCCL failed: a replica was lost: {replica.lost.result()}")
 
     def _note_missing(self, replicas: list[Replica]) -> None:
         for replica, missing in call_each(replicas, "weights.missing").items():

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from sampler.api import Completion, ExpertIds, Job, TokenDelta
-from sampler.errors import StartupError, UnavailableError
+from sampler.errors import RankError, StartupError, UnavailableError
 from sampler.fleet import remote
 from sampler.host_memory import free_host_bytes
 from sampler.messages import pack, stream_reader, unpack
@@ -61,14 +61,20 @@ class ReplicaService:
         name, args = unpack(data)
         if name in ("introduce", "status"):
             return pack(self._engine.status() if name == "status" else self._introduction)
+        if name == "weights.interrupt":  # It ends a wait of the control thread.
+            self._engine.weights.interrupt()
+            return pack(None)
 
         def call(cancelled: threading.Event) -> bytes:
             if name == "placer.trace":  # In 32 bits, so that the largest fits in a message.
                 steps, seconds, max_tokens = args
                 trace = self._engine.placer.trace(steps, seconds, max_tokens, cancelled)
                 return pack(trace and [trace.counts.astype("int32"), trace.model])
-            result = attrgetter(name)(self._engine)
-            return pack(result(*args) if callable(result) else result)
+            try:
+                result = attrgetter(name)(self._engine)
+                return pack(result(*args) if callable(result) else result)
+            except RankError as error:  # The replica is lost; it has not refused anything.
+                raise UnavailableError(str(error)) from None
 
         # The placer, which also times the ranks, finds its own way to the control thread.
         for_placer = name.startswith(("placer.", "rank_speeds"))

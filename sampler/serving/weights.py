@@ -11,7 +11,17 @@ from typing import Any, get_args
 
 import grpc
 
-from sampler.api import Chunk, EngineClient, IpcBucket, NcclBucket, Staging, TensorInfo, WeightsInfo
+from sampler.api import (
+    Bucket,
+    Chunk,
+    EngineClient,
+    Gpu,
+    IpcBucket,
+    NcclBucket,
+    Staging,
+    TensorInfo,
+    WeightsInfo,
+)
 from sampler.engine.adapters import Adapters
 from sampler.engine.lifecycle import Lifecycle
 from sampler.errors import InvalidRequestError, LeaseExpiredError, UnavailableError
@@ -38,7 +48,6 @@ class WeightsService:
             lifecycle.engine.info.max_adapters + 8, "adapter"
         )
         self._lifecycle, self._engine = lifecycle, lifecycle.engine
-        self._description = pb.DescribeResponse(**vars(self._engine.info.weights))
 
     def add_to(self, server: grpc.aio.Server) -> None:
         handlers: dict[str, Any] = {
@@ -53,7 +62,9 @@ class WeightsService:
 
     async def _describe(self, data: bytes, context: Context) -> bytes:
         await run_blocking("Describe", None, lambda _: parse(pb.DescribeRequest, data), context)
-        return self._description.SerializeToString()
+        info = self._engine.info.weights  # A restarted replica may be on another GPU.
+        fields = {**vars(info), "gpus": [vars(gpu) for gpu in info.gpus]}
+        return pb.DescribeResponse(**fields).SerializeToString()
 
     async def _update(self, requests: AsyncIterator[bytes], context: Context) -> None:
         run = partial(_UpdateCall.run, lifecycle=self._lifecycle)
@@ -153,8 +164,10 @@ class _UpdateCall:
         begin = self._begin(first, lifecycle.engine.info.weights)
         with lifecycle.update(begin, self._check_cancelled) as update:
             begun = {"staging": f"STAGING_{update.staging.upper()}", "has_base": update.has_base}
-            weights.connect(
-                lambda nccl_id: self._reply(begun={**begun, "nccl_unique_id": nccl_id}),
+            update.connect(
+                lambda name, size: self._reply(
+                    begun={**begun, "nccl_unique_id": name, "nccl_ranks": size}
+                ),
                 self._check_cancelled,
             )
             update.commit(self._receive(weights.declare, update.write, weights.verify))
@@ -211,10 +224,6 @@ class _UpdateCall:
         require(0 < self._lease <= longest, f"the lease must be over 0 and at most {longest} s")
         require(begin.staging in pb.Staging.values(), f"unknown staging {begin.staging}")
         require(len(begin.owner.encode()) <= 256, "an owner's name may have at most 256 bytes")
-        buckets: dict[str | None, IpcBucket | NcclBucket] = {
-            "ipc": IpcBucket(begin.ipc.handle),
-            "nccl": NcclBucket(begin.nccl.size, begin.nccl.unique_id),
-        }
         return Begin(
             tensors=_tensors(request),
             mode=_mode(begin.mode),
@@ -222,7 +231,7 @@ class _UpdateCall:
             lease=self._lease,
             base_id=begin.base_id if begin.rounded or not info.lossy_format else b"",
             owner=begin.owner,
-            bucket=buckets.get(begin.WhichOneof("transport")),
+            bucket=_bucket(begin),
         )
 
     def _reply(self, **step: Any) -> None:
@@ -244,6 +253,14 @@ class _UpdateCall:
 def _check_cancelled(engine: EngineClient, cancelled: threading.Event) -> None:
     if cancelled.is_set() or engine.crashed.done():
         raise UnavailableError("the caller has gone, or the sampler is stopping")
+
+
+def _bucket(begin: pb.Begin) -> Bucket | None:
+    if not begin.HasField("nccl"):
+        return IpcBucket(begin.ipc.handle) if begin.HasField("ipc") else None
+    nccl = begin.nccl
+    trainer = Gpu(nccl.trainer.uuid, nccl.trainer.nccl_host) if nccl.HasField("trainer") else None
+    return NcclBucket(nccl.size, nccl.unique_id, trainer, nccl.ipc_handle)
 
 
 def _tensors(request: pb.UpdateRequest) -> list[TensorInfo]:

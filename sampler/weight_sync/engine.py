@@ -2,11 +2,13 @@
 
 import logging
 import math
+import threading
 import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -14,16 +16,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sampler.api import Chunk, IpcBucket, NcclBucket, Staging, TensorInfo, WeightsInfo
-from sampler.errors import ChecksumError, InvalidRequestError
+from sampler.api import Bucket, Chunk, NcclGroup, Staging, TensorInfo, WeightsInfo
+from sampler.errors import AbortedError, InvalidRequestError
 from sampler.executor.executor import Executor
 from sampler.model.tensor_names import name_weights
 from sampler.weight_sync.adapters import EngineAdapters
 from sampler.weight_sync.backlog import Backlog, Post
 from sampler.weight_sync.rank import RankWeights
-from sampler.weight_sync.transports import Receiver
+from sampler.weight_sync.transports import choose_sources
 from sampler_protos.channels import MAX_MESSAGE_BYTES
-from sampler_protos.transfer import chunks, ipc, nccl
+from sampler_protos.transfer import chunks, nccl
 from sampler_protos.transfer.threads import cpu_threads
 
 T = TypeVar("T")
@@ -54,12 +56,14 @@ class EngineWeights:
         self._rank = RankWeights(runner)
         dtype = _name(runner.weights.norm.dtype)
         dtypes = {name: _name(own) for name, own in runner.weight_map.dtypes.items()}
+        gpus = executor.collective_rpc(self._rank.receiver.gpus)
         self.info = WeightsInfo(
             dtype=dtype,
             other_dtypes={name: other for name, other in dtypes.items() if other != dtype},
             weight_bytes=runner.decoder.model_bytes(),
-            gpu_uuid=ipc.gpu_uuid(runner.device),
-            nccl_host=nccl.host_id(),
+            gpu_uuid=gpus[0].uuid,
+            nccl_host=gpus[0].nccl_host,
+            gpus=gpus,
             nccl_version=nccl.version() if runner.device.type == "cuda" else "",
             computation=computation,
             lossy_format="" if runner.weight_map.lossless else runner.weights.expert_format.name,
@@ -72,20 +76,24 @@ class EngineWeights:
         )
         self.version, self.asleep, self.updating = 0, False, False
         self.missing: str | None = None
-        self._receiver = Receiver(runner.device, self.info.weight_bytes)
+        self._joined: NcclGroup | None = None
+        """The communicator that its ranks hold."""
+        self._interrupted = threading.Event()
         # One core cannot store chunks as fast as gRPC brings them, and more than two gain nothing.
         self._threads = 2 if runner.device.type == "cuda" and torch.get_num_threads() >= 4 else 1
         self._checker = ThreadPoolExecutor(1, "finite check")
         self._check: Future[None] | None = None
-        self._scan(runner.weights.norm.new_zeros(8).view(torch.uint8))  # Compiles its kernel.
 
     @plain_memory_errors()
-    def begin(self, bucket: IpcBucket | NcclBucket | None, lease: float) -> bool:
-        self.updating, self._committed, self._touched_live = True, False, False
+    def begin(self, bucket: Bucket | None, lease: float) -> bool:
+        self.updating, self._committed = True, False
+        self._interrupted.clear()
         self._staging: Staging | None = None
         # A chunk in a bucket cannot wait: the trainer reuses its memory once it is answered.
         self._queues = self._executor.size > 1 and bucket is None
-        self._receiver.open(bucket, lease)
+        self._sources = choose_sources(bucket, self.info.gpus)
+        if bucket:
+            self._on_ranks(self._rank.receiver.open, bucket, self._sources, lease)
         if self.asleep:
             self._on_ranks(self._rank.storage.load)
         return not self.missing
@@ -102,8 +110,33 @@ class EngineWeights:
         self._on_ranks(self._rank.stage, staging)
         self._staging = staging
 
-    def connect(self, reply: Callable[[bytes], None], check_cancelled: Callable[[], None]) -> None:
-        self._receiver.connect(reply, check_cancelled)
+    def nccl_members(self) -> tuple[int, NcclGroup | None]:
+        return self._sources.count("nccl"), self._joined
+
+    def new_nccl_id(self) -> bytes:
+        return nccl.new_id(self._runner.device)
+
+    def connect(self, group: NcclGroup, check_cancelled: Callable[[], None] = lambda: None) -> None:
+        def check() -> None:
+            check_cancelled()
+            if self._interrupted.is_set():
+                raise AbortedError("the fleet has given up the update")
+
+        receiver = self._rank.receiver
+        receiver.check_cancelled = check
+        if self._joined == group:
+            return
+        self._disconnect()
+        if "nccl" in self._sources:
+            self._joined = group
+            if "relay" in self._sources:
+                receiver.connect(group)
+            else:
+                self._on_ranks(receiver.connect, group)
+
+    def interrupt(self) -> None:
+        """From any thread: fails this update's waits for NCCL, in which a peer will never come."""
+        self._interrupted.set()
 
     def write(self, chunk: Chunk) -> None:
         if self._queues:
@@ -116,8 +149,27 @@ class EngineWeights:
     @cpu_threads(1)
     def _write(self, chunk: Chunk, on_ranks: Callable[..., Any]) -> None:
         self._rank.assembly.check_size(chunk.size)
+        start = self._rank.assembly.position
+        if chunk.sparse or self._sources[-1] in ("grpc", "relay"):
+            content = self._fetch(chunk, on_ranks)
+            with cpu_threads(self._threads):
+                on_ranks(self._rank.write, chunk.size, chunk=content)
+                suspects = self._rank.check(content, chunk.checksum, self._threads)
+        else:
+            content, suspects = on_ranks(self._rank.receive, replace(chunk, data=b""))
+        check = self._rank.assembly.check_finite
+        # A message's memory is not used again, so the next chunk need not wait.
+        if content.is_cpu and self._sources[0] == "grpc":
+            self._finish_check()
+            self._check = self._checker.submit(cpu_threads(1)(check), content, start)
+        else:
+            for low, high in suspects:
+                check(content[low:high], start + low)
+
+    def _fetch(self, chunk: Chunk, on_ranks: Callable[..., Any]) -> Tensor:
+        """The chunk's bytes, on rank 0 alone."""
         if not chunk.sparse:
-            content = self._receiver.fetch(chunk)
+            content = self._rank.receiver.fetch(chunk)
         elif chunk.size <= MAX_MESSAGE_BYTES:
             content = on_ranks(self._rank.read_live, chunk.size)
             chunks.apply_changes(content, chunks.as_tensor(chunk.data))
@@ -129,21 +181,7 @@ class EngineWeights:
             raise InvalidRequestError(
                 f"a chunk's size is {chunk.size}, but it has {len(content)} bytes"
             )
-        self._touched_live |= self._staging == "in_place"
-        start = self._rank.assembly.position
-        with cpu_threads(self._threads):
-            on_ranks(self._rank.write, chunk.size, chunk=content)
-            # Last, so that it also shows whether the trainer touched shared memory during the copy.
-            checksum, suspects = self._scan(content)
-            if checksum != chunk.checksum:
-                raise ChecksumError("a chunk does not match its checksum")
-        check = self._rank.assembly.check_finite
-        if content.is_cpu:  # Its memory is not used again, so the next chunk need not wait.
-            self._finish_check()
-            self._check = self._checker.submit(cpu_threads(1)(check), content, start)
-        else:
-            for low, high in suspects:
-                check(content[low:high], start + low)
+        return content
 
     def verify(self) -> None:
         self._backlog.finish()
@@ -151,7 +189,6 @@ class EngineWeights:
         self._rank.assembly.verify()
 
     def commit(self, version: int) -> None:
-        self._touched_live = True
         self._on_ranks(self._rank.apply)
         self._runner.group.synchronize()
         self.version, self.missing, self._committed = version, None, True
@@ -159,12 +196,13 @@ class EngineWeights:
     def end(self) -> None:
         self._backlog.reset()
         self._runner.group.synchronize()  # Queued copies must land before the KV pool is reused.
-        if self._touched_live and not self._committed:
+        if self._rank.overwritten and not self._committed:
             self._lose(
                 "an update failed while writing the weights in place; call sync_weights() again"
             )
         self.updating, self._check = False, None
-        self._receiver.close(self._committed)
+        if "nccl" in self._rank.receiver.sources and not self._committed:
+            self._disconnect()  # The trainer may have started a broadcast that we never took.
         self._on_ranks(self._rank.end, self._staging == "gpu" or self._executor.size > 1)
         if self.asleep:
             self._on_ranks(self._rank.offload, bool(self.missing))
@@ -190,7 +228,7 @@ class EngineWeights:
         return total
 
     def sleep(self, deep: bool) -> None:
-        self._receiver.disconnect()
+        self._disconnect()
         if not self.asleep:
             self._on_step_loop(self._runner.release)
             self._adapters.sleep()
@@ -224,20 +262,10 @@ class EngineWeights:
             sizes.append(chunks.padded(math.prod(shape) * dtype.itemsize))
         return tensors, [0, *accumulate(sizes)]
 
-    def _scan(self, content: Tensor) -> tuple[int, list[tuple[int, int]]]:
-        """A chunk's checksum, and the ranges of its bytes that may hold NaN or infinity."""
-        if not (content.is_cuda and self._runner.decoder.kernels.triton):
-            return chunks.checksum(content, self._threads), [(0, len(content))]
-        # A second pass would slow a sync between GPUs by a tenth.
-        from sampler_kernels.scan import FLAGS, fold_and_flag
-
-        dtype = self._runner.weights.norm.dtype
-        sums, flags, span = fold_and_flag(content.view(torch.int64), chunks.WIDE_LANES, dtype)
-        # One wait for both, since each wait hands the GPU to the trainer's process.
-        both = torch.cat([flags, chunks.fold(sums, chunks.LANES)]).cpu()
-        flagged, size = int(both[0]), 8 * span
-        suspects = [(i * size, (i + 1) * size) for i in range(FLAGS) if flagged >> i & 1]
-        return chunks.checksum(both[1:].view(torch.uint8)), suspects
+    def _disconnect(self) -> None:
+        if self._joined:
+            self._joined = None
+            self._on_ranks(self._rank.receiver.disconnect)
 
     def _finish_check(self) -> None:
         if self._check:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from sampler.api import Chunk, IpcBucket, NcclBucket, Staging, TensorInfo, WeightStore
+from sampler.api import Bucket, Chunk, NcclBucket, NcclGroup, Staging, TensorInfo, WeightStore
 from sampler.errors import InvalidRequestError
 
 Mode = Literal["wait", "in_flight", "abort"]
@@ -20,7 +20,7 @@ class Begin:
     staging: Staging | None
     lease: float
     base_id: bytes
-    bucket: IpcBucket | NcclBucket | None
+    bucket: Bucket | None
     owner: str
 
 
@@ -31,7 +31,7 @@ class Update:
         self, store: WeightStore, begin: Begin, weights_id: bytes, pause: Callable[[], None]
     ) -> None:
         """`weights_id` names the last commit. `pause` stops generation, and may be repeated."""
-        self._store, self._pause = store, pause
+        self._store, self._pause, self._bucket = store, pause, begin.bucket
         readable = store.begin(begin.bucket, begin.lease)
         self.has_base = readable and bool(weights_id) and begin.base_id == weights_id
         if begin.tensors:  # Checked before generation is disturbed.
@@ -39,6 +39,19 @@ class Update:
         self.staging = _stage(store, begin)
         if self.staging in ("kv_pool", "in_place"):
             pause()
+
+    def connect(
+        self, reply: Callable[[bytes, int], None], check_cancelled: Callable[[], None]
+    ) -> None:
+        """Gives `reply` the id and size of the communicator, if any, and waits for the trainer."""
+        if not isinstance(self._bucket, NcclBucket):
+            return reply(b"", 0)
+        count, held = self._store.nccl_members()
+        group = NcclGroup(self._bucket.unique_id, count + 1)
+        if not held or (held.id, held.size) != (group.id, group.size):
+            group = NcclGroup(self._store.new_nccl_id() if count else b"", count + 1)
+        reply(group.id, group.size)
+        self._store.connect(group, check_cancelled)
 
     def write(self, chunk: Chunk) -> None:
         if chunk.sparse and not self.has_base:

@@ -35,6 +35,17 @@ def wait_until_generating(client, indices=(0, 1)):
     wait_until(generating)
 
 
+def from_every_replica(client):
+    """Yields ever larger batches of short rollouts, until each ready replica has generated some."""
+    before = client.status().replicas
+    for count in range(4, 200, 4):
+        yield flat(client.generate(prompts(count), max_new_tokens=2, seed=1, timeout=60))
+        pairs = zip(before, client.status().replicas, strict=True)
+        if all(b.generated_tokens > a.generated_tokens for a, b in pairs if a.state == "ready"):
+            return
+    raise AssertionError("a replica generated nothing")
+
+
 def prompts(count, length=10):
     return np.random.default_rng(count).integers(4, 200, (count, length)).tolist()
 

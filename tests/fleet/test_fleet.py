@@ -345,7 +345,7 @@ def test_a_stop_string_ends_a_rollout_where_one_engine_would(fleet, client):
     assert client.status().generated_tokens - before < 1000
 
 
-def test_malformed_updates_and_gpu_transports_are_refused(fleet):
+def test_malformed_updates_and_an_old_clients_nccl_are_refused(fleet):
     roots = fleet.access["tls_ca"].read_bytes()
     endpoint = Endpoint(
         address=fleet.server.address, token=TOKEN, tls=True, root_certificates=roots
@@ -358,7 +358,7 @@ def test_malformed_updates_and_gpu_transports_are_refused(fleet):
             with refused("INVALID_ARGUMENT"), sampler_errors():
                 list(update(iter(messages), timeout=60))
         nccl = weights_pb2.UpdateRequest(begin={"nccl": {"size": 16}})
-        with refused("ABORTED", "only over 'grpc'"), sampler_errors():
+        with refused("ABORTED", "too old to send a fleet"), sampler_errors():
             list(WeightsStub(channel).Update(iter([nccl]), timeout=60))
     assert fleet.client.status().state == "serving"
     assert total(fleet.client, "restarts").sum() == restarts

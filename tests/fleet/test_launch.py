@@ -17,6 +17,20 @@ def test_each_replica_gets_its_own_run_of_gpus():
     assert [config.engine.first_gpu for config in local_configs(3, engine, False)] == [0, 2, 4]
 
 
+def test_replicas_on_one_gpu_pose_to_nccl_as_different_hosts(monkeypatch):
+    def start_child(command, settings, stdout, env):
+        hosts.append(env["NCCL_HOSTID"])
+
+    hosts = []
+    monkeypatch.setattr("sampler.fleet.processes.start_child", start_child)
+    monkeypatch.setenv("NCCL_HOSTID", "own")
+    for device in "cuda:0,0", "cuda:0,1":
+        engine = EngineOptions(model="m", device=device, kv_tokens=64)
+        launch = launcher(FleetOptions(replicas=2), engine, False)
+        launch(0), launch(1)
+    assert hosts == ["own-replica-0", "own-replica-1", "own", "own"]
+
+
 @pytest.mark.parametrize(
     ("device", "options", "cause"),
     [

@@ -141,6 +141,12 @@ class WeightSender:
                     self._unusable.add(link)
                 span = "from now on" if lasts else "this time"
                 warnings.warn(f"{error.message}; syncing over gRPC {span}", stacklevel=5)
+            except SamplerError as error:
+                # A lost replica breaks the broadcast for all, and must not end the training.
+                broken = error.code == grpc.StatusCode.ABORTED and transports.is_fleet(sampler)
+                if not (broken and contents.rereadable):
+                    raise
+                warnings.warn(f"{error.message}; syncing over gRPC this time", stacklevel=5)
         return self._transact("grpc", contents, sampler, settings, started)
 
     def _transact(
@@ -157,14 +163,14 @@ class WeightSender:
                     nccl.require_version(sampler.nccl_version)
                 size = transports.bucket_size(name, settings, contents.device, sampler)
                 kind = transports.TRANSPORTS[name]
-                transport = kind(size, contents.device, settings, self._state, stack)
+                transport = kind(size, contents.device, sampler, settings, self._state, stack)
                 left = started + settings.seconds - time.monotonic()
                 method = "UpdateAdapter" if self._adapter else "Update"
                 call = stack.enter_context(closing(UpdateCall(self._channel, left, method)))
                 manifest = [describe_tensor(entry, sampler) for entry in contents.known]
                 call.send(pb.UpdateRequest(tensors=manifest, begin=self._begin(transport, sampler)))
                 # A source that can be read again is packed while the sampler gets ready.
-                rereadable = bool(contents.known) and not contents.sharded
+                rereadable = contents.rereadable
                 entries = contents.known if rereadable else contents.entries
                 if settings.delta:
                     entries = delta.as_held(entries, sampler)

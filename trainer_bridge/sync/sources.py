@@ -38,6 +38,10 @@ class Contents:
     device: torch.device
     sharded: bool
 
+    @property
+    def rereadable(self) -> bool:
+        return bool(self.known) and not self.sharded
+
 
 def read(source: Source) -> Contents:
     if isinstance(source, nn.Module):

@@ -3,7 +3,8 @@
 import io
 import itertools
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -25,7 +26,7 @@ _IPC_SLOTS = 3
 # In CUDA's and NCCL's words, which are all that the sampler's errors carry. NCCL reports a failed
 # allocation as an "unhandled cuda error".
 _PASSING_CAUSES = re.compile(
-    "out.of.memory|unhandled cuda error|remote process exited"
+    "out.of.memory|unhandled cuda error|remote process exited|a replica was lost"
     "|CUDA_ERROR_(NOT_READY|SYSTEM_NOT_READY|TIMEOUT|DEVICE_UNAVAILABLE)",
     re.IGNORECASE,
 )
@@ -50,9 +51,15 @@ class Transport:
     """Created before the Update call. `stack` frees its resources after the call."""
 
     def __init__(
-        self, size: int, device: torch.device, settings: Settings, state: State, stack: ExitStack
+        self,
+        size: int,
+        device: torch.device,
+        sampler: pb.DescribeResponse,
+        settings: Settings,
+        state: State,
+        stack: ExitStack,
     ) -> None:
-        self.device, self.settings, self.state = device, settings, state
+        self.device, self.sampler, self.settings, self.state = device, sampler, settings, state
         self.begin = pb.Begin()
         self.bypassed_bytes = 0
         """Sent, but not over gRPC."""
@@ -129,29 +136,52 @@ class Ipc(Transport):
 
 
 class Nccl(Transport):
+    """One broadcast to every rank of every replica. Those on this GPU read the bucket by IPC."""
+
     def allocate(self, size: int, stack: ExitStack) -> None:
-        super().allocate(size, stack)
-        self.begin.nccl.size = size
+        own = self.begin.nccl
+        own.size, own.trainer.uuid, own.trainer.nccl_host = size, *_place(self.device)
+        if _place(self.device) in _places(self.sampler):
+            self.bucket, own.ipc_handle = stack.enter_context(ipc.export_bucket(size, self.device))
+        else:
+            super().allocate(size, stack)
         if self.state.communicator and self.state.communicator.device == self.device:
-            self.begin.nccl.unique_id = self.state.communicator.unique_id
+            own.unique_id = self.state.communicator.unique_id
 
     def connect(self, call: UpdateCall, begun: pb.Begun) -> None:
-        if begun.nccl_unique_id != self.begin.nccl.unique_id:
-            self.state.close_communicator()
-            joining = nccl.Communicator(nccl.TRAINER, self.device, begun.nccl_unique_id)
-            self.state.communicator = joining
-            joining.connect(self.settings.lease, call.check)
+        if begun.nccl_unique_id and begun.nccl_unique_id == self.begin.nccl.unique_id:
+            return
+        self.state.close_communicator()
+        if begun.nccl_unique_id:
+            place = nccl.TRAINER, begun.nccl_ranks or 2, self.device, begun.nccl_unique_id
+            self.state.communicator = joining = nccl.Communicator(*place)
+            with self._closing_on_failure():
+                joining.connect(self.settings.lease, call.check)
+
+    def next_slot(self, call: UpdateCall) -> Tensor:
+        if self.begin.nccl.ipc_handle:
+            call.wait()
+        return self.bucket
 
     def send(self, call: UpdateCall, request: pb.UpdateRequest, chunk: PackedChunk) -> None:
-        assert self.state.communicator
         call.wait()  # No broadcast starts if the sampler has refused the last chunk.
         call.send(request)
+        self.bypassed_bytes += len(chunk.data)
         try:
-            self.state.communicator.broadcast(chunk.data, self.settings.lease, call.check)
+            if self.state.communicator:
+                with self._closing_on_failure():
+                    self.state.communicator.broadcast(chunk.data, self.settings.lease, call.check)
         except SamplerError:
             call.wait()  # If the sampler hung up, its reason says more than NCCL's.
             raise
-        self.bypassed_bytes += len(chunk.data)
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.state.close_communicator()
+            raise
 
 
 TRANSPORTS: dict[str, type[Transport]] = {"grpc": Grpc, "ipc": Ipc, "nccl": Nccl}
@@ -162,16 +192,31 @@ def choose(settings: Settings, device: torch.device, sampler: pb.DescribeRespons
     asked, uuid = settings.transport, ipc.gpu_uuid(device)
     if not uuid or not sampler.gpu_uuid:
         best, cause = "grpc", f"the {'sampler is' if uuid else 'weights are'} not on a GPU"
-    elif uuid == sampler.gpu_uuid:
+    elif uuid == sampler.gpu_uuid and all(gpu.uuid == uuid or gpu.rank for gpu in sampler.gpus):
         best, cause = "ipc", "the trainer and the sampler share one GPU"
     else:
         best, cause = "nccl", "the trainer and the sampler are on different GPUs"
     if asked == "auto":
         return "grpc" if settings.delta else best
-    pose_as_two_hosts = best == "ipc" and nccl.host_id() != sampler.nccl_host
-    if asked not in ("grpc", best) and not pose_as_two_hosts:
+    some_can_join = best == "ipc" and set(_places(sampler)) != {_place(device)}
+    if asked not in ("grpc", best) and not some_can_join:
         raise invalid(f"transport {asked!r} cannot work, since {cause}; use {best!r}")
     return asked
+
+
+def _place(device: torch.device) -> tuple[str, str]:
+    """Two processes can be in one NCCL communicator only if their places differ."""
+    return ipc.gpu_uuid(device), nccl.host_id()
+
+
+def _places(sampler: pb.DescribeResponse) -> list[tuple[str, str]]:
+    """An older server lists no GPUs, and takes weights at its first."""
+    listed = [(gpu.uuid, gpu.nccl_host) for gpu in sampler.gpus]
+    return listed or [(sampler.gpu_uuid, sampler.nccl_host)]
+
+
+def is_fleet(sampler: pb.DescribeResponse) -> bool:
+    return sum(not gpu.rank for gpu in sampler.gpus) > 1
 
 
 def is_lasting(failure: SamplerError) -> bool:

@@ -1,4 +1,4 @@
-"""A two-rank NCCL communicator in which every wait can be given up.
+"""An NCCL communicator of a trainer and samplers, in which every wait can be given up.
 
 This calls the NCCL that torch has loaded. A torch process group would need a store, and its
 watchdog answers a dead peer by ending the process, so a dead trainer could kill the sampler.
@@ -18,7 +18,7 @@ from torch import Tensor
 from sampler_protos.clock import Stopwatch
 from sampler_protos.errors import SamplerError
 
-TRAINER, SAMPLER = 0, 1
+TRAINER = 0
 
 _IN_PROGRESS = 7
 _UINT8 = 1
@@ -57,30 +57,36 @@ def require_version(samplers: str) -> None:
         )
 
 
-class Communicator:
-    """Starts to connect, without waiting. With no `unique_id`, makes one for the peer to join."""
+def new_id(device: torch.device) -> bytes:
+    """Names a communicator, whose ranks will meet at this process."""
+    opaque = _UniqueId()
+    with torch.cuda.device(device):
+        torch.cuda.current_stream().synchronize()  # Binds the context to this thread.
+        _check(_nccl().ncclGetUniqueId(byref(opaque)))
+    return bytes(opaque)
 
-    def __init__(self, rank: int, device: torch.device, unique_id: bytes | None = None) -> None:
-        self.device = device
+
+class Communicator:
+    """Starts to connect, without waiting."""
+
+    def __init__(self, rank: int, size: int, device: torch.device, unique_id: bytes) -> None:
+        self.device, self.unique_id = device, unique_id
         self._handle = c_void_p()
-        opaque = _UniqueId.from_buffer_copy(unique_id) if unique_id else _UniqueId()
+        opaque = _UniqueId.from_buffer_copy(unique_id)
         config = _Config(_Config.blocking.offset + 4, 0xCAFEBEEF, 21400, 0)
         with torch.cuda.device(device):
             torch.cuda.current_stream().synchronize()  # Binds the context to this thread.
-            if not unique_id:
-                _check(_nccl().ncclGetUniqueId(byref(opaque)))
             handle = byref(self._handle)
-            _check(_nccl().ncclCommInitRankConfig(handle, 2, opaque, rank, byref(config)))
-        self.unique_id = bytes(opaque)
+            _check(_nccl().ncclCommInitRankConfig(handle, size, opaque, rank, byref(config)))
 
     def connect(self, timeout: float, check_peer: Callable[[], None]) -> None:
         """NCCL opens its connections only for the first broadcast."""
         self.broadcast(torch.zeros(16, dtype=torch.uint8, device=self.device), timeout, check_peer)
 
     def broadcast(self, data: Tensor, timeout: float, check_peer: Callable[[], None]) -> None:
-        """Copies the trainer's uint8 `data` to the sampler's, and returns when that is done.
+        """Copies the trainer's uint8 `data` to the other ranks', and returns when that is done.
 
-        `check_peer` raises if the peer is gone. Any failure closes the communicator.
+        `check_peer` raises if a peer is gone. After any failure, call `close` before using the GPU.
         """
         waiting = Stopwatch()
 
@@ -88,22 +94,18 @@ class Communicator:
             while not (self._is_idle() and done()):
                 check_peer()
                 if waiting.elapsed() > timeout:
-                    raise _failure(f"the peer did not answer within {timeout:g} s")
+                    raise _failure(f"a peer did not answer within {timeout:g} s")
                 time.sleep(1e-4)
 
-        try:
-            with torch.cuda.device(self.device):
-                stream, pointer = torch.cuda.current_stream(), c_void_p(data.data_ptr())
-                wait()
-                arguments = pointer, pointer, c_size_t(len(data)), _UINT8, TRAINER, self._handle
-                _check(_nccl().ncclBroadcast(*arguments, c_void_p(stream.cuda_stream)))
-                wait(stream.query)
-        except BaseException:
-            self.close()
-            raise
+        with torch.cuda.device(self.device):
+            stream, pointer = torch.cuda.current_stream(), c_void_p(data.data_ptr())
+            wait()
+            arguments = pointer, pointer, c_size_t(len(data)), _UINT8, TRAINER, self._handle
+            _check(_nccl().ncclBroadcast(*arguments, c_void_p(stream.cuda_stream)))
+            wait(stream.query)
 
     def close(self) -> None:
-        """Also ends a kernel that is waiting for the peer."""
+        """Also ends a kernel that is waiting for a peer."""
         handle, self._handle, self.unique_id = self._handle, c_void_p(), b""
         if handle:
             with torch.cuda.device(self.device):

@@ -146,6 +146,7 @@ class DescribeResponse(google.protobuf.message.Message):
     LOSSY_FORMAT_FIELD_NUMBER: builtins.int
     ROUNDED_AXES_FIELD_NUMBER: builtins.int
     UNUSED_PREFIXES_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
     dtype: builtins.str
     """What each tensor must be sent as: "bfloat16", "float16" or "float32"."""
     weight_bytes: builtins.int
@@ -175,6 +176,10 @@ class DescribeResponse(google.protobuf.message.Message):
     def unused_prefixes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Tensors whose names begin so are taken but not kept. To a sparse chunk they were all zeros."""
 
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Gpu]:
+        """Of every rank of every replica. `gpu_uuid` and `nccl_host` are those of the first."""
+
     def __init__(
         self,
         *,
@@ -188,10 +193,37 @@ class DescribeResponse(google.protobuf.message.Message):
         lossy_format: builtins.str = ...,
         rounded_axes: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         unused_prefixes: collections.abc.Iterable[builtins.str] | None = ...,
+        gpus: collections.abc.Iterable[global___Gpu] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["computation", b"computation", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "lossy_format", b"lossy_format", "nccl_host", b"nccl_host", "nccl_version", b"nccl_version", "other_dtypes", b"other_dtypes", "rounded_axes", b"rounded_axes", "unused_prefixes", b"unused_prefixes", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["computation", b"computation", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "gpus", b"gpus", "lossy_format", b"lossy_format", "nccl_host", b"nccl_host", "nccl_version", b"nccl_version", "other_dtypes", b"other_dtypes", "rounded_axes", b"rounded_axes", "unused_prefixes", b"unused_prefixes", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
+
+@typing.final
+class Gpu(google.protobuf.message.Message):
+    """Where a process runs."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UUID_FIELD_NUMBER: builtins.int
+    NCCL_HOST_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    uuid: builtins.str
+    """Empty on a CPU."""
+    nccl_host: builtins.str
+    """Its NCCL_HOSTID."""
+    rank: builtins.int
+    """Among the ranks of its replica."""
+    def __init__(
+        self,
+        *,
+        uuid: builtins.str = ...,
+        nccl_host: builtins.str = ...,
+        rank: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["nccl_host", b"nccl_host", "rank", b"rank", "uuid", b"uuid"]) -> None: ...
+
+global___Gpu = Gpu
 
 @typing.final
 class UpdateRequest(google.protobuf.message.Message):
@@ -335,7 +367,9 @@ global___Adapter = Adapter
 
 @typing.final
 class IpcBucket(google.protobuf.message.Message):
-    """Chunks lie in the trainer's GPU memory. A range may be reused once its chunk is answered."""
+    """Chunks lie in the trainer's GPU memory. A range may be reused once its chunk is answered.
+    Rank 0 of every replica must be on that GPU.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -353,23 +387,38 @@ global___IpcBucket = IpcBucket
 
 @typing.final
 class NcclBucket(google.protobuf.message.Message):
-    """Each chunk is broadcast from rank 0, the trainer, to rank 1."""
+    """Each chunk is broadcast from NCCL's rank 0, the trainer, to all of its other ranks."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SIZE_FIELD_NUMBER: builtins.int
     UNIQUE_ID_FIELD_NUMBER: builtins.int
+    TRAINER_FIELD_NUMBER: builtins.int
+    IPC_HANDLE_FIELD_NUMBER: builtins.int
     size: builtins.int
     """The size of the largest chunk."""
     unique_id: builtins.bytes
     """The communicator that the trainer holds from its last update, if any."""
+    ipc_handle: builtins.bytes
+    """A CUipcMemHandle for the bucket, at whose start each chunk stays until it is answered. Ranks
+    with the trainer's `uuid` and `nccl_host` read it there, since NCCL would not let them join.
+    """
+    @property
+    def trainer(self) -> global___Gpu:
+        """With this, every rank of every replica joins the communicator. Without it only the server's
+        rank 0 does, and a fleet refuses the update.
+        """
+
     def __init__(
         self,
         *,
         size: builtins.int = ...,
         unique_id: builtins.bytes = ...,
+        trainer: global___Gpu | None = ...,
+        ipc_handle: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["size", b"size", "unique_id", b"unique_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["trainer", b"trainer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ipc_handle", b"ipc_handle", "size", b"size", "trainer", b"trainer", "unique_id", b"unique_id"]) -> None: ...
 
 global___NcclBucket = NcclBucket
 
@@ -464,19 +513,25 @@ class Begun(google.protobuf.message.Message):
     STAGING_FIELD_NUMBER: builtins.int
     HAS_BASE_FIELD_NUMBER: builtins.int
     NCCL_UNIQUE_ID_FIELD_NUMBER: builtins.int
+    NCCL_RANKS_FIELD_NUMBER: builtins.int
     staging: global___Staging.ValueType
     has_base: builtins.bool
     """Whether the server holds `base_id`. If not, it refuses sparse chunks."""
     nccl_unique_id: builtins.bytes
-    """If this is not the trainer's, both ends join it and broadcast 16 bytes to test it."""
+    """If this is not the trainer's, both ends join it and broadcast 16 bytes to test it.
+    Empty if no rank joins, and nothing is to be broadcast.
+    """
+    nccl_ranks: builtins.int
+    """The size of that communicator, the trainer included. 0 stands for 2."""
     def __init__(
         self,
         *,
         staging: global___Staging.ValueType = ...,
         has_base: builtins.bool = ...,
         nccl_unique_id: builtins.bytes = ...,
+        nccl_ranks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["has_base", b"has_base", "nccl_unique_id", b"nccl_unique_id", "staging", b"staging"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["has_base", b"has_base", "nccl_ranks", b"nccl_ranks", "nccl_unique_id", b"nccl_unique_id", "staging", b"staging"]) -> None: ...
 
 global___Begun = Begun
 

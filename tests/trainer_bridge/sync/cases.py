@@ -1,5 +1,6 @@
 """A and B are two sets of weights for one tiny MoE. "Fresh B" is a new server started on B."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,11 +11,17 @@ import numpy as np
 
 from tests.processes import start_python
 from tests.servers import wait_until
+from trainer_bridge.sync import sender
 
 FAMILY = "qwen3_moe"
 PROMPT = [(7 * position + 3) % 200 for position in range(150)]  # Several KV pages.
 WEIGHT = "model.layers.1.self_attn.q_proj.weight"
 ROUTER = "model.layers.0.mlp.gate.weight"
+
+
+def nccl_host(name):
+    """Two NCCL ranks can share a card if they take themselves for two hosts."""
+    return {"NCCL_HOSTID": name, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def probe(client, **options):
@@ -34,6 +41,18 @@ def failing_halfway(model):
     pairs = list(model.state_dict().items())
     yield from pairs[: len(pairs) // 2]
     raise OSError("the source broke")
+
+
+def at_third_chunk(monkeypatch, action):
+    """`action` runs once the third chunk is packed, just before it is announced and broadcast."""
+    checksum, count = sender.checksum, itertools.count(1)
+
+    def both(data):
+        if next(count) == 3:
+            action()
+        return checksum(data)
+
+    monkeypatch.setattr(sender, "checksum", both)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from tests.trainer_bridge.sync.cases import (
     assert_identical,
     failing_halfway,
     finish,
+    nccl_host,
     probe,
     running_rollout,
     stalled_sync,
@@ -29,11 +30,6 @@ from trainer_bridge import SamplerClient
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("weight-sync")]
 
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-
-
-def nccl_host(name):
-    """Two NCCL ranks can share a card if they take themselves for two hosts."""
-    return {"NCCL_HOSTID": name, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 @dataclass
