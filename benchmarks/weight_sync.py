@@ -2,7 +2,7 @@
 
     python -m benchmarks.weight_sync benchmarks/models/qwen3-30b-a3b --layers 16 --figures ipc sleep
     python -m benchmarks.weight_sync benchmarks/models/qwen3-30b-a3b --layers 8 --figures ipc \\
-        --replicas 2 --device cuda:0,0 --kv-tokens 720896
+        --replicas 2 --device cuda:0,0 --kv-tokens 720896 --max-step-tokens 16 --no-cuda-graphs
 
 Prints one JSON line per figure. Times are medians of whole `sync_weights` calls, checksums and
 commit included, after one call that warms up. Unknown flags go to `moe-sampler serve`.

@@ -30,6 +30,11 @@ class Server:
         """All that the process has written so far, to stdout and stderr."""
         return self.log_path.read_text(errors="replace")
 
+    def print_log(self):
+        """Its end, which pytest shows if the test has failed. A closed server has none."""
+        if self.log_path.exists():
+            print(self.log[-4000:])
+
     def children(self) -> list[psutil.Process]:
         """Its ranks or replicas, in the order in which they were started."""
         return children(self.process)

@@ -13,11 +13,13 @@ from tests.tiny import save_tiny, tiny_model
 from tests.trainer_bridge.sync.cases import at_third_chunk, nccl_host, stalled_trainer
 from trainer_bridge import SamplerClient, SamplerError
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("fleet-sync")]
+pytestmark = pytest.mark.gpu
 
 FLAGS = "--device", "cuda:0,0", "--dtype", "bfloat16", "--kv-tokens", 16384, "--max-running", 8
 FLAGS += "--max-step-tokens", 64, "--draft-tokens", 0
 OPTIONS = {"bucket_bytes": 100_000, "lease": 60, "timeout": 120}
+REPLICAS = pytest.param("replicas", marks=pytest.mark.xdist_group("sync-to-replicas"))
+RANKS = pytest.param("ranks", marks=pytest.mark.xdist_group("sync-to-ranks"))
 
 
 @contextmanager
@@ -61,11 +63,11 @@ def rig(request, shared, monkeypatch):
         cases.wait_until_whole(rig.client)
         rig.client.sync_weights(rig.models[0], transport="grpc")
         yield rig
-    print(rig.server.log[-4000:])  # pytest shows it if the test has failed.
+    rig.server.print_log()
 
 
 @pytest.mark.parametrize("transport", ["ipc", "nccl"])
-@pytest.mark.parametrize("rig", ["replicas", "ranks"], indirect=True)
+@pytest.mark.parametrize("rig", [REPLICAS, RANKS], indirect=True)
 def test_a_sync_gives_the_bits_of_grpc_also_after_a_killed_trainer(rig, transport):
     for index, staging in (1, "auto"), (0, "in_place"), (1, "gpu"):
         rig.client.sync_weights(rig.models[index], transport=transport, staging=staging, **OPTIONS)
@@ -78,14 +80,14 @@ def test_a_sync_gives_the_bits_of_grpc_also_after_a_killed_trainer(rig, transpor
     assert_same_bits(probe(rig.client), rig.expected[0])
 
 
-@pytest.mark.parametrize("rig", ["replicas"], indirect=True)
+@pytest.mark.parametrize("rig", [REPLICAS], indirect=True)
 def test_one_replica_reads_by_ipc_what_the_other_gets_by_nccl(rig, monkeypatch):
     monkeypatch.setattr("sampler_protos.transfer.nccl.host_id", lambda: "sampler-replica-0")
     rig.client.sync_weights(rig.models[1], transport="nccl", **OPTIONS)
     assert_same_bits(probe(rig.client), rig.expected[1])
 
 
-@pytest.mark.parametrize("rig", ["replicas"], indirect=True)
+@pytest.mark.parametrize("rig", [REPLICAS], indirect=True)
 def test_a_killed_replica_fails_a_broadcast_and_drops_out_of_ipc(rig, monkeypatch):
     with monkeypatch.context() as patch, refused("ABORTED", "NCCL failed"):
         at_third_chunk(patch, cases.replica_process(rig.server, 1).kill)
@@ -100,7 +102,7 @@ def test_a_killed_replica_fails_a_broadcast_and_drops_out_of_ipc(rig, monkeypatc
     assert [replica.restarts for replica in rig.client.status().replicas] == [1, 1]
 
 
-@pytest.mark.parametrize("rig", ["ranks"], indirect=True)
+@pytest.mark.parametrize("rig", [RANKS], indirect=True)
 def test_a_killed_rank_fails_a_broadcast_and_ends_the_server(rig, shared, request, monkeypatch):
     request.addfinalizer(shared["ranks"].close)
     [rank] = [each for each in rig.server.children() if "-m" in each.cmdline()]

@@ -54,18 +54,12 @@ def shared(tmp_path_factory):
         }
 
 
-def print_log(server):
-    """pytest shows it if the test has failed."""
-    if server.log_path.exists():
-        print(server.log[-4000:])
-
-
 @pytest.fixture
 def connect(shared):
     """Gives each named server with a client, on the checkpoint's weights. They load together."""
 
     def with_client(server):
-        stack.callback(print_log, server)
+        stack.callback(server.print_log)
         server.wait_for_log("Serving ")
         client = stack.enter_context(SamplerClient(server.address))
         if client.status().weight_version:

@@ -18,12 +18,15 @@ from tests.servers import serve
 from tests.tiny import save_tiny, tiny_model
 from trainer_bridge import SamplerClient
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("ranks")]
+pytestmark = pytest.mark.gpu
 
 SHAPE = {"num_experts_per_tok": 4}  # With more than two terms, the order of a sum can show.
 COMMON = "--dtype", "bfloat16", "--kv-tokens", 16384, "--max-running", 16
 COMMON += "--max-step-tokens", 2048
 TWO = "--device", "cuda:0,0", "--expert-parallel", 2, "--max-experts", 64
+FAMILIES = [
+    pytest.param(x, marks=pytest.mark.xdist_group(f"ranks-{x}")) for x in KINDS_OF_ATTENTION
+]
 
 
 def outcomes(client):
@@ -38,18 +41,19 @@ def outcomes(client):
 
 
 @pytest.mark.parametrize(("mode", "drafts"), [("replicated", 3), ("data", 3), ("data", "auto")])
-@pytest.mark.parametrize("family", KINDS_OF_ATTENTION)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_drafts_placements_a_sync_and_sleep_give_the_bits_of_one_rank(
     tmp_path, family, mode, drafts
 ):
     save_tiny(tmp_path, family, **SHAPE)
     flags = *COMMON, *TWO, "--attention-parallel", mode, "--draft-tokens", drafts
     with (
-        serve(tmp_path, *COMMON, "--device", "cuda", "--draft-tokens", 0) as single,
+        serve(tmp_path, *COMMON, "--device", "cuda", "--draft-tokens", 0, wait=False) as single,
         serve(tmp_path, *flags) as ranks,
         SamplerClient(single.address) as one,
         SamplerClient(ranks.address) as two,
     ):
+        single.wait_for_log("Serving ")
         expected = outcomes(one)
         assert_same_bits(outcomes(two), expected)
         status = two.status()
