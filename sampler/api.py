@@ -185,6 +185,7 @@ class EngineInfo:
     has_experts: Sequence[bool] = ()
     """For each layer."""
     max_adapters: int = 0
+    max_adapter_rank: int = 0
 
     def empty_completion(self, request: Request, index: int, sample: int) -> Completion:
         """A sample that was aborted before any engine had started on it."""

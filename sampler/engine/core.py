@@ -65,6 +65,7 @@ class Engine:
             platform=describe_platform(runner.device),
             weights=self.weights.info,
             max_adapters=options.max_adapters,
+            max_adapter_rank=options.max_adapter_rank,
         )
         self.crashed: Future[BaseException] = Future()
         self.control = ThreadPoolExecutor(1, "control", self._use_side_stream)

@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from sampler.frontend.limits import max_prompt_bytes
-from sampler.gateway import openai, sglang, sglang_updates, status, vllm
+from sampler.gateway import adapters, openai, sglang, sglang_updates, status, vllm
 from sampler.gateway.bodies import refusal_for
 from sampler.gateway.core import Core
 from sampler.gateway.guard import Guard
@@ -20,7 +20,7 @@ _MAX_BODY_BYTES = 16 * 2**20
 def create_app(core: Core) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     app.state.core = core
-    for module in status, openai, vllm, sglang, sglang_updates:
+    for module in status, openai, vllm, sglang, sglang_updates, adapters:
         app.include_router(module.router)
     for kind in HTTPException, RequestValidationError, SamplerError, *STATUS_CODES, Exception:
         app.add_exception_handler(kind, _refuse)

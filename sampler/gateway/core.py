@@ -4,7 +4,7 @@ import asyncio
 import json
 import uuid
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
@@ -39,6 +39,8 @@ class Call:
     """Score the prompts too, with so many of the likeliest tokens."""
     routes_from: int | None = None
     """Return routes, from this row on."""
+    adapter: str | list[str | None] | None = None
+    """For all prompts, or for each."""
 
     @property
     def streams_tokens(self) -> bool:
@@ -105,11 +107,21 @@ class Core:
         if set(tags) != {"weights"}:
             await self.client.wake()
 
-    def check_model(self, name: str | None) -> None:
-        """Another name may be an adapter's, for which the base model must not answer."""
-        if name and name != self.model:
-            message = f"this server has the model {self.model!r}, not {name!r:.200}"
-            raise Refusal(message, param="model", status=404)
+    async def adapter_named(self, model: str | None) -> str | None:
+        """The adapter that a request's `model` stands for; None for the base."""
+        if not model or model == self.model:
+            return None
+        await self.require_adapters([model], "model")
+        return model
+
+    async def require_adapters(self, names: Iterable[str], param: str) -> None:
+        served = (await self.client.status()).adapters if self.info.max_adapters else {}
+        if unknown := set(names) - served.keys():
+            adapters = f" and the adapters {sorted(served)}" if served else ""
+            message = (
+                f"this server has the model {self.model!r}{adapters}, not {min(unknown)!r:.200}"
+            )
+            raise Refusal(message, param=param, status=404)
 
     async def encode(
         self, prompts: Sequence[str | Chat | list[int]], add_special_tokens: bool = True
@@ -139,7 +151,8 @@ class Core:
         sampling, sent, texts = call.sampling, Counter[int](), dict[int, TextStream]()
         has_routes = call.routes_from is None or self.info.moe_layers
         limits.require(has_routes, "this model has no experts, and so no routes")
-        with self.gate.admit(call.name, sum(map(len, call.prompts))) as ticket:
+        adapters = call.adapter if isinstance(call.adapter, list) else [call.adapter]
+        with self.gate.admit(call.name, sum(map(len, call.prompts)), adapters) as ticket:
             scores = await self._score(call, ticket)
             async with aclosing(self._progress(call, ticket)) as progress:
                 async for index, start, tokens, rollout in progress:
@@ -171,7 +184,9 @@ class Core:
             return []
         await ticket.wait_for_turn()
         temperature, k = call.sampling.temperature, call.prompt_logprobs
-        return await self.client.score(call.prompts, temperature, top_logprobs=k)
+        return await self.client.score(
+            call.prompts, temperature, top_logprobs=k, adapter=call.adapter
+        )
 
     async def _progress(self, call: Call, ticket: Ticket) -> AsyncGenerator[_Progress, None]:
         """A pause that keeps its requests aborts their samples, and its end resumes them."""
@@ -229,6 +244,7 @@ class Core:
             routes=call.routes_from is not None,
             routes_from=call.routes_from or 0,
             top_logprobs=call.top_logprobs,
+            adapter=call.adapter,
             **options,
         )
 

@@ -1,7 +1,7 @@
 """Pauses and aborts the gateway's own requests. The server's gRPC clients are not affected."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Literal
 
@@ -17,8 +17,8 @@ _MAX_PAUSED_TOKENS = 2**26
 class Ticket:
     """One request, from its arrival to its last token."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, adapters: Collection[str | None]) -> None:
+        self.name, self.adapters = name, adapters
         self.aborted = False
         self.suspended = False
         """Whether a pause has aborted its latest call, whose rollouts are then to be resumed."""
@@ -61,11 +61,13 @@ class Gate:
         return [ticket for ticket in self._tickets if not ticket.aborted]
 
     @contextmanager
-    def admit(self, name: str, prompt_tokens: int) -> Iterator[Ticket]:
+    def admit(
+        self, name: str, prompt_tokens: int, adapters: Collection[str | None]
+    ) -> Iterator[Ticket]:
         held = prompt_tokens if self.paused else 0
         if len(self._tickets) >= MAX_OPEN_CALLS or self._paused_tokens + held > _MAX_PAUSED_TOKENS:
             raise OverloadedError(f"{len(self._tickets)} requests are open; try again later")
-        self._tickets.add(ticket := Ticket(name))
+        self._tickets.add(ticket := Ticket(name, adapters))
         self._paused_tokens += held
         if self._closed or not self.paused:
             ticket.may_start.set()
@@ -92,6 +94,15 @@ class Gate:
         self.paused = False
         for ticket in self._tickets:
             ticket.may_start.set()
+
+    async def finish_adapter(self, adapter: str) -> None:
+        """Waits for its open requests, unless a pause holds them.
+
+        The server would not wait for one that is between two calls, as it is just after a pause.
+        """
+        tickets = {ticket for ticket in self._tickets if adapter in ticket.adapters}
+        while any(ticket.may_start.is_set() for ticket in tickets & self._tickets):
+            await asyncio.sleep(0.01)
 
     async def abort(self, name: str | None = None) -> None:
         """Ends the requests of that name, or all. They return what they have."""

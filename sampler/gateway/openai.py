@@ -91,14 +91,16 @@ async def models(core: Served) -> Response:
         "root": core.model,
         "max_model_len": core.info.max_model_len,
     }
-    return json_response({"object": "list", "data": [card]})
+    adapters = (await core.client.status()).adapters
+    cards = [card, *(card | {"id": name, "root": name, "parent": core.model} for name in adapters)]
+    return json_response({"object": "list", "data": cards})
 
 
 @router.post("/v1/completions")
 async def completions(
     request: Annotated[CompletionRequest, body_of(CompletionRequest)], core: Served
 ) -> Response:
-    core.check_model(request.model)
+    adapter = await core.adapter_named(request.model)
     if request.max_tokens is None:
         request.max_tokens = 16
     scores_echo = request.echo and request.logprobs is not None
@@ -109,6 +111,7 @@ async def completions(
         stream=request.stream,
         top_logprobs=request.logprobs or 0,
         prompt_logprobs=max((k for k in wanted if k is not None), default=None),
+        adapter=adapter,
     )
     token_text, offsets = request.token_text(core), Counter[int]()
 
@@ -131,7 +134,7 @@ async def completions(
 async def chat_completions(
     request: Annotated[ChatRequest, body_of(ChatRequest)], core: Served
 ) -> Response:
-    core.check_model(request.model)
+    adapter = await core.adapter_named(request.model)
     if request.top_logprobs and not request.logprobs:
         raise Refusal("top_logprobs needs logprobs to be true", param="top_logprobs")
     [prompt_ids] = await core.encode([request.chat(core)])
@@ -144,6 +147,7 @@ async def chat_completions(
         stream=request.stream,
         top_logprobs=request.top_logprobs,
         prompt_logprobs=request.prompt_logprobs,
+        adapter=adapter,
     )
     token_text, replies = request.token_text(core), dict[int, Reply]()
 
@@ -176,7 +180,7 @@ async def chat_completions(
 async def tokenize(
     request: Annotated[TokenizeRequest, body_of(TokenizeRequest)], core: Served
 ) -> Response:
-    core.check_model(request.model)
+    await core.adapter_named(request.model)
     if (request.prompt is None) != bool(request.messages):
         raise Refusal("give either prompt or messages", param="prompt")
     prompt = request.chat(core) if request.prompt is None else request.prompt
@@ -196,7 +200,7 @@ async def tokenize(
 async def detokenize(
     request: Annotated[DetokenizeRequest, body_of(DetokenizeRequest)], core: Served
 ) -> Response:
-    core.check_model(request.model)
+    await core.adapter_named(request.model)
     return json_response(
         {"prompt": await asyncio.to_thread(core.vocabulary.decode, request.tokens)}
     )
@@ -250,7 +254,7 @@ async def _answer(
     describe: Callable[[Piece], Json],
     beside_choices: Callable[[Piece], Json] = lambda piece: {},
 ) -> Response:
-    head = head | {"created": int(time.time()), "model": core.model}
+    head = head | {"created": int(time.time()), "model": request.model or core.model}
     rollouts: list[Rollout] = []
 
     def choice(piece: Piece) -> Json:

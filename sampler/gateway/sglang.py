@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from sampler.frontend.limits import MAX_PROMPTS
 from sampler.gateway import logprobs, routed_experts
 from sampler.gateway.bodies import (
     Body,
@@ -26,6 +27,7 @@ from sampler.gateway.errors import Refusal
 from sampler.gateway.responses import SUCCESS, Json, event_stream, json_response
 
 router = APIRouter()
+_Adapters = Annotated[list[str | None], Field(fail_fast=True, max_length=MAX_PROMPTS)]
 
 
 class GenerateRequest(Body):
@@ -40,6 +42,10 @@ class GenerateRequest(Body):
     return_text_in_logprobs: bool = False
     return_routed_experts: bool = False
     routed_experts_start_len: Count = 0
+    lora_path: Annotated[
+        str | _Adapters | None,
+        one_of("an adapter's name, or a list with a name or null per prompt"),
+    ] = None
 
 
 class AbortRequest(Body):
@@ -78,6 +84,9 @@ async def generate(
     if (params := request.sampling_params).max_tokens is None:
         params.max_tokens = 128
     k = request.top_logprobs_num if request.return_logprob else 0
+    if (named := request.lora_path) is not None:
+        names = [named] if isinstance(named, str) else [n for n in named if n is not None]
+        await core.require_adapters(names, "lora_path")
     call = Call(
         prompts=await core.encode(prompts := batch_of(prompt)),
         sampling=params,
@@ -86,6 +95,7 @@ async def generate(
         top_logprobs=k,
         prompt_logprobs=k if request.return_logprob and request.logprob_start_len >= 0 else None,
         routes_from=request.routed_experts_start_len if request.return_routed_experts else None,
+        adapter=named,
     )
     if request.logprob_start_len > min(map(len, call.prompts)):
         raise Refusal("logprob_start_len is beyond the prompt", param="logprob_start_len")
@@ -152,7 +162,8 @@ def _final_fields(core: Core, request: GenerateRequest, piece: Piece) -> Json:
         reason["matched"] = next((stop for stop in params.stop if stop in text), None)
     fields: Json = {"finish_reason": reason, "cached_tokens": rollout.cached_tokens}
     if rollout.token_ids:
-        fields["weight_version"] = core.updates.label_of(int(rollout.versions[-1]))
+        label_of = str if rollout.adapter else core.updates.label_of
+        fields["weight_version"] = label_of(int(rollout.versions[-1]))
     if routed_experts.has_routes(rollout):
         fields["routed_experts"] = routed_experts.as_int32(core, rollout)
         fields["routed_experts_start_len"] = request.routed_experts_start_len

@@ -55,6 +55,7 @@ async def server_info(core: Served) -> Json:
         "max_model_len": info.max_model_len,
         "logprobs_mode": "processed_logprobs",
     }
+    room = {"max_loras": info.max_adapters, "max_lora_rank": info.max_adapter_rank}
     return {
         "model_path": core.model,
         "dtype": info.weights.dtype,
@@ -63,7 +64,11 @@ async def server_info(core: Served) -> Json:
         **dict.fromkeys(["tp_size", "pp_size", "dp_size", "ep_size"], 1),
         "enable_return_routed_experts": info.moe_layers > 0,
         "enable_memory_saver": False,
-        "vllm_config": {"model_config": model_config},
+        "vllm_config": {
+            "model_config": model_config,
+            "lora_config": room if info.max_adapters else None,
+            "parallel_config": {"data_parallel_size": 1},
+        },
     }
 
 

@@ -25,7 +25,7 @@ from torch.distributed import distributed_c10d
 from torch.distributed.rendezvous import rendezvous
 
 from sampler.errors import InvalidRequestError
-from sampler.gateway.folders import read_weights
+from sampler.gateway.folders import read_adapter, read_weights
 from sampler.process import configure_logging, follow_parent, reply_channel
 from sampler.serving.gateway import GatewaySettings
 from sampler.serving.handlers import explain
@@ -55,6 +55,7 @@ class Updater:
     ) -> None:
         self._settings, self._commands, self._reply = settings, commands, reply
         self._client = SamplerClient(f"unix:{settings.socket_path}", token=settings.access.token)
+        self._root = Path(settings.options.weights_root or "")
         self._groups: dict[str, _Group] = {}
 
     def run(self) -> NoReturn:
@@ -62,9 +63,13 @@ class Updater:
             self._answer(*self._commands.get())
 
     def load(self, folder: str, version: int | None) -> int:
-        root = Path(self._settings.options.weights_root or "")
-        weights = read_weights(folder, root, self._settings.info.weights.computation)
+        weights = read_weights(folder, self._root, self._settings.info.weights.computation)
         return self._client.sync_weights(weights, version=version)
+
+    def load_adapter(self, name: str, folder: str) -> int:
+        """In flight, as in vLLM: clients replace an adapter under load, with a short timeout."""
+        adapter: Any = read_adapter(folder, self._root)
+        return self._client.sync_adapter(name, adapter, mode="in_flight")
 
     def join(self, name: str, address: str, rank: int, size: int, backend: str) -> None:
         """Makes the same calls as the trainer, which SGLang's protocol leaves to torch."""

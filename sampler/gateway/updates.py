@@ -53,14 +53,16 @@ class Updates:
             self._labels = {current: label}
 
     async def load(self, folder: str, label: str | None = None) -> None:
+        self._record(await self._read("load", folder, _number(label)), label)
+
+    async def load_adapter(self, name: str, folder: str) -> None:
+        await self._read("load_adapter", name, folder)
+
+    def check_may_change(self) -> None:
+        """Any other change would wait for an open transaction, whose trainer may wait for it."""
         self._check_writable()
-        if self._settings.options.weights_root is None:
-            message = "weights are read from disk only under --weights-root, and it was not given"
-            raise Refusal(message, status=403)
-        async with self._lock:
-            if self._open:
-                raise Refusal("an update over a process group is in progress", status=409)
-            self._record(await self._command("load", folder, _number(label)), label)
+        if self._open:
+            raise Refusal("an update over a process group is in progress", status=409)
 
     async def join(self, group: str, address: str, rank: int, size: int, backend: str) -> None:
         self._check_writable()
@@ -128,6 +130,16 @@ class Updates:
     def _check_writable(self) -> None:
         if self._read_only:
             raise Refusal("this server runs with --read-only, and refuses updates", status=403)
+
+    async def _read(self, *command: object) -> Any:
+        """Has the updater sync from a folder."""
+        self._check_writable()
+        if self._settings.options.weights_root is None:
+            message = "weights are read from disk only under --weights-root, and it was not given"
+            raise Refusal(message, status=403)
+        async with self._lock:
+            self.check_may_change()
+            return await self._command(*command)
 
     async def _commit(self) -> None:
         self._record(await self._transfer("commit"), self._next_label)

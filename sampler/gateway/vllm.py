@@ -48,7 +48,6 @@ class UpdateRequest(Body):
 async def generate(
     request: Annotated[GenerateRequest, body_of(GenerateRequest)], core: Served
 ) -> Response:
-    core.check_model(request.model)
     params, form = request.sampling_params, core.settings.options.routed_experts
     call = Call(
         prompts=[request.token_ids],
@@ -57,6 +56,7 @@ async def generate(
         top_logprobs=params.logprobs or 0,
         prompt_logprobs=params.prompt_logprobs,
         routes_from=params.routed_experts_prompt_start if form else None,
+        adapter=await core.adapter_named(request.model),
     )
 
     def choice(piece: Piece) -> Json:

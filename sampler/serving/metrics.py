@@ -74,6 +74,11 @@ class Metrics(Collector):
         for state in STATES:
             states.add_metric([state], state == status.state)
         yield states
+        meaning = "Version of each LoRA adapter being served"
+        adapters = GaugeMetricFamily("moe_sampler_adapter_version", meaning, labels=["adapter"])
+        for name, version in status.adapters.items():
+            adapters.add_metric([name], version)
+        yield adapters
         for name, (kind, meaning) in _PER_REPLICA.items() if status.replicas else ():
             family = kind(f"moe_sampler_replica_{name}", meaning, labels=["replica"])
             for index, replica in enumerate(status.replicas):

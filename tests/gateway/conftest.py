@@ -26,7 +26,8 @@ def folder(tmp_path_factory, model, tokenizer):
 @pytest.fixture(scope="package")
 def shared(folder):
     flags = "--weights-root", folder.parent, "--routed-experts", "object"
-    with gateway(folder, *flags, env=LOOPBACK) as running:
+    room = "--max-adapters", 3, "--max-adapter-rank", 8, "--adapter-experts"
+    with gateway(folder, *flags, *room, env=LOOPBACK) as running:
         yield running
 
 
@@ -34,3 +35,12 @@ def shared(folder):
 def served(shared):
     shared.wait_until_idle()
     return shared
+
+
+@pytest.fixture(scope="module")
+def api(shared):
+    openai = pytest.importorskip("openai")
+    plain = openai.DefaultHttpxClient(trust_env=False)
+    url = f"{shared.http.url}/v1"
+    with openai.OpenAI(base_url=url, api_key="unused", max_retries=0, http_client=plain) as client:
+        yield client

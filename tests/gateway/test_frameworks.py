@@ -7,6 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
 
 from tests.gateway.cases import (
     CHAT,
@@ -16,7 +17,9 @@ from tests.gateway.cases import (
     assert_routes,
     chat_model,
 )
+from tests.lora import adapted
 from tests.processes import ROOT, run_python
+from tests.tiny import reference
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +64,21 @@ def test_trls_loop_gives_its_trainer_the_rollouts_of_grpc(served):
         assert np.array_equal(np.array(sample["sampler_ids"])[drawn, :8], rollout.top_token_ids)
         assert_close(np.array(sample["sampler_log_probs"])[drawn, :8], rollout.top_logprobs)
     assert not expected
+
+
+def test_trl_publishes_adapters_and_its_loop_samples_from_the_latest(served, folder, model):
+    (policy := adapted(model)).save_pretrained(saved := folder.parent / "trl")
+    command = "-m", "tests.gateway.clients.trl_loop", served.http.url, served.name, saved
+    result = printed(run_python(*command, env=OFFLINE, plain=True))
+    assert served.client.status().adapters == {"policy-v2": 1, "policy-v3": 1}
+    for name in "policy-v2", "policy-v3":
+        served.client.drop_adapter(name, mode="abort")
+    assert len(result["group"]) == 4
+    for sample in result["group"]:
+        ids, drawn = torch.tensor(sample["input_ids"]), np.bool_(sample["completion_mask"])
+        logits = reference(policy, ids.tolist()).logits[:-1]
+        expected = (torch.as_tensor(logits) / 0.8).log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        assert_close(np.array(sample["old_log_probs"])[drawn], expected[drawn[1:]])
 
 
 def assert_is_sample(sample, rollout):

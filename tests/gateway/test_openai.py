@@ -19,14 +19,6 @@ TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type":
 SCRIPTED = {"return_token_ids": True, "chat_template_kwargs": {"opening": SCRIPT[0]}}
 
 
-@pytest.fixture(scope="module")
-def api(shared):
-    plain = openai.DefaultHttpxClient(trust_env=False)
-    url = f"{shared.http.url}/v1"
-    with openai.OpenAI(base_url=url, api_key="unused", max_retries=0, http_client=plain) as client:
-        yield client
-
-
 @pytest.fixture
 def complete(api, served):
     def create(prompt=PROMPT, seed=7, extra=IDS, **options):

@@ -127,6 +127,7 @@ def test_with_a_token_and_tls_it_needs_both_and_drains_with_the_server(tmp_path)
         http = Http(url, {"Authorization": "Bearer correct-horse", "Host": "sampler.example"}, tls)
         assert "no tokenizer" in http.refusal("/v1/completions", prompt="text")["message"]
         assert "--read-only" in http.refusal("/update_weights", 403, weight_dir=".")["message"]
+        assert "--read-only" in http.refusal("/unload_lora_adapter", 403, lora_name="a")["message"]
         [choice] = http.post(
             "/inference/v1/generate", token_ids=PROMPT, sampling_params={"max_tokens": 1}
         )["choices"]
@@ -169,6 +170,9 @@ def test_without_a_root_no_folder_is_read(mixtral):
     served = mixtral.get()
     error = served.http.refusal("/update_weights", 403, weight_dir=served.name)
     assert "--weights-root" in error["message"]
+    error = served.http.refusal("/load_lora_adapter", 403, lora_name="a", lora_path=served.name)
+    assert "--weights-root" in error["message"]
+    assert served.http.get("/server_info")["vllm_config"]["lora_config"] is None
 
 
 def test_separate_requests_draft_from_each_other(mixtral):

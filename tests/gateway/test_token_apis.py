@@ -108,7 +108,7 @@ def test_sglang_scores_a_prompt_as_transformers_does(served, model, start):
         (VLLM, vllm(1, min_tokens=1), "min_tokens"),
         (VLLM, vllm(1) | {"features": {"mm_hashes": {}}}, "features"),
         (VLLM, vllm(-1), "sampling_params.max_tokens"),
-        ("/generate", sglang(1, lora_path="adapter"), "lora_path"),
+        ("/generate", sglang(1, lora_path=3), "lora_path"),
         ("/generate", sglang(1, sampling_params={"regex": "a+"}), "regex"),
         ("/generate", sglang(1, sampling_params={"custom_params": {"a": 1}}), "custom_params"),
         ("/generate", sglang(1, text="both"), "input_ids"),
