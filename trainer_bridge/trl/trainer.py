@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, is_peft_model
 from torch import Tensor
 from torch.nn.functional import pad
 from trl.trainer.utils import entropy_from_logits
@@ -36,13 +36,15 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
         exact: bool = False,
         sleep: bool = False,
         sync_options: SyncOptions | None = None,
+        adapter: str | None = None,
         **kwargs: Any,
     ) -> None:
         """Takes `GRPOTrainer`'s arguments, and the sampler's address or a client.
 
         `replay` forces the sampler's experts in the loss, and `exact` computes the loss with the
         sampler's kernels. `sleep` has a sampler on the same GPU give up its memory between
-        generations. `sync_options` go to `sync_weights`.
+        generations. `sync_options` go to `sync_weights`. With `adapter`, the model's LoRA adapter
+        is served unmerged under that name, and they go to `sync_adapter`.
         """
         # Checked first, or TRL would start vLLM.
         config = kwargs.get("args", args[2] if len(args) > 2 else None)
@@ -53,7 +55,9 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
         self._stop = _stop_strings(self.args.generation_kwargs or {})
         self._refuse_unsupported()
         client = SamplerClient(sampler) if isinstance(sampler, str) else sampler
-        self._link = SamplerLink(client, self.accelerator, sync_options or {}, sleep)
+        self._link = SamplerLink(client, self.accelerator, sync_options or {}, sleep, adapter)
+        if adapter is not None:
+            self._check_adapter(adapter)
         self._replay = replay
         autocast = self.accelerator.mixed_precision != "no"
         self._watchdog = MismatchWatchdog(self.model, client.status(), autocast=autocast)
@@ -121,6 +125,17 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
         if names := [name for name, used in unsupported.items() if used]:
             raise ValueError(f"SamplerGRPOTrainer does not support {', '.join(names)}")
 
+    def _check_adapter(self, name: str) -> None:
+        model: Any = self.model
+        if not is_peft_model(model):
+            raise ValueError(f"adapter={name!r} needs a PEFT model, or peft_config")
+        if name in model.peft_config and model.active_adapters != [name]:
+            raise ValueError(
+                f"adapter={name!r} names one of the model's, which must be the only active one"
+            )
+        if not self.client.status().max_adapters:
+            raise ValueError(f"adapter={name!r} needs a sampler started with --max-adapters")
+
     def _enter_exact_mode(self) -> None:
         """As late as possible: the models must be on their device, and sharded."""
         if not self._exact or self._exact_modes:
@@ -129,9 +144,10 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
         if not status.bit_exact:
             raise ValueError("exact=True needs a bit-exact sampler: its Triton kernels, on a GPU")
         dtypes = {"dtype": getattr(torch, status.dtype), "expert_dtype": status.expert_dtype}
+        merge = self._link.adapter is None
         for model in (self.model, self.ref_model):
             if model is not None:
-                self._exact_modes.append(make_exact(model, **dtypes))
+                self._exact_modes.append(make_exact(model, **dtypes, merge_lora=merge))
 
     def _leave_exact_mode(self) -> None:
         while self._exact_modes:
@@ -205,6 +221,7 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
             # From torch's generator, which TRL seeds and its checkpoints restore.
             seed=int(torch.randint(2**62, ())) + self.accelerator.process_index,
             routes=hasattr(self._config, "num_experts_per_tok"),
+            adapter=self._link.adapter,
         )
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
