@@ -47,8 +47,8 @@ def new_model(seed: int, vocab_size: int = DIGITS) -> Qwen3MoeForCausalLM:
     return Qwen3MoeForCausalLM(config)
 
 
-def reward(rollout: Rollout) -> float:
-    answer = (rollout.prompt_ids[-1] + np.arange(1, ANSWER_LENGTH + 1)) % DIGITS
+def reward(rollout: Rollout, stride: int = 1) -> float:
+    answer = (rollout.prompt_ids[-1] + stride * np.arange(1, ANSWER_LENGTH + 1)) % DIGITS
     return float(np.mean(answer == rollout.token_ids))
 
 
@@ -82,9 +82,15 @@ def train(
 
 
 def run(
-    argv: list[str] | None, description: str, out: str, train: Train, vocab_size: int, steps: int
+    argv: list[str] | None,
+    description: str,
+    out: str,
+    train: Train,
+    vocab_size: int,
+    steps: int,
+    *flags: str,
 ) -> int:
-    """Trains a new model against a sampler of its own. Returns 0 if it reached the goal."""
+    """Trains a new model against a sampler with these `flags`. Returns 0 if it reached the goal."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--steps", type=int, default=steps, help="give up after this many")
     parser.add_argument("--seed", type=int, default=0)
@@ -101,7 +107,7 @@ def run(
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         with (
-            local_sampler(folder, "--kv-tokens", "32768", "--dtype", dtype) as address,
+            local_sampler(folder, "--kv-tokens", "32768", "--dtype", dtype, *flags) as address,
             SamplerClient(address) as client,
         ):
             final = train(model, client, metrics, args)

@@ -47,13 +47,18 @@ class Learner:
         self.exact = False
         self.watchdog: MismatchWatchdog | None = None
 
-    def match(self, sampler: Status, *, exact: bool = True) -> None:
-        """Watches for a mismatch. On a GPU, `exact` removes it by using the sampler's kernels."""
+    def match(self, sampler: Status, *, exact: bool = True, merge_lora: bool = True) -> None:
+        """Watches for a mismatch. On a GPU, `exact` removes it by using the sampler's kernels.
+
+        Turn `merge_lora` off for a model that is synced with `sync_adapter`.
+        """
         autocast = self.accelerator.mixed_precision != "no"
         self.watchdog = MismatchWatchdog(self.model, sampler, autocast=autocast)
         if exact and sampler.bit_exact and self.accelerator.device.type == "cuda":
             dtype = getattr(torch, sampler.dtype)
-            make_exact(self.model, dtype=dtype, expert_dtype=sampler.expert_dtype)
+            make_exact(
+                self.model, dtype=dtype, expert_dtype=sampler.expert_dtype, merge_lora=merge_lora
+            )
             self.exact = True
 
     def step(self, groups: list[list[Rollout]], rewards: list[list[float]]) -> dict[str, float]:

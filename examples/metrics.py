@@ -36,7 +36,8 @@ class Metrics:
 
         figure = Figure(figsize=(12, 3.5), layout="constrained")
         phases = sorted({name for row in self.rows for name in row if name.endswith("_seconds")})
-        panels = {"Mean reward": ["reward"], "Sampler-to-trainer KL": ["kl"], "Time": phases}
+        rewards = sorted({name for row in self.rows for name in row if name.startswith("reward")})
+        panels = {"Mean reward": rewards, "Sampler-to-trainer KL": ["kl"], "Time": phases}
         for axes, (title, names) in zip(figure.subplots(1, 3), panels.items(), strict=True):
             for name in names:
                 rows = [row for row in self.rows if name in row]

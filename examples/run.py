@@ -45,6 +45,7 @@ def options(description: str | None) -> argparse.ArgumentParser:
     add("--micro-batch", type=positive, default=8, help="samples per backward pass")
     add("--learning-rate", type=float, default=2e-6, help="LoRA wants about 5e-5")
     add("--lora-rank", type=positive, help="train only adapters on the attention")
+    add("--adapter", metavar="NAME", help="serve them unmerged, so that runs can share a sampler")
     add("--no-exact", action="store_true", help="keep transformers' kernels on a GPU")
     add("--seed", type=int, default=0, help="for data order, draws and adapters")
     return parser
@@ -108,6 +109,7 @@ class Run:
             max_new_tokens=args.max_new_tokens,
             seed=seeds,
             routes=True,
+            adapter=args.adapter,
         )
         pairs = zip(problems, groups, strict=True)
         return groups, [[problem.reward(r.text or "") for r in group] for problem, group in pairs]
@@ -121,11 +123,16 @@ class Run:
 
     def sync(self, **options: Any) -> None:
         """The sampler's weight version is the number of steps taken."""
+        client, learner, adapter = self.client, self.learner, self.args.adapter
         if self.accelerator.is_main_process:
             # The other processes' clients would not have noticed.
-            if self.client.last_sync and not self.client.synced_last():
-                raise RuntimeError("another client synced weights: give each run its own sampler")
-            self.client.sync_weights(self.learner.model, version=self.learner.steps, **options)
+            if client.last_sync and not client.synced_last(adapter=adapter):
+                own = "--adapter, over an unchanged base" if adapter else "sampler"
+                raise RuntimeError(f"another client synced weights: give each run its own {own}")
+            if adapter:
+                client.sync_adapter(adapter, learner.model, version=learner.steps, **options)
+            else:
+                client.sync_weights(learner.model, version=learner.steps, **options)
         self.accelerator.wait_for_everyone()
 
     def record(self, row: dict[str, float]) -> None:
@@ -146,6 +153,8 @@ def start(args: argparse.Namespace) -> Iterator[Run]:
         sys.exit(f"there is no {checkpoint} to resume from")
     if args.samples < 2 or not 0 <= args.seed < 2**32:
         sys.exit("--samples must be at least 2, and --seed from 0 to 2**32 - 1")
+    if args.adapter is not None and not (args.adapter and args.lora_rank):
+        sys.exit("--adapter needs a name, and --lora-rank")
     try:
         problems = read_problems(args.data, args.columns, args.split)
     except (ValueError, OSError) as error:
@@ -158,7 +167,8 @@ def start(args: argparse.Namespace) -> Iterator[Run]:
     with ExitStack() as stack:
         address = args.sampler
         if address is None and accelerator.is_main_process:
-            flags = shlex.split(args.sampler_flags)
+            room = f"--max-adapters 1 --max-adapter-rank {args.lora_rank} " if args.adapter else ""
+            flags = shlex.split(room + args.sampler_flags)
             address = stack.enter_context(local_sampler(args.model, *flags))
         address = broadcast_object_list([address])[0]
         learner = Learner(
@@ -173,8 +183,10 @@ def start(args: argparse.Namespace) -> Iterator[Run]:
         # Only the main process syncs, so only its client can insist on its own weights.
         client = stack.enter_context(SamplerClient(address, exclusive=is_main))
         status = client.status()
+        if args.adapter and not status.max_adapters:
+            sys.exit("--adapter needs a sampler started with --max-adapters")
         check_lengths(problems, args.model, status.max_model_len)
-        learner.match(status, exact=not args.no_exact)
+        learner.match(status, exact=not args.no_exact, merge_lora=not args.adapter)
         accelerator.print(f"Exact mode is {'on' if learner.exact else 'off'}")
         metrics = Metrics(args.out, keep_steps=learner.steps) if is_main else None
         run = Run(args, problems, accelerator, learner, client, metrics)

@@ -166,8 +166,39 @@ def test_asynchronous_lora_training_lags_by_at_most_the_given_steps(folder, addr
         assert client.status().weight_version == 4
 
 
+def test_runs_with_adapters_share_a_sampler_and_equal_a_merged_run(folder, address, tmp_path):
+    lora = "--lora-rank", 2, "--learning-rate", 0.01
+    with pytest.raises(SystemExit, match="--adapter needs a name, and --lora-rank"):
+        grpo.main(flags(folder, tmp_path, "--adapter", "a"))
+    with pytest.raises(SystemExit, match="a sampler started with --max-adapters"):
+        grpo.main(flags(folder, tmp_path, "--sampler", address, *lora, "--adapter", "a"))
+    grpo.main(flags(folder, tmp_path / "merged", "--sampler", address, *lora))
+    with (
+        serve(folder, "--kv-tokens", 8192, "--max-adapters", 2) as server,
+        SamplerClient(server.address) as client,
+    ):
+        shared = "--sampler", server.address, *lora, "--adapter"
+        grpo.main(flags(folder, tmp_path / "a", *shared, "a", "--steps", 2))
+        async_grpo.main(flags(folder, tmp_path / "b", *shared, "b", "--steps", 3))
+        grpo.main(flags(folder, tmp_path / "a", *shared, "a", "--resume", "--sleep"))
+        status = client.status()
+    assert (status.weight_version, status.adapters) == (0, {"a": 4, "b": 3})
+    assert_same_run(tmp_path / "a", tmp_path / "merged")
+    assert 0 < max(column(tmp_path / "b", "staleness")) <= 1
+
+
+@pytest.mark.slow
+def test_a_run_with_an_adapter_starts_a_sampler_with_room_for_it(folder, tmp_path):
+    grpo.main(flags(folder, tmp_path, "--lora-rank", 40, "--adapter", "wide", "--steps", 2))
+    assert max(column(tmp_path, "kl")) < 1e-9 < min(column(tmp_path, "gradient_norm"))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("more", [[], ["--lora-rank", 2]], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "more",
+    [[], ["--lora-rank", 2], ["--lora-rank", 2, "--adapter", "a"]],
+    ids=["full", "lora", "adapter"],
+)
 def test_taking_turns_on_one_gpu_leaves_no_mismatch(folder, tmp_path, more):
     sampler = "--dtype bfloat16 --kv-tokens 8192 --max-step-tokens 256 --max-running 32"
     grpo.main(flags(folder, tmp_path, "--sleep", "--sampler-flags", sampler, *more))
