@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def sampler_timer(
 
 class SamplerTimer:
     def __init__(self, address: str, client: SamplerClient, startup_seconds: float) -> None:
-        self._address, self._client = address, client
+        self._address, self.client = address, client
         status = client.status()
         self._vocab_size = status.vocab_size
         self._repeats: Counter[str] = Counter()
@@ -54,7 +55,10 @@ class SamplerTimer:
         }
         self._generate(workloads.warm_up(status.vocab_size, status.max_model_len))
 
-    def time_run(self, run: workloads.Run, repeats: int) -> dict[str, object]:
+    def time_run(
+        self, run: workloads.Run, repeats: int, adapters: Sequence[str] = ()
+    ) -> dict[str, object]:
+        """The groups take turns at `adapters`, if there are any."""
         seconds = []
         with self._watched(run.name, repeats) as counts:
             for _ in range(repeats):
@@ -62,7 +66,7 @@ class SamplerTimer:
                 groups = workloads.groups(run.name, self._vocab_size, self._repeats[run.name])
                 self._repeats[run.name] += 1
                 start = time.perf_counter()
-                tokens, rollouts = self._generate(groups, run.top_p)
+                tokens, rollouts = self._generate(groups, run.top_p, adapters)
                 seconds.append(time.perf_counter() - start)
         touched = {"experts_touched": round(_experts_touched(rollouts, step=20), 1)}
         return workloads.speed(run, tokens, seconds) | touched | counts
@@ -73,10 +77,10 @@ class SamplerTimer:
         return recording.speed(seconds) | counts
 
     def _generate(
-        self, groups: list[workloads.Group], top_p: float = 1.0
+        self, groups: list[workloads.Group], top_p: float = 1.0, adapters: Sequence[str] = ()
     ) -> tuple[int, list[Rollout]]:
         """The new tokens of all turns, and the episodes."""
-        results = self._client.generate(
+        results = self.client.generate(
             [group.prompt for group in groups],
             n=groups[0].samples,
             max_new_tokens=[group.new_tokens for group in groups],
@@ -84,21 +88,22 @@ class SamplerTimer:
             seed=0,
             ignore_eos=True,
             routes=True,
+            adapter=list(islice(cycle(adapters), len(groups))) or None,
         )
         rollouts = [rollout for group in results for rollout in group]
         for given, _ in workloads.later_turns(groups):
-            rollouts = self._client.extend(rollouts, given, ignore_eos=True)
+            rollouts = self.client.extend(rollouts, given, ignore_eos=True)
         return sum(int(rollout.generated.sum()) for rollout in rollouts), rollouts
 
     @contextmanager
     def _watched(self, name: str, repeats: int = 1) -> Iterator[dict[str, object]]:
         """Shows progress. At the end, fills the dict with the server's work for one repeat."""
-        before, done = self._client.status(), threading.Event()
+        before, done = self.client.status(), threading.Event()
         start, cpu_start = time.perf_counter(), time.process_time()
 
         def show() -> None:
             while not done.wait(workloads.PROGRESS_SECONDS):
-                line = _progress(before, self._client.status())
+                line = _progress(before, self.client.status())
                 print(f"{name}, {time.perf_counter() - start:.0f} s: {line}", file=sys.stderr)
 
         counts: dict[str, object] = {}
@@ -109,7 +114,7 @@ class SamplerTimer:
             done.set()
             thread.join()
         cpu_share = (time.process_time() - cpu_start) / (time.perf_counter() - start)
-        after = self._client.status()
+        after = self.client.status()
 
         def rise(counter: str) -> int:
             return int(getattr(after, counter) - getattr(before, counter))
