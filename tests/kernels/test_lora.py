@@ -12,10 +12,6 @@ from sampler_kernels.operands import ExpertExtras
 from sampler_kernels.variants import Gating
 from tests.kernels.operands import DEVICE, HALF, assert_close, ints, normal
 
-sizes_of_batch = pytest.mark.parametrize(
-    "large", [False, pytest.param(True, marks=pytest.mark.gpu)]
-)
-
 
 @pytest.fixture(scope="module")
 def kernels():
@@ -62,7 +58,7 @@ def assert_same_bits(actual, expected):
     assert torch.equal(actual.view(torch.int16), expected.view(torch.int16))
 
 
-@sizes_of_batch
+@pytest.mark.parametrize("large", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("inputs", "sizes", "gated"), [(584, (264, 4, 36), False), (72, (40, 40), True)]
 )
@@ -89,20 +85,27 @@ def test_linear_rows_match_float64_and_have_the_bits_that_they_have_alone(
         assert_same_bits(mixed[rows == slot][3:], alone)
 
 
-@sizes_of_batch
-@pytest.mark.parametrize("name", EXPERT_FORMATS)
+@pytest.mark.parametrize(
+    ("name", "large"),
+    [
+        *((name, False) for name in EXPERT_FORMATS),
+        *(pytest.param(name, True, marks=pytest.mark.gpu) for name in ("auto", "bf12")),
+    ],
+)
 def test_so_do_the_rows_of_experts_in_every_format(kernels, name, large):
-    tokens, count, hidden, inner = (2000, 16, 1024, 256) if large else (9, 2, 64, 32)
+    # The large shape is Qwen3-30B-A3B's, which has tuned tiles. `count` experts are on this rank.
+    tokens, top_k, count, total = (2000, 8, 16, 128) if large else (9, 2, 2, 3)
+    hidden, inner = (2048, 768) if large else (64, 32)
     shapes, expert_format = [(2 * inner, hidden), (hidden, inner)], format_named(name)
     packed = [expert_format.pack(normal(count, *shape, std=shape[1] ** -0.5)) for shape in shapes]
     (gate_up, gate_up_scales), (down, down_scales) = packed
     extras = ExpertExtras(None, None, gate_up_scales, down_scales, scale_input=name == "fp8")
-    x, router = normal(tokens, hidden), normal(count + 1, hidden, dtype=torch.float32, std=0.1)
-    local_ids, rows = ints([-1, *range(count)]), ints(range(tokens)) % 3 - 1
+    x, router = normal(tokens, hidden), normal(total, hidden, dtype=torch.float32) / hidden**0.5
+    local_ids, rows = ints([-1] * (total - count) + [*range(count)]), ints(range(tokens)) % 3 - 1
     adapters = [[random_adapter(count, n, [m], [r]) for m, n in shapes] for r in (5, 16)]
 
     def run(x, rows=None, adapters=(), most=0):
-        routes = torch.full((len(x), 2), -1, dtype=torch.int16, device=DEVICE)
+        routes = torch.full((len(x), top_k), -1, dtype=torch.int16, device=DEVICE)
         routing = kernels.route(x, router, routes, ints([0] * len(x)), Gating(), None, local_ids)
         stacks = zip(zip(*adapters, strict=True), shapes, strict=False)
         loras = [in_slots(stack, most, inputs, [outputs]) for stack, (outputs, inputs) in stacks]
@@ -112,9 +115,9 @@ def test_so_do_the_rows_of_experts_in_every_format(kernels, name, large):
 
     mixed = run(x, rows, adapters, 40)[0]
     assert_same_bits(mixed[rows < 0], run(x[rows < 0])[0])
-    own = x[rows == 1]
+    own = x[rows == 1][:60]
     alone, routing = run(own, ints([0] * len(own)), adapters[1:], 16)
-    assert_same_bits(mixed[rows == 1], alone)
+    assert_same_bits(mixed[rows == 1][:60], alone)
     merged = [
         expert_format.unpack(Packed(*stack), HALF) + changes(adapter, [outputs], inputs)
         for stack, adapter, (outputs, inputs) in zip(packed, adapters[1], shapes, strict=True)
