@@ -48,11 +48,11 @@ def read_adapter(model: object, name: str, frozen_base: bool) -> Adapter:
     if config.peft_type != "LORA":
         raise invalid(f"{type(config).__name__} cannot be served unmerged: use sync_weights")
     # Not PEFT's own function, which would gather shards before the ranks have met.
-    tensors = dict(_factors(outer.state_dict(), own))
+    state = outer.state_dict(keep_vars=True)
     _check_scales(modules, own, config.use_rslora)
     if frozen_base:
-        _check_frozen(outer)
-    return Adapter(config.to_dict(), tensors)
+        _check_frozen(state)
+    return Adapter(config.to_dict(), dict(_factors(state, own)))
 
 
 def _has_own(module: nn.Module, attribute: str) -> bool:
@@ -91,9 +91,9 @@ def _check_scales(modules: list[nn.Module], adapter: str, rslora: bool) -> None:
                 )
 
 
-def _check_frozen(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad and ".lora_" not in name:
+def _check_frozen(state: Mapping[str, object]) -> None:
+    for name, value in state.items():
+        if isinstance(value, Tensor) and value.requires_grad and ".lora_" not in name:
             raise invalid(
                 f"the model also trains {name}, which sync_adapter does not send; use "
                 "sync_weights, or pass check_config=False if this is intended"
