@@ -29,6 +29,7 @@ from tests.episodes.cases import cut
 from tests.lora import adapted, saved
 from tests.processes import run_ranks
 from tests.servers import serve, wait_until
+from tests.snippets import run_snippets
 from tests.tiny import reference, tiny_model
 from tests.trainer_bridge.sync.test_wire import transaction
 from trainer_bridge import AsyncSamplerClient, SamplerClient
@@ -57,6 +58,16 @@ def test_a_rollout_is_scored_by_the_base_unless_an_adapter_is_named(setup, clien
     np.testing.assert_allclose(own.logprobs, rollout.logprobs, atol=2e-4)
     expected = reference(setup.base, PROMPT + rollout.token_ids).logprobs[-5:]
     np.testing.assert_allclose(base.logprobs, expected, atol=2e-4)
+
+
+def test_the_page_on_adapters(setup, client):
+    names = run_snippets("adapters.md", client=client, model=setup.later, prompt=PROMPT)
+    [[own], [plain]], rollout = names["mixed"], names["group"][0]
+    assert_versions_follow(own, {1: setup.later})
+    assert (rollout.adapter, plain.adapter) == ("maths", None)
+    expected = reference(setup.base, PROMPT + rollout.token_ids).logprobs[len(PROMPT) - 1 :]
+    np.testing.assert_allclose(names["reference"][0].logprobs, expected, atol=2e-4)
+    assert "maths" not in client.status().adapters
 
 
 def test_a_score_from_a_server_that_ignored_the_adapter_is_refused():

@@ -166,6 +166,7 @@ def test_asynchronous_lora_training_lags_by_at_most_the_given_steps(folder, addr
         assert client.status().weight_version == 4
 
 
+@pytest.mark.slow
 def test_runs_with_adapters_share_a_sampler_and_equal_a_merged_run(folder, address, tmp_path):
     lora = "--lora-rank", 2, "--learning-rate", 0.01
     with pytest.raises(SystemExit, match="--adapter needs a name, and --lora-rank"):

@@ -9,6 +9,7 @@ import torch
 
 from tests.gateway.cases import CHAT, PROMPT, accepted, assert_close, finish
 from tests.lora import adapted
+from tests.servers import wait_until
 from tests.tiny import reference
 
 pytest.importorskip("fastapi")
@@ -137,6 +138,22 @@ def test_an_unload_just_after_a_pause_lets_kept_requests_finish(served, policies
         assert_follows(policies["linear"], *drawn(accepted(finish(connection))))
     assert waited and unload.result().status == 200
     assert served.client.status().adapters == {}
+
+
+def test_a_kept_request_needs_its_adapter_back_when_the_pause_ends(served, root):
+    with (
+        served.generating("/generate", sglang("linear", ENDLESS)) as reloaded,
+        served.generating("/generate", sglang("experts", ENDLESS)) as orphaned,
+    ):
+        wait_until(lambda: served.client.status().running == 2)
+        served.http.post("/pause?mode=keep")
+        for name in "linear", "experts":
+            served.http.post("/unload_lora_adapter", lora_name=name)
+        load(served, "linear", root / "linear")
+        load(served, "linear", root / "experts")
+        served.resume_briefly()
+        assert accepted(finish(reloaded))["meta_info"]["weight_version"] == "2"
+        assert "no adapter 'experts'" in finish(orphaned).json["error"]["message"]
 
 
 def test_an_unknown_adapter_is_not_answered_by_the_base(served):
