@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from benchmarks.timing import SamplerTimer
 
 _OTHER_PROCESSES = "--replicas", "--expert-parallel", "--ray-address"
+_VLLM_FLAGS = "", "--expert-dtype fp8", "--expert-dtype=fp8"
 
 
 def _timer(
@@ -29,7 +30,7 @@ def _timer(
 ) -> "AbstractContextManager[SamplerTimer | VllmTimer]":
     longest = max(each.longest for each in work)
     if engine == "vllm":
-        return nullcontext(VllmTimer(folder, longest))
+        return nullcontext(VllmTimer(folder, longest, fp8=bool(flags)))
     from benchmarks.timing import sampler_timer  # vLLM's environment may lack its dependencies.
 
     return sampler_timer(folder, flags, longest, [w for w in work if isinstance(w, Recording)])
@@ -51,9 +52,9 @@ def main() -> None:
         help="of a file's calls (default: its longest reply, rounded up to a power of two)",
     )
     args, flags = parser.parse_known_args()
+    if args.engine == "vllm" and " ".join(flags) not in _VLLM_FLAGS:
+        parser.error(f"{' '.join(flags)}: vLLM takes no flags of `serve` but --expert-dtype fp8")
     for flag in flags:
-        if args.engine == "vllm":
-            parser.error(f"{flag} is not supported: vLLM takes no flags of `serve`")
         if flag.partition("=")[0] in _OTHER_PROCESSES:
             parser.error(f"{flag} is not supported: text is replayed in one process only")
     if args.repeats < 1 or (args.max_new_tokens is not None and args.max_new_tokens < 1):
