@@ -32,6 +32,7 @@ PACED = (sys.executable, "-m", "benchmarks.fleet", "paced")
 """Takes the arguments of `moe-sampler`. $STEP_MS lists the replicas' step times; a lone server
 takes the last."""
 SAMPLES = 4
+KINDS = "stated", "hidden"
 
 
 def pace(replica: int) -> None:
@@ -143,6 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--episodes", type=Path)
     parser.add_argument("--groups", type=int, default=160)
+    parser.add_argument("--lengths", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--step-ms", type=float, default=40)
     parser.add_argument("--slowdown", type=float, default=1.5)
     parser.add_argument("--repeats", type=int, default=2)
@@ -167,7 +169,7 @@ def main() -> None:
         print(
             "lengths  median  longest    fast    slow   ideal   round-robin          fleet  moved"
         )
-        for kind in ("stated", "hidden"):
+        for kind in args.lengths:
             for seed in range(args.repeats):
                 call = batch(kind, args.groups, seed)
                 with ThreadPoolExecutor() as pool:

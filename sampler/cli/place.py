@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from sampler.placement import baselines, files
-from sampler.placement.cost import cost, overrun, within_noise
+from sampler.placement.cost import overrun, step_time, within_noise
 from sampler.placement.search import search
 
 
@@ -43,11 +43,18 @@ def run(args: argparse.Namespace) -> int:
 
     for warning in filter(None, [overrun(trace, profile, start, plan), within_noise(profile)]):
         print(warning, file=sys.stderr)
-    before, after = (cost(trace, profile, p) / len(trace.counts) / 1000 for p in (start, plan))
+    before, after = (step_time(trace, profile, each) for each in (start, plan))
     moved = plan.device_of_expert != start.device_of_expert
     print(f"Wrote {args.out}: {moved.sum()} of {moved.size} experts differ from {start.source}.")
-    print(
-        f"Predicted MoE time per step on this trace: {before:.3f} ms -> {after:.3f} ms "
-        f"({1 - after / before:.1%} less)."
-    )
+    print(f"Predicted MoE time per step on this trace: {_change(before.experts, after.experts)}.")
+    if profile.rest:
+        print(f"Predicted whole step: {_change(before.whole, after.whole)}.")
+    if (equal := step_time(trace, profile, start, equal=True)) != before:
+        print(f"Against equal shares of the sequences too: {_change(equal.whole, after.whole)}.")
     return 0
+
+
+def _change(before: float, after: float) -> str:
+    saving = 1 - after / before
+    word = "less" if saving >= 0 else "more"
+    return f"{before:.3f} ms -> {after:.3f} ms ({abs(saving):.1%} {word})"

@@ -4,6 +4,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from statistics import fmean
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -16,11 +18,13 @@ from sampler.placement.records import (
     PlacementError,
     Plan,
     Profile,
+    Rest,
     Trace,
 )
 from sampler.scheduling.plan import Routes
 from sampler.weight_sync.engine import plain_memory_errors
 from sampler.worker.expert_timing import kernel_tile, mean_count
+from sampler.worker.step_timing import decodes_without_experts
 
 if TYPE_CHECKING:
     from sampler.engine.core import Engine
@@ -29,6 +33,7 @@ T = TypeVar("T")
 
 _MAX_TRACE_COUNTS = 25_000_000
 """So that a trace fits in one message."""
+_IDLE_CONTEXT = 1024
 
 log = logging.getLogger(__name__)
 
@@ -81,16 +86,26 @@ class Placer:
         )
 
     def profile(
-        self, tokens: int, max_experts: int, seconds: float, points: int = 16
+        self,
+        tokens: int,
+        max_experts: int,
+        seconds: float,
+        context: int | None = None,
+        points: int = 16,
     ) -> tuple[Profile, float]:
         """Also returns the microseconds that moving one expert takes.
 
-        Where ranks own sequences, their shares follow these timings.
+        Where ranks own sequences, their shares follow these timings. With a `context`, half of the
+        time goes to the rest of a step, on sequences of that length; 0 stands for the running ones.
         """
         self._require_experts()
         runner, experts = self.engine.runner, self._experts
         _require("tokens", tokens, 1, runner.owners * runner.limits.rows)
         _require("seconds", seconds, 0, MAX_PROFILE_SECONDS)
+        if context:
+            _require("context", context, 1, runner.limits.length)
+        if context is not None:
+            seconds /= 2
         rooms = [min(max_experts, experts)] * self._ranks if max_experts else self._rooms()
         _require("max_experts", most := max(rooms), -(-experts // self._ranks), experts)
         # One expert is kept back, to stand for those of other ranks.
@@ -114,7 +129,11 @@ class Placer:
             for rank, (name, curve) in enumerate(zip(names, curves, strict=True))
         )
         load = (0, *(count * each for count in busy))
-        return Profile(tile=tile, load=load, devices=devices, model=self._model), max(moves)
+        rest = None
+        if context is not None:
+            rest = self._between_steps(partial(self._time_rest, tokens, context, seconds))
+        profile = Profile(tile=tile, load=load, devices=devices, rest=rest, model=self._model)
+        return profile, max(moves)
 
     def rank_speeds(self, seconds: float = 0.02) -> list[float]:
         """From one short timing of the same load on every rank. 1 is their geometric mean."""
@@ -149,6 +168,28 @@ class Placer:
         moved, seconds = self._between_steps(move)
         log.info("Moved %d experts in %.3f s", moved, seconds)
         return moved, seconds
+
+    def _time_rest(self, tokens: int, context: int, seconds: float) -> Rest:
+        """On the step loop."""
+        engine, runner = self.engine, self.engine.runner
+        if not context:
+            lengths = [s.num_tokens for each in engine.owners.schedulers for s in each.running]
+            context = min(round(fmean(lengths or [_IDLE_CONTEXT])), runner.limits.length)
+        count, cache = min(tokens, engine.info.max_running), runner.kv_cache
+        shares = engine.owners.shares(count, runner.limits.draws)
+        equal = [len(range(owner, count, runner.owners)) for owner in range(runner.owners)]
+        splits, times = [shares] if sorted(shares) == sorted(equal) else [shares, equal], []
+        for split in splits:
+            sizes = context, len(cache.layout.groups), cache.num_pages
+            plans = [decodes_without_experts(engine.spec, rows, *sizes) for rows in split]
+            each = seconds / len(splits)
+            times.append(engine.executor.collective_rpc(runner.time_step, plans, each))
+        return Rest(
+            context=context,
+            sequences=shares * (self._ranks // runner.owners),
+            microseconds=times[0],
+            equal_microseconds=times[-1],
+        )
 
     def _rooms(self) -> list[int]:
         """The experts that each rank can hold in every layer, so that `move` takes the plan."""

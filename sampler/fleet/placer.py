@@ -59,12 +59,15 @@ class FleetPlacer:
             for call in pending:
                 call.cancel()
 
-    def profile(self, tokens: int, max_experts: int, seconds: float) -> tuple[Profile, float]:
+    def profile(
+        self, tokens: int, max_experts: int, seconds: float, context: int
+    ) -> tuple[Profile, float]:
         if self.index is None:
-            return self.select(0).profile(tokens, max_experts, seconds)
+            return self.select(0).profile(tokens, max_experts, seconds, context)
 
         def measure() -> Any:
-            [replica], request = self._replicas, ("placer.profile", tokens, max_experts, seconds)
+            [replica] = self._replicas
+            request = "placer.profile", tokens, max_experts, seconds, context
             if not replica.alive:
                 raise self._restarting()
             patience = PATIENCE + MAX_PROFILE_SECONDS / replica.timeout

@@ -1,4 +1,6 @@
-"""The cost model: a layer's step lasts as long as its slowest device."""
+"""The cost model: each MoE layer waits for its slowest device, and the rest of a step is added."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,6 +44,26 @@ def device_times(trace: Trace, profile: Profile, plan: Plan) -> Floats:
 def cost(trace: Trace, profile: Profile, plan: Plan) -> float:
     """The slowest device's microseconds, summed over steps and layers."""
     return float(device_times(trace, profile, plan).max(axis=2).sum())
+
+
+class StepTime(NamedTuple):
+    """A trace's mean step, in milliseconds."""
+
+    experts: float
+    rest: float
+    """0 if the profile does not have it."""
+
+    @property
+    def whole(self) -> float:
+        return self.experts + self.rest
+
+
+def step_time(trace: Trace, profile: Profile, plan: Plan, equal: bool = False) -> StepTime:
+    """With `equal`, as if the slower devices did not get fewer sequences."""
+    rest = 0.0
+    if profile.rest:
+        rest = profile.rest.equal_microseconds if equal else profile.rest.microseconds
+    return StepTime(cost(trace, profile, plan) / len(trace.counts) / 1000, rest / 1000)
 
 
 def overrun(trace: Trace, profile: Profile, *plans: Plan) -> str | None:

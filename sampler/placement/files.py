@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from sampler.placement.records import Device, PlacementError, Plan, Profile, Trace
+from sampler.placement.records import Device, PlacementError, Plan, Profile, Rest, Trace
 
 VERSION = 1
 
@@ -40,8 +40,18 @@ def read_profile(path: str | Path) -> Profile:
         load=tuple(load.integer() for load in root["load"].items()),
         devices=devices,
         noise=root.optional("noise", _Field.number),
+        rest=root.optional("rest", _read_rest),
         model=root.optional("model", _Field.text),
         source=root.source,
+    )
+
+
+def _read_rest(rest: "_Field") -> Rest:
+    return Rest(
+        context=rest["context"].integer(),
+        sequences=tuple(count.integer() for count in rest["sequences"].items()),
+        microseconds=rest["microseconds"].number(),
+        equal_microseconds=rest["equal_microseconds"].number(),
     )
 
 
@@ -75,6 +85,7 @@ def write_profile(path: str | Path, profile: Profile) -> None:
         load=profile.load,
         devices=devices,
         noise=profile.noise,
+        rest=profile.rest and asdict(profile.rest),
     )
 
 

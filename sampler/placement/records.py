@@ -3,6 +3,7 @@
 Each is validated when it is built. `source` names it in errors.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,12 +53,23 @@ class Device:
     microseconds: tuple[float, ...]  # one layer's time at each of the profile's loads
 
 
+@dataclass(frozen=True, kw_only=True)
+class Rest:
+    """A decode step without its experts: attention, sampling, and the ranks' exchanges."""
+
+    context: int  # the tokens of each sequence
+    sequences: Sequence[int]  # on each device
+    microseconds: float
+    equal_microseconds: float  # if every device had as many of the sequences
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Profile:
     tile: int  # rows in a GEMM tile; each expert's token count is rounded up to a multiple
     load: tuple[int, ...]  # the sums of those rounded counts at which the devices were timed
     devices: tuple[Device, ...]
     noise: float | None = None  # how far repeated timings of one device differ, as a fraction
+    rest: Rest | None = None
     model: str | None = None
     source: str = "the profile"
 
@@ -87,6 +99,14 @@ class Profile:
                 return f"devices[{index}].microseconds[0] must be 0 or more, not {times[0]}"
             if not (np.isfinite(times).all() and (times[1:] > 0).all()):
                 return f"devices[{index}].microseconds must be finite, and positive under load"
+        return self._problem_with(self.rest) if self.rest else None
+
+    def _problem_with(self, rest: Rest) -> str | None:
+        if len(rest.sequences) != len(self.devices) or min(rest.sequences) < 0:
+            return f"rest.sequences must hold a count for each of the {len(self.devices)} devices"
+        for name in ("context", "microseconds", "equal_microseconds"):
+            if not 0 < getattr(rest, name) < np.inf:
+                return f"rest.{name} must be above 0, not {getattr(rest, name)}"
         return None
 
     @property

@@ -1,10 +1,11 @@
 """One HTML page that explains a plan. Its charts are inline SVG: no script, no network."""
 
+from collections.abc import Sequence
 from html import escape
 
 import numpy as np
 
-from sampler.placement.cost import curve, device_loads, device_times, overrun
+from sampler.placement.cost import curve, device_loads, device_times, overrun, step_time
 from sampler.placement.records import Floats, Plan, Profile, Trace
 
 _STYLE = """
@@ -19,13 +20,15 @@ tr { border-bottom: 1px solid #e3e6ec } td:last-child { width: 48% }
 i { display: inline-block; width: 11px; height: 11px }
 .key { margin-right: 1em; white-space: nowrap }
 """
+_GREY = "#b4bac6"
 _WIDTH, _LEFT = 900, 64  # a chart's width, and the part of it that holds the vertical axis
 
 
 def render(trace: Trace, profile: Profile, before: Plan, after: Plan) -> str:
     steps, layers, experts = trace.counts.shape
     old, new = device_times(trace, profile, before), device_times(trace, profile, after)
-    old_ms, new_ms = (times.max(axis=2).sum() / steps / 1000 for times in (old, new))
+    old_ms, new_ms = (step_time(trace, profile, plan).whole for plan in (before, after))
+    covered = "time per step" if profile.rest else "MoE time per step"
     saving = 1 - new_ms / old_ms
     reach = int(max(device_loads(trace, profile, plan).max() for plan in (before, after)))
     warning = overrun(trace, profile, before, after)
@@ -35,13 +38,15 @@ def render(trace: Trace, profile: Profile, before: Plan, after: Plan) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Expert placement</title><style>{_STYLE}</style></head><body>
 <h1>Expert placement</h1>
-<p class="lead">Predicted MoE time per step goes from {old_ms:.3f} ms to {new_ms:.3f} ms:
+<p class="lead">Predicted {covered} goes from {old_ms:.3f} ms to {new_ms:.3f} ms:
 <b>{abs(saving):.1%} {"less" if saving >= 0 else "more"}</b>.</p>
 <p class="note">Before: {escape(before.source)}. After: {escape(after.source)}.
 Priced by {escape(profile.source)} (tile {profile.tile}) on {escape(trace.source)}
 ({steps} steps, {layers} MoE layers, {experts} experts).</p>
 {f'<p class="warning">{warning}</p>' if warning else ""}
-<h2>Time per device</h2>
+<h2>The whole step</h2>
+{_whole_step(trace, profile, before, after)}
+<h2>Experts' time per device</h2>
 <p class="note">Each layer waits for its slowest device. Grey is before, colour is after.</p>
 {_device_table(profile, before, after, old, new)}
 <h2>Device curves</h2>
@@ -61,6 +66,37 @@ def _label(profile: Profile, device: int) -> str:
     return f'<i style="background:{_colour(device)}"></i> {escape(profile.devices[device].name)}'
 
 
+def _whole_step(trace: Trace, profile: Profile, before: Plan, after: Plan) -> str:
+    if not (rest := profile.rest):
+        return '<p class="note">This profile times only the experts, so a step gains less.</p>'
+    times = {
+        "Before, with equal shares of the sequences": step_time(trace, profile, before, equal=True),
+        "Before": step_time(trace, profile, before),
+        "After": step_time(trace, profile, after),
+    }
+    longest = max(time.whole for time in times.values())
+    rows = [
+        (name, f"{time.experts:.3f}", f"{time.rest:.3f}", _bar(time.whole, longest, _GREY))
+        for name, time in list(times.items())[rest.microseconds == rest.equal_microseconds :]
+    ]
+    return f"""<p class="note">The rest is attention, sampling and the devices' exchanges. It was
+timed with {", ".join(map(str, rest.sequences))} sequences of {rest.context} tokens.</p>
+{_table(("", "Experts, ms", "The rest, ms", "Whole step, ms"), rows)}"""
+
+
+def _bar(ms: float, longest: float, colour: str) -> str:
+    style = f"width:{80 * ms / longest:.1f}%;background:{colour}"
+    return f'<div class="bar"><i style="{style}"></i>{ms:.3f}</div>'
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [
+        "".join(f"<th>{head}</th>" for head in heads),
+        *("".join(f"<td>{cell}</td>" for cell in cells) for cells in rows),
+    ]
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
 def _device_table(profile: Profile, before: Plan, after: Plan, old: Floats, new: Floats) -> str:
     busy = np.array([times.sum(axis=1).mean(axis=0) / 1000 for times in (old, new)])
     slowest = [times == times.max(axis=2, keepdims=True) for times in (old, new)]
@@ -70,15 +106,9 @@ def _device_table(profile: Profile, before: Plan, after: Plan, old: Floats, new:
     for d in range(len(profile.devices)):
         held = [f"{(p.device_of_expert == d).sum(axis=1).mean():.1f}" for p in (before, after)]
         last = [f"{share[d]:.0%}" for share in blame]
-        bars = "".join(
-            f'<div class="bar"><i style="width:{80 * ms / busy.max():.1f}%;background:{colour}">'
-            f"</i>{ms:.3f}</div>"
-            for ms, colour in zip(busy[:, d], ("#b4bac6", _colour(d)), strict=True)
-        )
-        cells = (_label(profile, d), " → ".join(held), " → ".join(last), bars)
-        rows.append("<tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>")
-    heads = ("Device", "Experts per layer", "Finishes last", "Busy ms per step")
-    return f"<table><tr>{''.join(f'<th>{head}</th>' for head in heads)}</tr>{''.join(rows)}</table>"
+        bars = _bar(busy[0, d], busy.max(), _GREY) + _bar(busy[1, d], busy.max(), _colour(d))
+        rows.append((_label(profile, d), " → ".join(held), " → ".join(last), bars))
+    return _table(("Device", "Experts per layer", "Finishes last", "Busy ms per step"), rows)
 
 
 def _curves(profile: Profile, reach: int) -> str:

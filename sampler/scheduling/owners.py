@@ -57,6 +57,14 @@ class Owners:
         speeds = [1.0 if time < _NOISE * best else best / time for time in self._times]
         self._speeds = dict(zip(self.schedulers, speeds, strict=True))
 
+    def shares(self, sequences: int, most: int) -> list[int]:
+        """How many of so many sequences each would run, if it can run `most`."""
+        held = dict.fromkeys(self.schedulers, 0)
+        for _ in range(sequences):
+            with_room = (each for each in held if held[each] < most)
+            held[min(with_room, key=lambda each: (held[each] + 1) / self._speeds[each])] += 1
+        return list(held.values())
+
     def add(self, job: Job) -> None:
         if len(self.schedulers) == 1:
             return self.schedulers[0].add(job)

@@ -67,13 +67,16 @@ class PlacementService:
 
     def _profile(self, request: pb.ProfileRequest, _: threading.Event) -> Message:
         placer = self._select(request)
-        profile, move = placer.profile(request.tokens, request.max_experts, request.seconds)
+        profile, move = placer.profile(
+            request.tokens, request.max_experts, request.seconds, request.context
+        )
         return pb.ProfileResponse(
             model=profile.model or "",
             tile=profile.tile,
             load=profile.load,
             devices=[pb.ProfileResponse.Device(**vars(device)) for device in profile.devices],
             move_microseconds=move,
+            rest=pb.ProfileResponse.Rest(**vars(profile.rest)) if profile.rest else None,
         )
 
     def _get_plan(self, request: pb.GetPlanRequest, _: threading.Event) -> Message:

@@ -21,7 +21,7 @@ from sampler.worker.drafts import DraftRunner
 from sampler.worker.expert_timing import time_experts
 from sampler.worker.inputs import StepShape, pack, pack_adapters, spans_of, unpack
 from sampler.worker.kv_cache import KVCache
-from sampler.worker.step_timing import random_decodes
+from sampler.worker.step_timing import random_decodes, time_step
 from sampler_kernels import delta_plan
 from sampler_kernels.attention_plan import MAX_PARTS, plan_size_limit
 from sampler_kernels.operands import PAGE, AttentionBatch, Draws, Spans, StepRows
@@ -260,6 +260,9 @@ class ModelRunner:
 
     def time_experts(self, tokens: int, busy: list[int], seconds: float) -> list[Any]:
         return time_experts(self.decoder, self.group, tokens, busy, seconds)
+
+    def time_step(self, plans: list[StepPlan], seconds: float) -> float:
+        return time_step(lambda: self.launch(*plans).result, self.group, seconds)
 
     def _shape(self, plans: list[StepPlan]) -> tuple[StepShape, bool]:
         """Also says whether it is a graph's. NCCL needs all ranks in the same graph, or in none."""

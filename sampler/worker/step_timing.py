@@ -1,9 +1,15 @@
-"""A made-up step, for timing what its rows cost."""
+"""Made-up steps, for timing what their rows cost."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from sampler.cache.manager import PageTables
+from sampler.distributed import RankGroup
 from sampler.scheduling.plan import StepPlan
+from sampler_kernels.operands import PAGE
 from sampler_specs.spec import ModelSpec
 
 
@@ -30,3 +36,36 @@ def random_decodes(spec: ModelSpec, rows: int, groups: int, seed: int = 0) -> St
         forced_routes=[(0, routes)],
         top_logprobs=0,
     )
+
+
+def decodes_without_experts(
+    spec: ModelSpec, rows: int, context: int, groups: int, pool_pages: int
+) -> StepPlan:
+    """They read whatever the pool holds. Their rows have no slots, so they write nothing to it, and
+    reach no expert.
+    """
+    plan, each = random_decodes(spec, rows, groups), -(-context // PAGE)
+    kv = replace(
+        plan.kv,
+        pages=np.arange(groups * rows * each, dtype=np.int32).reshape(groups, -1) % pool_pages,
+        offsets=np.arange(rows, dtype=np.int32) * each,
+        slots=plan.kv.slots - 1,
+    )
+    last = plan.starts + context - 1
+    return replace(plan, kv=kv, starts=last, positions=last, forced_routes=[])
+
+
+def time_step(
+    launch: Callable[[], Callable[[], object]], group: RankGroup, seconds: float
+) -> float:
+    """The mean microseconds of a step. `launch` returns a function that waits for it.
+
+    As in serving, rank 0 announces each step, and launches it before it waits for the last one.
+    """
+    (wait := launch())()
+    start, count = time.perf_counter(), 0
+    while group.broadcast_object(not count or time.perf_counter() < start + seconds):
+        wait_for_last, wait, count = wait, launch(), count + 1
+        wait_for_last()
+    wait()
+    return (time.perf_counter() - start) / count * 1e6

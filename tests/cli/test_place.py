@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.placement.cases import PLAN, PROFILE, TRACE
+from tests.placement.cases import PLAN, PROFILE, TRACE, WHOLE_STEP
 from tests.processes import run_python
 
 
@@ -37,6 +37,21 @@ def test_place_improves_a_plan_in_place_unless_moves_cost_too_much(tmp_path):
     assert json.loads((tmp_path / PLAN.name).read_text()) != json.loads(PLAN.read_text())
 
 
+def test_place_and_report_cover_the_whole_step_if_the_profile_does(tmp_path):
+    plan, page = tmp_path / "plan.json", tmp_path / "report.html"
+    assert "whole step" not in cli("place", start=PLAN, out=plan).stdout
+    assert cli("place", profile=WHOLE_STEP, start=PLAN, out=plan).stdout.splitlines()[1:] == [
+        "Predicted MoE time per step on this trace: 0.069 ms -> 0.060 ms (13.0% less).",
+        "Predicted whole step: 0.100 ms -> 0.091 ms (9.0% less).",
+        "Against equal shares of the sequences too: 0.120 ms -> 0.091 ms (24.2% less).",
+    ]
+    cli("report", profile=WHOLE_STEP, before=PLAN, plan=plan, out=page)
+    text = page.read_text(encoding="utf-8")
+    assert "Predicted time per step goes from 0.100 ms to 0.091 ms:\n<b>9.0% less</b>" in text
+    assert "sequences</td><td>0.069</td><td>0.051</td>" in text
+    assert "20, 12 sequences of 512 tokens" in text
+
+
 def test_a_profile_that_ends_too_early_gives_a_warning(tmp_path):
     short = tmp_path / "short.json"
     short.write_text(PROFILE.read_text().replace("[0, 16, 32, 64]", "[0, 4, 8, 16]"))
@@ -52,6 +67,7 @@ def test_the_report_is_self_contained_and_shows_the_cost_models_figures(tmp_path
     assert cli("report", profile=profile, plan=PLAN, out=tmp_path / "report.html").returncode == 0
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "from 0.060 ms to 0.069 ms:\n<b>15.0% more</b>" in page
+    assert "times only the experts" in page
     assert "<td>2.0 → 2.5</td>" in page  # experts per layer on gpu0
     assert "<td>38% → 50%</td>" in page  # gpu0 is last once and ties once in four; then twice
     assert "layer 1, expert 1: 17.5 tokens" in page

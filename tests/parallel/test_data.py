@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sampler.api import GroupRequest, Job
-from sampler.placement.files import read_trace
+from sampler.placement.files import read_profile, read_trace
 from tests.checks import assert_all_follow, assert_same_bits, assert_top_follows, refused
 from tests.engines import random_tokens, start_engine
 from tests.parallel.cases import (
@@ -268,7 +268,7 @@ def test_a_dead_rank_fails_calls(server, shared, request):
 
 
 @pytest.mark.slow
-def test_a_rank_that_is_timed_as_slow_gets_fewer_sequences(a, folder):
+def test_a_rank_that_is_timed_as_slow_gets_fewer_sequences(a, folder, tmp_path):
     count = """
 import os
 from sampler.scheduling.scheduler import Scheduler
@@ -286,6 +286,10 @@ Scheduler.add = counting
         rollouts = flat(client.generate([PROMPTS[1]] * 8, max_new_tokens=3, routes=True))
         assert_all_follow(rollouts, a)
         assert "<8 groups>" in server.log
+        assert cli(server, "profile", "--out", tmp_path / "p", "--tokens", 8, "--seconds", 0.1) == 0
+    rest = read_profile(tmp_path / "p").rest
+    assert (rest.sequences, rest.context) == ((0, 8), 1024)
+    assert rest.microseconds != rest.equal_microseconds
 
 
 @pytest.mark.slow

@@ -136,7 +136,7 @@ def test_the_kernel_is_timed_on_every_rank_between_steps(connect, tmp_path):
     for server, ranks in (single.server, 1), (placed.server, 2), (roomy.server, 2):
         assert cli(server, "profile", "--out", out, "--tokens", 8, "--seconds", 0.1) == 0
         profile = read_profile(out)
-        assert len(profile.devices) == ranks
+        assert len(profile.devices) == len(profile.rest.sequences) == ranks
         assert all(load % profile.tile == 0 for load in profile.load)
     assert_agree(roomy, single)
 

@@ -8,6 +8,7 @@ from tests.engines import random_tokens
 from tests.parallel.cases import (
     KINDS_OF_ATTENTION,
     PROMPTS,
+    cli,
     flat,
     generate,
     generating,
@@ -73,3 +74,6 @@ def test_drafts_placements_a_sync_and_sleep_give_the_bits_of_one_rank(
         assert_same_bits(outcomes(two), outcomes(one))
         for score, other in zip(two.score(PROMPTS[1:]), one.score(PROMPTS[1:]), strict=True):
             assert score.logprobs.tobytes() == other.logprobs.tobytes()
+
+        assert cli(ranks, "profile", "--out", tmp_path / "p", "--tokens", 8, "--seconds", 0.1) == 0
+        assert_same_bits(generate(two), generate(one))

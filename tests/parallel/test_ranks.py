@@ -256,6 +256,8 @@ def test_a_plan_made_from_the_servers_own_files_is_taken(server, client, a, tmp_
     timed = read_profile(profile)
     assert timed.load == (0, 16, 32, 48, 64)
     assert [device.max_experts for device in timed.devices] == [4, 4, 4]
+    assert timed.rest.sequences == (6, 6, 6) and timed.rest.context != 1024  # That of an idle one.
+    assert timed.rest.microseconds == timed.rest.equal_microseconds
     assert main(["place", f"--trace={trace}", f"--profile={profile}", f"--out={plan}"]) == 0
     assert cli(server, "move", "--plan", plan) == 0
     assert live_plan(server, tmp_path) == json.loads(plan.read_text())["device_of_expert"]
@@ -276,6 +278,7 @@ def test_commands_that_cannot_work_say_why(server, tmp_path, capsys):
         (lambda: ("trace", *out, "--steps", 10**8), "steps must be from 1 to"),
         (lambda: ("profile", *out, "--tokens", 5000), "tokens must be from 1 to 1024"),
         (lambda: ("profile", *out, "--max-experts", 1), "max_experts must be from 2 to 6"),
+        (lambda: ("profile", *out, "--context", 2049), "context must be from 1 to 2048"),
         (lambda: ("profile", *out, "--replica", 1), "not a fleet, so it has no replica 1"),
         (lambda: ("profile", "--out", tmp_path), "it is a folder"),
     ]:

@@ -9,6 +9,7 @@ from sampler.placement.records import Device, Plan, Profile, Trace
 FIXTURES = Path(__file__).parent / "fixtures"
 TRACE = FIXTURES / "trace-v1.npz"
 PROFILE = FIXTURES / "profile-v1.json"
+WHOLE_STEP = FIXTURES / "profile-v1-rest.json"
 PLAN = FIXTURES / "plan-v1.json"
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from sampler.placement import files
 from sampler.placement.cost import cost
-from sampler.placement.records import PlacementError, Plan, check_together
-from tests.placement.cases import PLAN, PROFILE, TRACE, cases, seeded
+from sampler.placement.records import PlacementError, Plan, Rest, check_together
+from tests.placement.cases import PLAN, PROFILE, TRACE, WHOLE_STEP, cases, seeded
 
 READERS = {TRACE: files.read_trace, PROFILE: files.read_profile, PLAN: files.read_plan}
 ONES = np.ones((1, 2, 4), int)
@@ -55,6 +55,27 @@ def test_version_1_files_open():
     assert profile.devices[1].microseconds == (2, 15.5, 30, 66)
     assert plan.device_of_expert.tolist() == [[0, 0, 0, 1], [1, 0, 1, 0]]
     assert trace.model == profile.model == plan.model == "toy"
+    assert profile.rest is None
+
+
+def test_the_rest_of_a_step_opens_and_reads_back(scratch):
+    files.write_profile(scratch, files.read_profile(WHOLE_STEP))
+    rest = Rest(context=512, sequences=(20, 12), microseconds=31, equal_microseconds=51)
+    assert files.read_profile(scratch).rest == rest
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [
+        ("sequences", [32], "a count for each of the 2 devices"),
+        ("sequences", [33, -1], "a count for each of the 2 devices"),
+        ("context", ..., "rest has no 'context'"),
+        ("microseconds", 0, "rest.microseconds must be above 0"),
+        ("equal_microseconds", "5", "rest.equal_microseconds must be a number"),
+    ],
+)
+def test_a_malformed_rest_is_refused_by_name(scratch, field, value, cause):
+    assert cause in refusal(files.read_profile, edited(WHOLE_STEP, ["rest", field], value, scratch))
 
 
 @seeded(25)

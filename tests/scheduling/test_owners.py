@@ -113,7 +113,8 @@ def test_shares_follow_speed_but_not_noise(times, held):
     ranks = Ranks([Outline(500, 64, 512) for _ in times])
     ranks.owners.note_timing(times, seconds=1)
     ranks.submit(*groups(24))
-    assert ranks.held == held
+    assert ranks.held == held == ranks.owners.shares(96, 64)
+    assert ranks.owners.shares(96, 32) == [32, 32, 32]
 
 
 def test_one_short_timing_shifts_the_shares_only_a_little():

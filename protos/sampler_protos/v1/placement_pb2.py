@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!sampler_protos/v1/placement.proto\x12\x0emoe_sampler.v1\"d\n\x0cTraceRequest\x12\r\n\x05steps\x18\x01 \x01(\r\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x14\n\x07replica\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_replica\"O\n\rTraceResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06layers\x18\x02 \x01(\r\x12\x0f\n\x07\x65xperts\x18\x03 \x01(\r\x12\x0e\n\x06\x63ounts\x18\x04 \x01(\x0c\"h\n\x0eProfileRequest\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x13\n\x0bmax_experts\x18\x02 \x01(\r\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x14\n\x07replica\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_replica\"\xd3\x01\n\x0fProfileResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04tile\x18\x02 \x01(\r\x12\x0c\n\x04load\x18\x03 \x03(\r\x12\x37\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32&.moe_sampler.v1.ProfileResponse.Device\x12\x19\n\x11move_microseconds\x18\x05 \x01(\x01\x1a\x41\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bmax_experts\x18\x02 \x01(\r\x12\x14\n\x0cmicroseconds\x18\x03 \x03(\x01\"2\n\x0eGetPlanRequest\x12\x14\n\x07replica\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_replica\"n\n\x04Plan\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x01(\r\x12\x0e\n\x06layers\x18\x03 \x01(\r\x12\x16\n\x0erank_of_expert\x18\x04 \x03(\r\x12\x14\n\x07replica\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_replica\"5\n\x0cMoveResponse\x12\r\n\x05moved\x18\x01 \x01(\r\x12\x16\n\x0epaused_seconds\x18\x02 \x01(\x01\x32\x9a\x02\n\tPlacement\x12\x44\n\x05Trace\x12\x1c.moe_sampler.v1.TraceRequest\x1a\x1d.moe_sampler.v1.TraceResponse\x12J\n\x07Profile\x12\x1e.moe_sampler.v1.ProfileRequest\x1a\x1f.moe_sampler.v1.ProfileResponse\x12?\n\x07GetPlan\x12\x1e.moe_sampler.v1.GetPlanRequest\x1a\x14.moe_sampler.v1.Plan\x12:\n\x04Move\x12\x14.moe_sampler.v1.Plan\x1a\x1c.moe_sampler.v1.MoveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!sampler_protos/v1/placement.proto\x12\x0emoe_sampler.v1\"d\n\x0cTraceRequest\x12\r\n\x05steps\x18\x01 \x01(\r\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x14\n\x07replica\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_replica\"O\n\rTraceResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06layers\x18\x02 \x01(\r\x12\x0f\n\x07\x65xperts\x18\x03 \x01(\r\x12\x0e\n\x06\x63ounts\x18\x04 \x01(\x0c\"y\n\x0eProfileRequest\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x13\n\x0bmax_experts\x18\x02 \x01(\r\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x14\n\x07replica\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07\x63ontext\x18\x05 \x01(\rB\n\n\x08_replica\"\xe5\x02\n\x0fProfileResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04tile\x18\x02 \x01(\r\x12\x0c\n\x04load\x18\x03 \x03(\r\x12\x37\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32&.moe_sampler.v1.ProfileResponse.Device\x12\x19\n\x11move_microseconds\x18\x05 \x01(\x01\x12\x32\n\x04rest\x18\x06 \x01(\x0b\x32$.moe_sampler.v1.ProfileResponse.Rest\x1a\x41\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bmax_experts\x18\x02 \x01(\r\x12\x14\n\x0cmicroseconds\x18\x03 \x03(\x01\x1a\\\n\x04Rest\x12\x0f\n\x07\x63ontext\x18\x01 \x01(\r\x12\x11\n\tsequences\x18\x02 \x03(\r\x12\x14\n\x0cmicroseconds\x18\x03 \x01(\x01\x12\x1a\n\x12\x65qual_microseconds\x18\x04 \x01(\x01\"2\n\x0eGetPlanRequest\x12\x14\n\x07replica\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_replica\"n\n\x04Plan\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ranks\x18\x02 \x01(\r\x12\x0e\n\x06layers\x18\x03 \x01(\r\x12\x16\n\x0erank_of_expert\x18\x04 \x03(\r\x12\x14\n\x07replica\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_replica\"5\n\x0cMoveResponse\x12\r\n\x05moved\x18\x01 \x01(\r\x12\x16\n\x0epaused_seconds\x18\x02 \x01(\x01\x32\x9a\x02\n\tPlacement\x12\x44\n\x05Trace\x12\x1c.moe_sampler.v1.TraceRequest\x1a\x1d.moe_sampler.v1.TraceResponse\x12J\n\x07Profile\x12\x1e.moe_sampler.v1.ProfileRequest\x1a\x1f.moe_sampler.v1.ProfileResponse\x12?\n\x07GetPlan\x12\x1e.moe_sampler.v1.GetPlanRequest\x1a\x14.moe_sampler.v1.Plan\x12:\n\x04Move\x12\x14.moe_sampler.v1.Plan\x1a\x1c.moe_sampler.v1.MoveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,17 +26,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_TRACERESPONSE']._serialized_start=155
   _globals['_TRACERESPONSE']._serialized_end=234
   _globals['_PROFILEREQUEST']._serialized_start=236
-  _globals['_PROFILEREQUEST']._serialized_end=340
-  _globals['_PROFILERESPONSE']._serialized_start=343
-  _globals['_PROFILERESPONSE']._serialized_end=554
-  _globals['_PROFILERESPONSE_DEVICE']._serialized_start=489
-  _globals['_PROFILERESPONSE_DEVICE']._serialized_end=554
-  _globals['_GETPLANREQUEST']._serialized_start=556
-  _globals['_GETPLANREQUEST']._serialized_end=606
-  _globals['_PLAN']._serialized_start=608
-  _globals['_PLAN']._serialized_end=718
-  _globals['_MOVERESPONSE']._serialized_start=720
-  _globals['_MOVERESPONSE']._serialized_end=773
-  _globals['_PLACEMENT']._serialized_start=776
-  _globals['_PLACEMENT']._serialized_end=1058
+  _globals['_PROFILEREQUEST']._serialized_end=357
+  _globals['_PROFILERESPONSE']._serialized_start=360
+  _globals['_PROFILERESPONSE']._serialized_end=717
+  _globals['_PROFILERESPONSE_DEVICE']._serialized_start=558
+  _globals['_PROFILERESPONSE_DEVICE']._serialized_end=623
+  _globals['_PROFILERESPONSE_REST']._serialized_start=625
+  _globals['_PROFILERESPONSE_REST']._serialized_end=717
+  _globals['_GETPLANREQUEST']._serialized_start=719
+  _globals['_GETPLANREQUEST']._serialized_end=769
+  _globals['_PLAN']._serialized_start=771
+  _globals['_PLAN']._serialized_end=881
+  _globals['_MOVERESPONSE']._serialized_start=883
+  _globals['_MOVERESPONSE']._serialized_end=936
+  _globals['_PLACEMENT']._serialized_start=939
+  _globals['_PLACEMENT']._serialized_end=1221
 # @@protoc_insertion_point(module_scope)

@@ -75,6 +75,7 @@ class ProfileRequest(google.protobuf.message.Message):
     MAX_EXPERTS_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     REPLICA_FIELD_NUMBER: builtins.int
+    CONTEXT_FIELD_NUMBER: builtins.int
     tokens: builtins.int
     """The size of the step to time, which decides the kernel's tile."""
     max_experts: builtins.int
@@ -82,6 +83,8 @@ class ProfileRequest(google.protobuf.message.Message):
     seconds: builtins.float
     replica: builtins.int
     """Default: 0."""
+    context: builtins.int
+    """The length of the timed step's sequences. 0 for the mean of those that are running."""
     def __init__(
         self,
         *,
@@ -89,9 +92,10 @@ class ProfileRequest(google.protobuf.message.Message):
         max_experts: builtins.int = ...,
         seconds: builtins.float = ...,
         replica: builtins.int | None = ...,
+        context: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_replica", b"_replica", "replica", b"replica"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "max_experts", b"max_experts", "replica", b"replica", "seconds", b"seconds", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "context", b"context", "max_experts", b"max_experts", "replica", b"replica", "seconds", b"seconds", "tokens", b"tokens"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
 
 global___ProfileRequest = ProfileRequest
@@ -122,11 +126,40 @@ class ProfileResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["max_experts", b"max_experts", "microseconds", b"microseconds", "name", b"name"]) -> None: ...
 
+    @typing.final
+    class Rest(google.protobuf.message.Message):
+        """A decode step without its experts."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        CONTEXT_FIELD_NUMBER: builtins.int
+        SEQUENCES_FIELD_NUMBER: builtins.int
+        MICROSECONDS_FIELD_NUMBER: builtins.int
+        EQUAL_MICROSECONDS_FIELD_NUMBER: builtins.int
+        context: builtins.int
+        microseconds: builtins.float
+        equal_microseconds: builtins.float
+        """If every rank had as many of the sequences."""
+        @property
+        def sequences(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+            """On each rank."""
+
+        def __init__(
+            self,
+            *,
+            context: builtins.int = ...,
+            sequences: collections.abc.Iterable[builtins.int] | None = ...,
+            microseconds: builtins.float = ...,
+            equal_microseconds: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["context", b"context", "equal_microseconds", b"equal_microseconds", "microseconds", b"microseconds", "sequences", b"sequences"]) -> None: ...
+
     MODEL_FIELD_NUMBER: builtins.int
     TILE_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
     MOVE_MICROSECONDS_FIELD_NUMBER: builtins.int
+    REST_FIELD_NUMBER: builtins.int
     model: builtins.str
     tile: builtins.int
     move_microseconds: builtins.float
@@ -137,6 +170,8 @@ class ProfileResponse(google.protobuf.message.Message):
     def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ProfileResponse.Device]:
         """In order of rank."""
 
+    @property
+    def rest(self) -> global___ProfileResponse.Rest: ...
     def __init__(
         self,
         *,
@@ -145,8 +180,10 @@ class ProfileResponse(google.protobuf.message.Message):
         load: collections.abc.Iterable[builtins.int] | None = ...,
         devices: collections.abc.Iterable[global___ProfileResponse.Device] | None = ...,
         move_microseconds: builtins.float = ...,
+        rest: global___ProfileResponse.Rest | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "load", b"load", "model", b"model", "move_microseconds", b"move_microseconds", "tile", b"tile"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["rest", b"rest"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "load", b"load", "model", b"model", "move_microseconds", b"move_microseconds", "rest", b"rest", "tile", b"tile"]) -> None: ...
 
 global___ProfileResponse = ProfileResponse
 

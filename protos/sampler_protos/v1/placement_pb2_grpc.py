@@ -51,7 +51,7 @@ class PlacementServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Profile(self, request, context):
-        """Times the MoE kernel on every rank. Generation pauses meanwhile.
+        """Times the MoE kernel on every rank, and the rest of a step. Generation pauses meanwhile.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

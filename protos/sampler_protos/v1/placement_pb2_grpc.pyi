@@ -33,7 +33,7 @@ class PlacementStub:
         sampler_protos.v1.placement_pb2.ProfileRequest,
         sampler_protos.v1.placement_pb2.ProfileResponse,
     ]
-    """Times the MoE kernel on every rank. Generation pauses meanwhile."""
+    """Times the MoE kernel on every rank, and the rest of a step. Generation pauses meanwhile."""
 
     GetPlan: grpc.UnaryUnaryMultiCallable[
         sampler_protos.v1.placement_pb2.GetPlanRequest,
@@ -61,7 +61,7 @@ class PlacementAsyncStub:
         sampler_protos.v1.placement_pb2.ProfileRequest,
         sampler_protos.v1.placement_pb2.ProfileResponse,
     ]
-    """Times the MoE kernel on every rank. Generation pauses meanwhile."""
+    """Times the MoE kernel on every rank, and the rest of a step. Generation pauses meanwhile."""
 
     GetPlan: grpc.aio.UnaryUnaryMultiCallable[
         sampler_protos.v1.placement_pb2.GetPlanRequest,
@@ -93,7 +93,7 @@ class PlacementServicer(metaclass=abc.ABCMeta):
         request: sampler_protos.v1.placement_pb2.ProfileRequest,
         context: _ServicerContext,
     ) -> typing.Union[sampler_protos.v1.placement_pb2.ProfileResponse, collections.abc.Awaitable[sampler_protos.v1.placement_pb2.ProfileResponse]]:
-        """Times the MoE kernel on every rank. Generation pauses meanwhile."""
+        """Times the MoE kernel on every rank, and the rest of a step. Generation pauses meanwhile."""
 
     @abc.abstractmethod
     def GetPlan(
