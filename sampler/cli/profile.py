@@ -13,7 +13,7 @@ from sampler.placement.records import Device, Profile, Rest
 from sampler_protos.v1 import placement_pb2 as pb
 
 _REPEATS = 4
-"""Separate timings, whose spread shows the noise."""
+"""Separate timings. Their median outlasts one that was disturbed, and their spread is the noise."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,10 +50,10 @@ def run(args: argparse.Namespace) -> int:
     times = np.array([[list(d.microseconds) for d in each.devices] for each in replies])
     devices = tuple(
         Device(name=d.name, max_experts=d.max_experts, microseconds=tuple(curve.tolist()))
-        for d, curve in zip(reply.devices, times.mean(axis=0), strict=True)
+        for d, curve in zip(reply.devices, np.median(times, axis=0), strict=True)
     )
     noise = max(spread(curves) for curves in times.swapaxes(0, 1))
-    rest = _mean([each.rest for each in replies]) if reply.HasField("rest") else None
+    rest = _median([each.rest for each in replies]) if reply.HasField("rest") else None
     profile = Profile(
         tile=reply.tile,
         load=tuple(reply.load),
@@ -79,11 +79,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _mean(rests: list[pb.ProfileResponse.Rest]) -> Rest:
+def _median(rests: list[pb.ProfileResponse.Rest]) -> Rest:
     """With the shares that the server has now."""
     return Rest(
         context=rests[-1].context,
         sequences=tuple(rests[-1].sequences),
-        microseconds=float(np.mean([each.microseconds for each in rests])),
-        equal_microseconds=float(np.mean([each.equal_microseconds for each in rests])),
+        microseconds=float(np.median([each.microseconds for each in rests])),
+        equal_microseconds=float(np.median([each.equal_microseconds for each in rests])),
     )

@@ -5,12 +5,16 @@ import os
 import pty
 import subprocess
 import tomllib
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from sampler.cli import placement_calls
 from sampler.cli.main import main
+from sampler.placement.files import read_profile
+from sampler_protos.v1.placement_pb2 import ProfileResponse
 from tests.checks import assert_all_follow
 from tests.parallel.cases import cli, generate, generating, live_plan
 from tests.placement.cases import PROFILE, TRACE
@@ -107,3 +111,18 @@ def test_place_warns_if_devices_differ_by_less_than_the_noise(
         main(["place", f"--trace={TRACE}", f"--profile={profile}", f"--out={tmp_path / 'p'}"]) == 0
     )
     assert ("less than the noise" in capsys.readouterr().err) == warns
+
+
+def test_one_disturbed_timing_shows_as_noise_and_not_as_speed(tmp_path, monkeypatch):
+    def reply(time):
+        device = {"name": "gpu", "max_experts": 4, "microseconds": [0, time]}
+        rest = {"context": 9, "sequences": [4], "microseconds": time, "equal_microseconds": time}
+        return ProfileResponse(tile=16, load=[0, 16], devices=[device], rest=rest)
+
+    replies = map(reply, [50, 10, 10, 10])
+    service = SimpleNamespace(Profile=lambda *_, **__: next(replies))
+    monkeypatch.setattr(placement_calls, "placement_service", lambda _: nullcontext(service))
+    assert main(["profile", f"--out={tmp_path / 'p'}"]) == 0
+    profile = read_profile(tmp_path / "p")
+    assert profile.devices[0].microseconds == (0, 10)
+    assert (profile.rest.microseconds, profile.noise) == (10, 2)
