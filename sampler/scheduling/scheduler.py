@@ -12,7 +12,7 @@ computes again only as much as others have taken.
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import repeat, takewhile
+from itertools import repeat
 from math import isfinite
 from operator import attrgetter
 
@@ -391,20 +391,21 @@ class Scheduler:
             self._fork(sequence)
 
     def _fork(self, leader: Sequence) -> None:
-        """The leader's waiting siblings draw from its last prompt row, and share its KV."""
-        first = bisect_left(self.waiting, leader.priority, key=_PRIORITY)
-        slots = min(self._max_running - len(self.running), len(leader.request.samples))
-        for sibling in takewhile(
-            lambda other: other.request is leader.request and other.num_tokens == len(other.prompt),
-            self.waiting[first : first + slots],
-        ):
+        """Those that wait right behind it with the same prompt draw from its last row too."""
+        first, last = bisect_left(self.waiting, leader.priority, key=_PRIORITY), leader
+        while first < len(self.waiting) and (sibling := self.waiting[first]).can_fork(leader):
+            running = len(self.running)
             room = self.kv_cache.room - self.kv_cache.fork_cost(leader.cache)
-            if room <= self._spare_room(len(self.running)):
+            if running == self._max_running or room <= self._spare_room(running):
                 break
             self.kv_cache.fork(leader.cache, sibling.cache)
             sibling.num_computed = leader.num_computed
-            sibling.prefill, sibling.cached_tokens = leader.prefill, leader.cached_tokens
-            self._start(sibling)
+            if sibling.request is last.request:
+                sibling.prefill, sibling.cached_tokens = last.prefill, last.cached_tokens
+            else:
+                sibling.cached_tokens = leader.num_computed - 1  # As much as a cache could hold.
+                self.totals.cached_tokens += sibling.cached_tokens
+            self._start(last := sibling)
             self._step.fork(sibling)
 
     def _take_turns(self, sequence: Sequence) -> None:

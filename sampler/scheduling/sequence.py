@@ -122,6 +122,20 @@ class Sequence:
         self.slot, self.adapter_version = adapter.slot, adapter.version
         self.cache.rehash(adapter.root_hash)
 
+    def can_fork(self, leader: "Sequence") -> bool:
+        """Whether the leader's run of its prompt is all that this needs for its first token.
+
+        Separate requests share only what the prefix cache would let them.
+        """
+        return self.num_inputs == self.num_tokens == len(self.prompt) and (
+            self.request is leader.request
+            or (
+                self.cache.shareable
+                and self.cache.root_hash == leader.cache.root_hash
+                and self.prompt == leader.prompt
+            )
+        )
+
     def skip(self, accepted: int) -> None:
         """Counts the drafts that a step accepted. Steps are planned as if there were none."""
         self.num_tokens += accepted

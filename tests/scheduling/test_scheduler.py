@@ -47,6 +47,9 @@ def test_random_arrivals_cancellations_and_preemptions_leak_no_page_and_spoil_no
         event = rng.random()
         if event < 0.1:
             requests = [random_request(rng) for _ in range(rng.randint(1, 3))]
+            if event < 0.03 and isinstance(last := requests[-1], GroupRequest):
+                others = {"seed": 99, "n": 2, "routes_from": 0, "max_new_tokens": rng.randrange(4)}
+                requests.append(replace(last, **others))
             jobs[simulation.submit(*requests)] = requests
         elif event < 0.14 and jobs:
             cancelled.add(job := rng.choice(list(jobs)))
@@ -104,6 +107,23 @@ def test_a_group_computes_its_prompt_once_and_a_repeat_finds_it_cached():
     assert simulation.scheduler.totals.computed_tokens == 42 + 8 * 4
     tokens_by_sample(simulation, job := simulation.submit(request))
     assert [completion.cached_tokens for completion in simulation.done[job]] == [40] * 8
+
+
+@pytest.mark.parametrize(("cache", "prefills"), [(True, 1), (False, 4)])
+def test_calls_that_wait_together_compute_the_same_prompt_once(cache, prefills):
+    simulation, group = Simulation(100, cache=cache), GroupRequest(prompt=[3] * 40, seed=0, n=2)
+    requests = [
+        replace(group, seed=i, max_new_tokens=1 + i, routes=i > 0, routes_from=i) for i in range(4)
+    ]
+    jobs = [simulation.submit(request) for request in requests]
+    simulation.drain()
+    assert simulation.scheduler.totals.computed_tokens == prefills * 40 + 2 * (1 + 2 + 3)
+    assert [completion.prompt_routes for completion in simulation.done[jobs[0]]] == [None, None]
+    for job, request in zip(jobs[1:], requests[1:], strict=True):
+        first, second = simulation.done[job]
+        check_record(request, second)
+        assert first.prompt_routes is second.prompt_routes
+        assert first.cached_tokens == second.cached_tokens == 39 * cache
 
 
 def unknown_lengths(seed, groups=24, limit=400):

@@ -33,7 +33,7 @@ def test_a_group_forks_its_prompts_state_and_a_repeat_finds_it_cached():
 
 
 def test_samples_that_come_as_separate_requests_share_their_prompt():
-    assert run(simulate(), *(request(seed=seed) for seed in range(8)))[1] == 42 + 7 * 2 + 8 * 4
+    assert run(simulate(), *(request(seed=seed) for seed in range(8)))[1] == 42 + 8 * 4
 
 
 def test_scores_of_one_prompt_share_it():
