@@ -192,7 +192,7 @@ async def simulate(
                 measured[replica] = replica.status, clock.now
         speeds = relative_speeds([replica.history.step_times for replica in replicas])
         for replica, speed in zip(replicas, speeds, strict=True):
-            replica.speed = speed
+            replica.note_speed(speed)
         dispatcher.rebalance()
         clock.after(POLL_SECONDS, poll)
 

@@ -15,7 +15,7 @@ _SLACK = 16
 """For its prefixes' sake, a replica may hold this many rollouts beyond its share, or a quarter."""
 _REPAY = 2
 """A prefill is certain and its gain is a guess, so the gain must be this many times larger."""
-_REPEATS = 0.04
+_REPEATS = 0.03
 """Episodes that merely even out the load may add this share to the prompt tokens computed."""
 
 
@@ -87,7 +87,8 @@ def _evens_only(giver: Replica, taker: Replica) -> bool:
     """Nothing waits on the giver, it is not far beyond its share, as it is after another's restart,
     and the taker is no faster than shorter contexts can explain.
     """
-    alike = taker.speed < _MARGIN**2 * giver.speed
+    lead = min(taker.speed / giver.speed, taker.history.usual_speed / giver.history.usual_speed)
+    alike = lead < _MARGIN**2
     return alike and not giver.backlog and _excess(giver, taker) < 2 * _SLACK
 
 

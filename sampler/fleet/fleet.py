@@ -162,7 +162,7 @@ class Fleet:
         def rebalance() -> None:
             speeds = relative_speeds([replica.history.step_times for replica in self.replicas])
             for replica, speed in zip(self.replicas, speeds, strict=True):
-                replica.speed = speed
+                replica.note_speed(speed)
             if self.weights.missing:
                 self._dispatcher.abort()
             self._dispatcher.rebalance()

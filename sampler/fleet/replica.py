@@ -20,6 +20,7 @@ from sampler_protos.errors import SamplerError
 
 POLL_SECONDS = 0.1
 _POLLS_PER_PLAN = 10
+_POLLS_PER_USUAL_SPEED = 1200
 PATIENCE = 10
 """A method that may move all weights gets this many times --replica-timeout."""
 
@@ -31,6 +32,9 @@ class History:
     """What a replica hands on to the one that replaces it."""
 
     step_times: StepTimes = field(default_factory=StepTimes)
+    usual_speed: float = 1.0
+    """Over minutes of work, in which spells of longer contexts average out."""
+    busy_polls: int = 0
     totals: Counter[str] = field(default_factory=Counter)
     moved_rollouts: int = 0
     restarts: int = 0
@@ -160,6 +164,12 @@ class Replica:
             # The counts of a step that is being recorded may be only partly there.
             self.history.step_times.record(steps, max(tokens, steps), seconds)
         return steps
+
+    def note_speed(self, speed: float) -> None:
+        self.speed, history = speed, self.history
+        if self.rollouts:
+            history.busy_polls = min(history.busy_polls + 1, _POLLS_PER_USUAL_SPEED)
+            history.usual_speed += (speed - history.usual_speed) / history.busy_polls
 
     def note_status(self, status: EngineStatus) -> None:
         for name in (total.name for total in fields(Totals)):

@@ -225,7 +225,7 @@ def test_speed_does_not_depend_on_how_much_work_a_replica_had():
 
 def replica(speed=1.0, rollouts=0, backlog=0, tokens=0, token_budget=10_000, fixed=0):
     """A step takes as long as `fixed` tokens more than it has."""
-    history = History()
+    history = History(usual_speed=speed)
     for size in range(1, 33):
         history.step_times.record(1, size, 1e-4 * (fixed + size) / speed)
     running = rollouts - backlog
@@ -310,7 +310,13 @@ def test_a_group_goes_to_its_prefix_unless_the_wait_costs_more(
 
 @pytest.mark.parametrize(
     ("rollouts", "speed", "new_tokens", "leaves"),
-    [(20, 1, 0, False), (20, 1, 20_000, True), (20, 1.5, 0, True), (32, 1, 0, True)],
+    [
+        (20, 1, 0, False),
+        (20, 1, 20_000, False),
+        (20, 1, 25_000, True),
+        (20, 1.5, 0, True),
+        (32, 1, 0, True),
+    ],
 )
 def test_episodes_even_out_the_load_only_within_a_share_of_new_tokens(
     rollouts, speed, new_tokens, leaves
@@ -322,6 +328,16 @@ def test_episodes_even_out_the_load_only_within_a_share_of_new_tokens(
     assert balance.choose(turn, [idle, home], workload) is (idle if leaves else home)
     workload.note_start(turn, home, [idle, home])
     assert list(balance.to_move(home, idle, [turn], workload)) == [turn] * leaves
+
+
+@pytest.mark.parametrize(("polls", "leaves"), [(100, False), (2000, True)])
+def test_episodes_leave_a_replica_only_once_it_has_been_slow_for_long(polls, leaves):
+    idle, home, workload = replica(), replica(1, 20, tokens=9000), balance.Workload()
+    for speed in [1] * 600 + [0.7] * polls:
+        home.note_speed(speed)
+    home.prefixes.add(group(range(640)).prefix, ended=True)
+    turn = group(range(650), 1, 1000)
+    assert balance.choose(turn, [idle, home], workload) is (idle if leaves else home)
 
 
 def test_accepted_drafts_do_not_make_a_replica_seem_faster():
