@@ -257,6 +257,7 @@ class Chunk:
     data: bytes | memoryview = b""
     bucket_offset: int = 0
     sparse: bool = False
+    finite: bool = False
 
 
 @dataclass(frozen=True)

@@ -204,7 +204,7 @@ class _UpdateCall:
             match request.WhichOneof("step"):
                 case "chunk":
                     header = request.chunk
-                    details = header.bucket_offset, header.sparse
+                    details = header.bucket_offset, header.sparse, header.finite
                     write(Chunk(header.size, header.checksum, data, *details))
                 case "verify":
                     verify()

@@ -53,7 +53,8 @@ class _Stage(TensorStream):
         content = self.data[self.position : self.position + chunk.size]
         if chunks.checksum(content.copy_(chunks.as_tensor(chunk.data))) != chunk.checksum:
             raise ChecksumError("a chunk does not match its checksum")
-        self.check_finite(content, self.position)
+        if not chunk.finite:
+            self.check_finite(content, self.position)
         self.position += chunk.size
 
 

@@ -5,7 +5,6 @@ import math
 import threading
 import zlib
 from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -32,8 +31,6 @@ from sampler_protos.transfer.threads import cpu_threads
 T = TypeVar("T")
 
 _EXPORT_BYTES = 16 * 2**20
-_CHECKS_BEHIND = 4
-"""So many chunks may wait for the check that their values are finite."""
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +82,7 @@ class EngineWeights:
         # One core cannot store chunks as fast as gRPC brings them, and more than two gain nothing.
         self._threads = 2 if runner.device.type == "cuda" and torch.get_num_threads() >= 4 else 1
         self._checker = ThreadPoolExecutor(1, "finite check")
-        self._checks: deque[Future[None]] = deque()
+        self._check: Future[None] | None = None
 
     @plain_memory_errors()
     def begin(self, bucket: Bucket | None, lease: float) -> bool:
@@ -160,11 +157,13 @@ class EngineWeights:
                 suspects = self._rank.check(content, chunk.checksum, self._threads)
         else:
             content, suspects = on_ranks(self._rank.receive, replace(chunk, data=b""))
+        if chunk.finite:
+            return
         check = self._rank.assembly.check_finite
         # A message's memory is not used again, so the next chunk need not wait.
         if content.is_cpu and self._sources[0] == "grpc":
-            self._checks.append(self._checker.submit(cpu_threads(1)(check), content, start))
-            self._finish_checks(_CHECKS_BEHIND)
+            self._finish_check()
+            self._check = self._checker.submit(cpu_threads(1)(check), content, start)
         else:
             for low, high in suspects:
                 check(content[low:high], start + low)
@@ -188,7 +187,7 @@ class EngineWeights:
 
     def verify(self) -> None:
         self._backlog.finish()
-        self._finish_checks(0)
+        self._finish_check()
         self._rank.assembly.verify()
 
     def commit(self, version: int) -> None:
@@ -203,8 +202,7 @@ class EngineWeights:
             self._lose(
                 "an update failed while writing the weights in place; call sync_weights() again"
             )
-        self.updating = False
-        self._checks.clear()
+        self.updating, self._check = False, None
         if "nccl" in self._rank.receiver.sources and not self._committed:
             self._disconnect()  # The trainer may have started a broadcast that we never took.
         self._on_ranks(self._rank.end, self._staging == "gpu" or self._executor.size > 1)
@@ -271,9 +269,9 @@ class EngineWeights:
             self._joined = None
             self._on_ranks(self._rank.receiver.disconnect)
 
-    def _finish_checks(self, left: int) -> None:
-        while len(self._checks) > left:
-            self._checks.popleft().result()
+    def _finish_check(self) -> None:
+        if self._check:
+            self._check.result()
 
     def _lose(self, reason: str) -> None:
         log.warning("Not serving: %s", reason)

@@ -55,6 +55,10 @@ def test_it_syncs_whole_and_with_adapters_which_are_also_served_from_their_folde
         assert_synced(adapted)
         for seed in 1, 2:
             assert_synced(multimodal(tiny_model(family, seed)), delta=True)
+        unused = {"mtp.fc.weight": torch.full((64, 128), torch.nan)}
+        state = multimodal(tiny_model(family)).state_dict() | unused
+        for staging in "host", "in_place":  # The sampler checks the values, and then the trainer.
+            assert client.sync_weights(state, staging=staging) == client.status().weight_version
     adapted.save_pretrained(tmp_path / "adapter")
     assert_serves_adapter(tmp_path / "adapter", adapted)
 

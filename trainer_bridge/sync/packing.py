@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -29,12 +30,20 @@ def describe_tensor(entry: Entry, sampler: pb.DescribeResponse) -> pb.TensorInfo
 
 
 def check_finite(entries: Iterable[Entry], sampler: pb.DescribeResponse) -> None:
-    """The sampler checks too, but by then an update in place has overwritten the old weights."""
-    for entry in filter(lambda entry: entry.tensor.numel(), entries):
-        dtype = DTYPES[describe_tensor(entry, sampler).dtype]
-        # Cast as the tensor will be, since that can overflow.
-        if not torch.stack(entry.load().aminmax()).to(dtype).isfinite().all():
-            raise invalid(not_finite(entry.name, dtype))
+    """Of the tensors that the sampler uses. It waits for a device once, not for every tensor."""
+    unused = tuple(sampler.unused_prefixes)
+    used = [each for each in entries if each.tensor.numel() and not each.name.startswith(unused)]
+    for _, run in groupby(used, lambda entry: entry.tensor.device):
+        neighbours = list(run)
+        extremes = torch.stack([value for entry in neighbours for value in entry.load().aminmax()])
+        # Cast as the tensors will be, since that can overflow.
+        pairs = extremes.cpu().view(-1, 2)
+        finite = {
+            name: pairs.to(dtype).isfinite().all(1).tolist() for name, dtype in DTYPES.items()
+        }
+        for index, entry in enumerate(neighbours):
+            if not finite[dtype := describe_tensor(entry, sampler).dtype][index]:
+                raise invalid(not_finite(entry.name, DTYPES[dtype]))
 
 
 def pack(

@@ -179,13 +179,16 @@ class WeightSender:
                 begun = call.wait().begun
                 transport.connect(call, begun)
 
-            # Behind a GPU transport, this extra pass would cost a tenth of the time.
-            if rereadable and name == "grpc" and begun.staging == pb.STAGING_IN_PLACE:
+            # Over gRPC, the sampler checks on its host. That costs a tenth of the time, and in
+            # place it is too late for the old weights. Behind a GPU transport it is nearly free.
+            in_place, on_gpu = begun.staging == pb.STAGING_IN_PLACE, contents.device.type == "cuda"
+            if checked := rereadable and name == "grpc" and (in_place or on_gpu):
                 check_finite(contents.known, sampler)
             weight_bytes = 0
             for chunk in chain(first, chunks):
                 request = pb.UpdateRequest(tensors=() if manifest else chunk.declared)
                 request.chunk.size, request.chunk.checksum = len(chunk.data), checksum(chunk.data)
+                request.chunk.finite = checked and not settings.delta  # Deltas are rounded later.
                 transport.send(call, request, chunk)
                 weight_bytes += len(chunk.data)
             transport.flush(call)

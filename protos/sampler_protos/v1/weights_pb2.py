@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fsampler_protos/v1/weights.proto\x12\x0emoe_sampler.v1\"\x11\n\x0f\x44\x65scribeRequest\"\xba\x04\n\x10\x44\x65scribeResponse\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12G\n\x0cother_dtypes\x18\x02 \x03(\x0b\x32\x31.moe_sampler.v1.DescribeResponse.OtherDtypesEntry\x12\x14\n\x0cweight_bytes\x18\x03 \x01(\x04\x12\x10\n\x08gpu_uuid\x18\x04 \x01(\t\x12\x11\n\tnccl_host\x18\x05 \x01(\t\x12\x46\n\x0b\x63omputation\x18\x06 \x03(\x0b\x32\x31.moe_sampler.v1.DescribeResponse.ComputationEntry\x12\x14\n\x0cnccl_version\x18\x07 \x01(\t\x12\x14\n\x0clossy_format\x18\x08 \x01(\t\x12G\n\x0crounded_axes\x18\t \x03(\x0b\x32\x31.moe_sampler.v1.DescribeResponse.RoundedAxesEntry\x12\x17\n\x0funused_prefixes\x18\n \x03(\t\x12!\n\x04gpus\x18\x0b \x03(\x0b\x32\x13.moe_sampler.v1.Gpu\x1a\x32\n\x10OtherDtypesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x43omputationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10RoundedAxesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x11:\x02\x38\x01\"4\n\x03Gpu\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\x11\n\tnccl_host\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\"\xf6\x01\n\rUpdateRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12+\n\x07tensors\x18\x02 \x03(\x0b\x32\x1a.moe_sampler.v1.TensorInfo\x12&\n\x05\x62\x65gin\x18\x03 \x01(\x0b\x32\x15.moe_sampler.v1.BeginH\x00\x12&\n\x05\x63hunk\x18\x04 \x01(\x0b\x32\x15.moe_sampler.v1.ChunkH\x00\x12(\n\x06verify\x18\x05 \x01(\x0b\x32\x16.moe_sampler.v1.VerifyH\x00\x12(\n\x06\x63ommit\x18\x06 \x01(\x0b\x32\x16.moe_sampler.v1.CommitH\x00\x42\x06\n\x04step\"8\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\"\xc8\x02\n\x05\x42\x65gin\x12)\n\x04mode\x18\x01 \x01(\x0e\x32\x1b.moe_sampler.v1.RolloutMode\x12(\n\x07staging\x18\x02 \x01(\x0e\x32\x17.moe_sampler.v1.Staging\x12\x1a\n\rlease_seconds\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07\x62\x61se_id\x18\x04 \x01(\x0c\x12(\n\x03ipc\x18\x05 \x01(\x0b\x32\x19.moe_sampler.v1.IpcBucketH\x00\x12*\n\x04nccl\x18\x06 \x01(\x0b\x32\x1a.moe_sampler.v1.NcclBucketH\x00\x12\r\n\x05owner\x18\x07 \x01(\t\x12\x0f\n\x07rounded\x18\x08 \x01(\x08\x12(\n\x07\x61\x64\x61pter\x18\t \x01(\x0b\x32\x17.moe_sampler.v1.AdapterB\x0b\n\ttransportB\x10\n\x0e_lease_seconds\",\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x02 \x01(\t\"\x1b\n\tIpcBucket\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\"g\n\nNcclBucket\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x11\n\tunique_id\x18\x02 \x01(\x0c\x12$\n\x07trainer\x18\x03 \x01(\x0b\x32\x13.moe_sampler.v1.Gpu\x12\x12\n\nipc_handle\x18\x04 \x01(\x0c\"N\n\x05\x43hunk\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x07\x12\x15\n\rbucket_offset\x18\x03 \x01(\x04\x12\x0e\n\x06sparse\x18\x04 \x01(\x08\"\x08\n\x06Verify\"*\n\x06\x43ommit\x12\x14\n\x07version\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\n\n\x08_version\"p\n\x0eUpdateResponse\x12&\n\x05\x62\x65gun\x18\x01 \x01(\x0b\x32\x15.moe_sampler.v1.BegunH\x00\x12.\n\tcommitted\x18\x02 \x01(\x0b\x32\x19.moe_sampler.v1.CommittedH\x00\x42\x06\n\x04step\"o\n\x05\x42\x65gun\x12(\n\x07staging\x18\x01 \x01(\x0e\x32\x17.moe_sampler.v1.Staging\x12\x10\n\x08has_base\x18\x02 \x01(\x08\x12\x16\n\x0enccl_unique_id\x18\x03 \x01(\x0c\x12\x12\n\nnccl_ranks\x18\x04 \x01(\r\"H\n\tCommitted\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x12\n\nweights_id\x18\x02 \x01(\x0c\x12\x16\n\x0epaused_seconds\x18\x03 \x01(\x01\"G\n\x0cSleepRequest\x12\x0c\n\x04\x64\x65\x65p\x18\x01 \x01(\x08\x12)\n\x04mode\x18\x02 \x01(\x0e\x32\x1b.moe_sampler.v1.RolloutMode\"\x0f\n\rSleepResponse\"\r\n\x0bWakeRequest\"\x0e\n\x0cWakeResponse\"M\n\x12\x44ropAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04mode\x18\x02 \x01(\x0e\x32\x1b.moe_sampler.v1.RolloutMode\"\x15\n\x13\x44ropAdapterResponse*X\n\x0bRolloutMode\x12\x15\n\x11ROLLOUT_MODE_WAIT\x10\x00\x12\x1a\n\x16ROLLOUT_MODE_IN_FLIGHT\x10\x01\x12\x16\n\x12ROLLOUT_MODE_ABORT\x10\x02*i\n\x07Staging\x12\x10\n\x0cSTAGING_AUTO\x10\x00\x12\x10\n\x0cSTAGING_HOST\x10\x01\x12\x13\n\x0fSTAGING_KV_POOL\x10\x02\x12\x0f\n\x0bSTAGING_GPU\x10\x03\x12\x14\n\x10STAGING_IN_PLACE\x10\x04\x32\xda\x03\n\x07Weights\x12M\n\x08\x44\x65scribe\x12\x1f.moe_sampler.v1.DescribeRequest\x1a .moe_sampler.v1.DescribeResponse\x12K\n\x06Update\x12\x1d.moe_sampler.v1.UpdateRequest\x1a\x1e.moe_sampler.v1.UpdateResponse(\x01\x30\x01\x12\x44\n\x05Sleep\x12\x1c.moe_sampler.v1.SleepRequest\x1a\x1d.moe_sampler.v1.SleepResponse\x12\x41\n\x04Wake\x12\x1b.moe_sampler.v1.WakeRequest\x1a\x1c.moe_sampler.v1.WakeResponse\x12R\n\rUpdateAdapter\x12\x1d.moe_sampler.v1.UpdateRequest\x1a\x1e.moe_sampler.v1.UpdateResponse(\x01\x30\x01\x12V\n\x0b\x44ropAdapter\x12\".moe_sampler.v1.DropAdapterRequest\x1a#.moe_sampler.v1.DropAdapterResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fsampler_protos/v1/weights.proto\x12\x0emoe_sampler.v1\"\x11\n\x0f\x44\x65scribeRequest\"\xba\x04\n\x10\x44\x65scribeResponse\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12G\n\x0cother_dtypes\x18\x02 \x03(\x0b\x32\x31.moe_sampler.v1.DescribeResponse.OtherDtypesEntry\x12\x14\n\x0cweight_bytes\x18\x03 \x01(\x04\x12\x10\n\x08gpu_uuid\x18\x04 \x01(\t\x12\x11\n\tnccl_host\x18\x05 \x01(\t\x12\x46\n\x0b\x63omputation\x18\x06 \x03(\x0b\x32\x31.moe_sampler.v1.DescribeResponse.ComputationEntry\x12\x14\n\x0cnccl_version\x18\x07 \x01(\t\x12\x14\n\x0clossy_format\x18\x08 \x01(\t\x12G\n\x0crounded_axes\x18\t \x03(\x0b\x32\x31.moe_sampler.v1.DescribeResponse.RoundedAxesEntry\x12\x17\n\x0funused_prefixes\x18\n \x03(\t\x12!\n\x04gpus\x18\x0b \x03(\x0b\x32\x13.moe_sampler.v1.Gpu\x1a\x32\n\x10OtherDtypesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x43omputationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10RoundedAxesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x11:\x02\x38\x01\"4\n\x03Gpu\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\x11\n\tnccl_host\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\"\xf6\x01\n\rUpdateRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12+\n\x07tensors\x18\x02 \x03(\x0b\x32\x1a.moe_sampler.v1.TensorInfo\x12&\n\x05\x62\x65gin\x18\x03 \x01(\x0b\x32\x15.moe_sampler.v1.BeginH\x00\x12&\n\x05\x63hunk\x18\x04 \x01(\x0b\x32\x15.moe_sampler.v1.ChunkH\x00\x12(\n\x06verify\x18\x05 \x01(\x0b\x32\x16.moe_sampler.v1.VerifyH\x00\x12(\n\x06\x63ommit\x18\x06 \x01(\x0b\x32\x16.moe_sampler.v1.CommitH\x00\x42\x06\n\x04step\"8\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\"\xc8\x02\n\x05\x42\x65gin\x12)\n\x04mode\x18\x01 \x01(\x0e\x32\x1b.moe_sampler.v1.RolloutMode\x12(\n\x07staging\x18\x02 \x01(\x0e\x32\x17.moe_sampler.v1.Staging\x12\x1a\n\rlease_seconds\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07\x62\x61se_id\x18\x04 \x01(\x0c\x12(\n\x03ipc\x18\x05 \x01(\x0b\x32\x19.moe_sampler.v1.IpcBucketH\x00\x12*\n\x04nccl\x18\x06 \x01(\x0b\x32\x1a.moe_sampler.v1.NcclBucketH\x00\x12\r\n\x05owner\x18\x07 \x01(\t\x12\x0f\n\x07rounded\x18\x08 \x01(\x08\x12(\n\x07\x61\x64\x61pter\x18\t \x01(\x0b\x32\x17.moe_sampler.v1.AdapterB\x0b\n\ttransportB\x10\n\x0e_lease_seconds\",\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x63onfig_json\x18\x02 \x01(\t\"\x1b\n\tIpcBucket\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\"g\n\nNcclBucket\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x11\n\tunique_id\x18\x02 \x01(\x0c\x12$\n\x07trainer\x18\x03 \x01(\x0b\x32\x13.moe_sampler.v1.Gpu\x12\x12\n\nipc_handle\x18\x04 \x01(\x0c\"^\n\x05\x43hunk\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x07\x12\x15\n\rbucket_offset\x18\x03 \x01(\x04\x12\x0e\n\x06sparse\x18\x04 \x01(\x08\x12\x0e\n\x06\x66inite\x18\x05 \x01(\x08\"\x08\n\x06Verify\"*\n\x06\x43ommit\x12\x14\n\x07version\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\n\n\x08_version\"p\n\x0eUpdateResponse\x12&\n\x05\x62\x65gun\x18\x01 \x01(\x0b\x32\x15.moe_sampler.v1.BegunH\x00\x12.\n\tcommitted\x18\x02 \x01(\x0b\x32\x19.moe_sampler.v1.CommittedH\x00\x42\x06\n\x04step\"o\n\x05\x42\x65gun\x12(\n\x07staging\x18\x01 \x01(\x0e\x32\x17.moe_sampler.v1.Staging\x12\x10\n\x08has_base\x18\x02 \x01(\x08\x12\x16\n\x0enccl_unique_id\x18\x03 \x01(\x0c\x12\x12\n\nnccl_ranks\x18\x04 \x01(\r\"H\n\tCommitted\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x12\n\nweights_id\x18\x02 \x01(\x0c\x12\x16\n\x0epaused_seconds\x18\x03 \x01(\x01\"G\n\x0cSleepRequest\x12\x0c\n\x04\x64\x65\x65p\x18\x01 \x01(\x08\x12)\n\x04mode\x18\x02 \x01(\x0e\x32\x1b.moe_sampler.v1.RolloutMode\"\x0f\n\rSleepResponse\"\r\n\x0bWakeRequest\"\x0e\n\x0cWakeResponse\"M\n\x12\x44ropAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04mode\x18\x02 \x01(\x0e\x32\x1b.moe_sampler.v1.RolloutMode\"\x15\n\x13\x44ropAdapterResponse*X\n\x0bRolloutMode\x12\x15\n\x11ROLLOUT_MODE_WAIT\x10\x00\x12\x1a\n\x16ROLLOUT_MODE_IN_FLIGHT\x10\x01\x12\x16\n\x12ROLLOUT_MODE_ABORT\x10\x02*i\n\x07Staging\x12\x10\n\x0cSTAGING_AUTO\x10\x00\x12\x10\n\x0cSTAGING_HOST\x10\x01\x12\x13\n\x0fSTAGING_KV_POOL\x10\x02\x12\x0f\n\x0bSTAGING_GPU\x10\x03\x12\x14\n\x10STAGING_IN_PLACE\x10\x04\x32\xda\x03\n\x07Weights\x12M\n\x08\x44\x65scribe\x12\x1f.moe_sampler.v1.DescribeRequest\x1a .moe_sampler.v1.DescribeResponse\x12K\n\x06Update\x12\x1d.moe_sampler.v1.UpdateRequest\x1a\x1e.moe_sampler.v1.UpdateResponse(\x01\x30\x01\x12\x44\n\x05Sleep\x12\x1c.moe_sampler.v1.SleepRequest\x1a\x1d.moe_sampler.v1.SleepResponse\x12\x41\n\x04Wake\x12\x1b.moe_sampler.v1.WakeRequest\x1a\x1c.moe_sampler.v1.WakeResponse\x12R\n\rUpdateAdapter\x12\x1d.moe_sampler.v1.UpdateRequest\x1a\x1e.moe_sampler.v1.UpdateResponse(\x01\x30\x01\x12V\n\x0b\x44ropAdapter\x12\".moe_sampler.v1.DropAdapterRequest\x1a#.moe_sampler.v1.DropAdapterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,10 +27,10 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_DESCRIBERESPONSE_COMPUTATIONENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBERESPONSE_ROUNDEDAXESENTRY']._options = None
   _globals['_DESCRIBERESPONSE_ROUNDEDAXESENTRY']._serialized_options = b'8\001'
-  _globals['_ROLLOUTMODE']._serialized_start=2173
-  _globals['_ROLLOUTMODE']._serialized_end=2261
-  _globals['_STAGING']._serialized_start=2263
-  _globals['_STAGING']._serialized_end=2368
+  _globals['_ROLLOUTMODE']._serialized_start=2189
+  _globals['_ROLLOUTMODE']._serialized_end=2277
+  _globals['_STAGING']._serialized_start=2279
+  _globals['_STAGING']._serialized_end=2384
   _globals['_DESCRIBEREQUEST']._serialized_start=51
   _globals['_DESCRIBEREQUEST']._serialized_end=68
   _globals['_DESCRIBERESPONSE']._serialized_start=71
@@ -56,29 +56,29 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_NCCLBUCKET']._serialized_start=1410
   _globals['_NCCLBUCKET']._serialized_end=1513
   _globals['_CHUNK']._serialized_start=1515
-  _globals['_CHUNK']._serialized_end=1593
-  _globals['_VERIFY']._serialized_start=1595
-  _globals['_VERIFY']._serialized_end=1603
-  _globals['_COMMIT']._serialized_start=1605
-  _globals['_COMMIT']._serialized_end=1647
-  _globals['_UPDATERESPONSE']._serialized_start=1649
-  _globals['_UPDATERESPONSE']._serialized_end=1761
-  _globals['_BEGUN']._serialized_start=1763
-  _globals['_BEGUN']._serialized_end=1874
-  _globals['_COMMITTED']._serialized_start=1876
-  _globals['_COMMITTED']._serialized_end=1948
-  _globals['_SLEEPREQUEST']._serialized_start=1950
-  _globals['_SLEEPREQUEST']._serialized_end=2021
-  _globals['_SLEEPRESPONSE']._serialized_start=2023
-  _globals['_SLEEPRESPONSE']._serialized_end=2038
-  _globals['_WAKEREQUEST']._serialized_start=2040
-  _globals['_WAKEREQUEST']._serialized_end=2053
-  _globals['_WAKERESPONSE']._serialized_start=2055
-  _globals['_WAKERESPONSE']._serialized_end=2069
-  _globals['_DROPADAPTERREQUEST']._serialized_start=2071
-  _globals['_DROPADAPTERREQUEST']._serialized_end=2148
-  _globals['_DROPADAPTERRESPONSE']._serialized_start=2150
-  _globals['_DROPADAPTERRESPONSE']._serialized_end=2171
-  _globals['_WEIGHTS']._serialized_start=2371
-  _globals['_WEIGHTS']._serialized_end=2845
+  _globals['_CHUNK']._serialized_end=1609
+  _globals['_VERIFY']._serialized_start=1611
+  _globals['_VERIFY']._serialized_end=1619
+  _globals['_COMMIT']._serialized_start=1621
+  _globals['_COMMIT']._serialized_end=1663
+  _globals['_UPDATERESPONSE']._serialized_start=1665
+  _globals['_UPDATERESPONSE']._serialized_end=1777
+  _globals['_BEGUN']._serialized_start=1779
+  _globals['_BEGUN']._serialized_end=1890
+  _globals['_COMMITTED']._serialized_start=1892
+  _globals['_COMMITTED']._serialized_end=1964
+  _globals['_SLEEPREQUEST']._serialized_start=1966
+  _globals['_SLEEPREQUEST']._serialized_end=2037
+  _globals['_SLEEPRESPONSE']._serialized_start=2039
+  _globals['_SLEEPRESPONSE']._serialized_end=2054
+  _globals['_WAKEREQUEST']._serialized_start=2056
+  _globals['_WAKEREQUEST']._serialized_end=2069
+  _globals['_WAKERESPONSE']._serialized_start=2071
+  _globals['_WAKERESPONSE']._serialized_end=2085
+  _globals['_DROPADAPTERREQUEST']._serialized_start=2087
+  _globals['_DROPADAPTERREQUEST']._serialized_end=2164
+  _globals['_DROPADAPTERRESPONSE']._serialized_start=2166
+  _globals['_DROPADAPTERRESPONSE']._serialized_end=2187
+  _globals['_WEIGHTS']._serialized_start=2387
+  _globals['_WEIGHTS']._serialized_end=2861
 # @@protoc_insertion_point(module_scope)

@@ -430,6 +430,7 @@ class Chunk(google.protobuf.message.Message):
     CHECKSUM_FIELD_NUMBER: builtins.int
     BUCKET_OFFSET_FIELD_NUMBER: builtins.int
     SPARSE_FIELD_NUMBER: builtins.int
+    FINITE_FIELD_NUMBER: builtins.int
     size: builtins.int
     """Its length in the stream."""
     checksum: builtins.int
@@ -442,6 +443,8 @@ class Chunk(google.protobuf.message.Message):
     """`data` holds n 32-bit indices, then n 16-bit values: the 16-bit words of the chunk that differ
     from the server's weights. The checksum is that of the whole chunk.
     """
+    finite: builtins.bool
+    """The sender has checked that it holds no NaN or infinity, so the server need not look."""
     def __init__(
         self,
         *,
@@ -449,8 +452,9 @@ class Chunk(google.protobuf.message.Message):
         checksum: builtins.int = ...,
         bucket_offset: builtins.int = ...,
         sparse: builtins.bool = ...,
+        finite: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bucket_offset", b"bucket_offset", "checksum", b"checksum", "size", b"size", "sparse", b"sparse"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bucket_offset", b"bucket_offset", "checksum", b"checksum", "finite", b"finite", "size", b"size", "sparse", b"sparse"]) -> None: ...
 
 global___Chunk = Chunk
 

@@ -144,7 +144,9 @@ def test_a_killed_trainer_leaves_the_sampler_serving(gpu, saved_b, transport):
 @pytest.mark.parametrize(
     ("name", "value"), [(WEIGHT, torch.nan), (ROUTER, -torch.inf), (WEIGHT, torch.finfo().max)]
 )
-@pytest.mark.parametrize(("transport", "staging"), [("grpc", "in_place"), ("ipc", "kv_pool")])
+@pytest.mark.parametrize(
+    ("transport", "staging"), [("grpc", "in_place"), ("grpc", "host"), ("ipc", "kv_pool")]
+)
 def test_a_value_that_is_not_finite_is_named(gpu, name, value, transport, staging):
     state = gpu.b.state_dict()
     state[name] = state[name].clone()
