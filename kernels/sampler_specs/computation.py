@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from sampler_specs.reading import family_of, read_spec
+from sampler_specs.reading import family_name, family_of, read_spec
 from sampler_specs.spec import ModelSpec, SpecError, UnsupportedSettingError
 
 _encode = json.JSONEncoder(default=float).encode
@@ -26,7 +26,7 @@ _LATENT_SETTINGS = (
 def describe_computation(config: Any) -> dict[str, str]:
     """JSON by setting. A setting that has no effect in this config is left out."""
     spec = read_spec(config)
-    settings = {"model_type": config.model_type, **_decoder(spec), **_attention(spec)}
+    settings = {"model_type": family_name(config.model_type), **_decoder(spec), **_attention(spec)}
     settings |= _experts(spec) if spec.moe_layers else {}
     settings |= dict(zip(_DELTA_SETTINGS, spec.delta.shape, strict=True)) if spec.delta else {}
     if latent := spec.latent:
@@ -42,7 +42,7 @@ def differences(config: Any, served: Mapping[str, str]) -> list[str]:
     Only settings that both sides describe are compared. That misses nothing, since the setting
     that switches another on, such as `rope_type`, is always described.
     """
-    if (model_type := _encode(config.model_type)) != served["model_type"]:
+    if (model_type := _encode(family_name(config.model_type))) != served["model_type"]:
         return [_phrase("model_type", model_type, served["model_type"])]
     try:
         own = describe_computation(config)

@@ -46,6 +46,8 @@ class Family:
     text_prefixes: Mapping[str, str] = field(default_factory=dict)
     """For each multimodal `model_type` that contains this model, any prefix of its tensors that
     `plain_name` leaves."""
+    aliases: tuple[str, ...] = ()
+    """Other `model_type`s of the same model, which transformers knows only as remote code."""
     router_class: str | None = None
     gating: Callable[[Any], Gating] = lambda settings: Gating()
     """From a config or, in replay, from a router module, whose attributes have the same names."""

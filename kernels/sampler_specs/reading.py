@@ -16,8 +16,13 @@ _WINDOW_SETTINGS = {
 }
 
 
+def family_name(model_type: object) -> str:
+    named = (name for name, family in all_families().items() if model_type in family.aliases)
+    return next(named, str(model_type))
+
+
 def family_of(model_type: object) -> Family:
-    if not (family := all_families().get(str(model_type))):
+    if not (family := all_families().get(family_name(model_type))):
         known = ", ".join(all_families())
         raise SpecError(f"model_type {model_type!r} is not supported; these are: {known}")
     return family

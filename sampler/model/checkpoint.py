@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from rich.console import Console
 from rich.progress import track
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from sampler.errors import StartupError, WeightError
 from sampler.model import adapters, hub
@@ -27,7 +27,7 @@ from sampler.model.weight_files import (
 )
 from sampler.model.weight_map import WeightMap
 from sampler_kernels.formats.base import ExpertFormat
-from sampler_specs.reading import read_spec, text_prefix
+from sampler_specs.reading import family_name, read_spec, text_prefix
 from sampler_specs.spec import ModelSpec, SpecError
 
 _KINDS = SAFETENSORS, PICKLE
@@ -65,7 +65,7 @@ class Checkpoint:
         stored = read_json(self._base.path / "config.json")
         self.prefix = text_prefix(stored.get("model_type"))
         try:
-            self._whole_config: Any = AutoConfig.from_pretrained(path.parent)
+            self._whole_config: Any = _read_config(path)
         except Exception as error:  # transformers' validators raise classes of their own
             raise StartupError(f"{path} is invalid: {error}") from error
         self.config: Any = self._whole_config.get_text_config()
@@ -131,6 +131,13 @@ class Checkpoint:
                 f"{folder} has no {missing[0]}; --random-weights serves a config without weights"
             )
         return [folder / name for name in names]
+
+
+def _read_config(path: Path) -> Any:
+    stored = read_json(path)
+    if (name := family_name(stored.get("model_type"))) != str(stored.get("model_type")):
+        return CONFIG_MAPPING[name].from_dict(stored | {"model_type": name})
+    return AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
 
 
 def _locate_base(own: hub.Folder, adapter: adapters.Adapter) -> hub.Folder:

@@ -78,6 +78,21 @@ def test_a_decoder_saved_without_its_tied_head_is_served(tmp_path):
     assert_serves(tmp_path, from_pretrained(tmp_path))
 
 
+def test_kimi_k2_is_served_without_running_its_code_and_takes_syncs(tmp_path):
+    model = save_tiny(tmp_path, "deepseek_v3")
+    (tmp_path / "custom.py").write_text("raise SystemExit('the checkpoint ran its own code')")
+    code = {"AutoConfig": "custom.DeepseekV3Config"}
+    edit_json(tmp_path / "config.json", model_type="kimi_k2", auto_map=code)
+    trained = type(model).from_pretrained(tmp_path)
+    trained.get_decoder().norm.weight.data *= 2
+    assert trained.config.model_type == "kimi_k2"
+    with serve(tmp_path) as server, SamplerClient(server.address) as client:
+        for each in model, trained:
+            expected = reference(each, random_tokens(30)).logprobs
+            np.testing.assert_allclose(scores(client), expected, atol=1e-4)
+            client.sync_weights(trained)
+
+
 def test_a_value_head_is_left_out_with_a_warning(tmp_path, caplog):
     model = tiny_model("llama")
     model.v_head = torch.nn.Linear(64, 1)

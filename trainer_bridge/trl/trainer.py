@@ -11,6 +11,7 @@ from trl.trainer.utils import entropy_from_logits
 
 from sampler_protos.types import Rollout
 from sampler_specs.family import Family, all_families
+from sampler_specs.reading import family_name
 from trainer_bridge.batching import Batch, collate
 from trainer_bridge.client import SamplerClient
 from trainer_bridge.exact import exact_logprobs, make_exact
@@ -291,7 +292,7 @@ class SamplerGRPOTrainer(ResumableGRPOTrainer):
         """Log-probabilities and entropies in the batch's layout, and the load-balancing loss."""
         options = {"output_router_logits": True} if aux_loss else {}
         inputs = batch.model_inputs() | options
-        family = all_families().get(self._config.model_type, Family())
+        family = all_families().get(family_name(self._config.model_type), Family())
         if self._exact:
             output: Any = exact_logprobs(model, batch, entropy=True, **options)
             logprobs, entropy = output.logprobs, output.entropy

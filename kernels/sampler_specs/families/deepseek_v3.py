@@ -31,4 +31,10 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
     return with_latents(spec, config, range(config.first_k_dense_replace, spec.layers))
 
 
-FAMILY = replace(glm4_moe.FAMILY, refine=refine, reads=(), router_class="DeepseekV3TopkRouter")
+FAMILY = replace(
+    glm4_moe.FAMILY,
+    refine=refine,
+    reads=(),
+    aliases=("kimi_k2",),
+    router_class="DeepseekV3TopkRouter",
+)

@@ -13,6 +13,7 @@ def refine(spec: ModelSpec, config: Any) -> ModelSpec:
 FAMILY = replace(
     deepseek_v3.FAMILY,
     refine=refine,
+    aliases=(),
     setting_names={
         **deepseek_v3.FAMILY.setting_names,
         "moe_layers": "moe_layers (from mlp_layer_types)",
