@@ -1,9 +1,14 @@
-"""Compares a resumed run with an unbroken one. As a module, it is one of two ranks doing so."""
+"""Compares a resumed run with an unbroken one.
+
+As a program, it is one of two ranks doing so: FOLDER ADDRESS OUT PORT [ADAPTER] RANK.
+"""
 
 import sys
 from pathlib import Path
 
 import torch
+from accelerate import PartialState
+from peft import LoraConfig
 
 from tests.trainer_bridge.trl.cases import PROMPTS, dataset, join_two_ranks, logged, new_trainer
 from trainer_bridge import SamplerClient
@@ -14,17 +19,25 @@ SMALL = {"per_device_train_batch_size": 8, "num_generations": 4, "gradient_check
 
 
 class Recording(SamplerClient):
+    """Ranks go in order: on a CPU, a logprob's last bits depend on its batch."""
+
     def __init__(self, address):
         super().__init__(address)
         self.calls = []
 
     def generate(self, *args, **kwargs):
-        groups = super().generate(*args, **kwargs)
+        with PartialState().main_process_first():
+            groups = super().generate(*args, **kwargs)
         rollouts = [rollout for group in groups for rollout in group]
         self.calls.append(
             [(r.prompt_ids, r.seed, r.token_ids, r.versions.tolist()) for r in rollouts]
         )
         return groups
+
+
+def lora(**options):
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    return LoraConfig(**{"target_modules": ["q_proj"], "target_parameters": experts} | options)
 
 
 def uneven_reward(completion_ids, **_):
@@ -47,7 +60,8 @@ def assert_resumes(folder, address, out, resume_at, options=dict, **config):
             place = out / ("resumed" if checkpoint else "unbroken")
             trainer = new_trainer(folder, address, place, arguments, **config)
             trainer.train(resume_from_checkpoint=checkpoint)
-            served = client.score([[0, 1, 2, 3]])[0]
+            with PartialState().main_process_first():
+                served = client.score([[0, 1, 2, 3]], adapter=arguments.get("adapter"))[0]
             runs.append((trainer, client.calls, served))
             trainer.accelerator.wait_for_everyone()
     (unbroken, all_calls, expected), (resumed, calls, served) = runs
@@ -61,9 +75,13 @@ def assert_resumes(folder, address, out, resume_at, options=dict, **config):
 
 
 if __name__ == "__main__":
-    folder, address, out, port, rank = sys.argv[1:]
+    folder, address, out, port, *adapter, rank = sys.argv[1:]
     join_two_ranks(port, rank)
     config = {"num_iterations": 2, "max_steps": 7, "per_device_train_batch_size": 4}
-    config |= {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2}
-    assert_resumes(folder, address, Path(out), 5, **config)
+    config |= {"beta": 0.1, "sync_ref_model": not adapter, "ref_model_sync_steps": 2}
+
+    def options():
+        return {"adapter": adapter[0], "peft_config": lora()} if adapter else {}
+
+    assert_resumes(folder, address, Path(out), 5, options, **config)
     torch.distributed.destroy_process_group()

@@ -6,11 +6,11 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from tests.checks import refused
 from tests.lora import adapted
-from tests.servers import serve
+from tests.processes import run_ranks
+from tests.servers import free_port, serve
 from tests.tiny import reference
 from tests.trainer_bridge.trl.cases import logged, new_trainer
-from tests.trainer_bridge.trl.resuming import SMALL, assert_resumes, uneven_reward
-from tests.trainer_bridge.trl.test_resume import lora
+from tests.trainer_bridge.trl.resuming import SMALL, assert_resumes, lora, uneven_reward
 from tests.trainer_bridge.trl.test_tools import EPISODES
 from tests.trainer_bridge.trl.test_trainer import ClaimsExactness
 from tests.trainer_bridge.trl.tools import count, tool_options
@@ -71,6 +71,13 @@ def test_a_run_resumes(folder, roomy, tmp_path):
         return {"adapter": "first", "peft_config": lora()}
 
     assert_resumes(folder, roomy, tmp_path, 1, options)
+
+
+@pytest.mark.slow
+def test_two_ranks_train_and_resume_one_adapter(folder, roomy, tmp_path):
+    run_ranks(2, "tests.trainer_bridge.trl.resuming", folder, roomy, tmp_path, free_port(), "first")
+    with SamplerClient(roomy) as client:
+        assert (client.status().weight_version, client.status().adapters["first"]) == (0, 7)
 
 
 def test_a_foreign_sync_of_the_same_name_during_generation_fails_by_name(make, roomy, folder):

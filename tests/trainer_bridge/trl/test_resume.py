@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 
@@ -12,15 +12,10 @@ from tests.servers import free_port, serve
 from tests.tiny import MOE_FAMILIES, reference
 from tests.trainer_bridge.digits import save_digit_model
 from tests.trainer_bridge.trl.cases import PROMPTS, dataset
-from tests.trainer_bridge.trl.resuming import SMALL, assert_resumes, uneven_reward, weights
+from tests.trainer_bridge.trl.resuming import SMALL, assert_resumes, lora, uneven_reward, weights
 
 pytestmark = pytest.mark.filterwarnings("error:this run will differ")
 MOVING_REFERENCE = {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2}
-
-
-def lora(**options):
-    experts = ["experts.gate_up_proj", "experts.down_proj"]
-    return LoraConfig(**{"target_modules": ["q_proj"], "target_parameters": experts} | options)
 
 
 def test_a_run_resumes_in_a_later_epoch_between_two_uses_of_its_rollouts(folder, address, tmp_path):
