@@ -299,6 +299,10 @@ class WeightStore(Protocol):
     def missing(self) -> str | None:
         """Why there are no weights to serve, if there are none."""
 
+    @property
+    def excerpts(self) -> dict[str, bytes]:
+        """The first values of a few live weights, in float32. Any thread may read them."""
+
     def begin(self, bucket: Bucket | None, lease: float) -> bool:
         """Returns whether it holds the last commit, as sparse chunks need."""
 

@@ -76,6 +76,11 @@ class FleetWeights:
             "loss of every replica; call sync_weights()"
         )
 
+    @property
+    def excerpts(self) -> dict[str, bytes]:
+        ready = [replica for replica in self._replicas if replica.ready]
+        return next(iter(call_each(ready, "weights.excerpts").values()), {})
+
     def begin(self, bucket: Bucket | None, lease: float) -> bool:
         if isinstance(bucket, NcclBucket) and not bucket.trainer:
             raise AbortedError("this client is too old to send a fleet its weights over 'nccl'")

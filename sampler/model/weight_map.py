@@ -20,6 +20,7 @@ from sampler_specs.spec import ModelSpec
 
 DERIVED = ("rotary_emb.inv_freq", "rotary_emb.original_inv_freq")
 """Buffers that follow from the config."""
+_EXCERPT = 256
 
 
 class Piece(NamedTuple):
@@ -51,6 +52,12 @@ class WeightMap:
         self._shard, self._experts = shard, spec.num_experts
         drafts = range(spec.layers, spec.layers + spec.draft_layers)
         self.unused_prefixes = *spec.names.unused, *(f"model.layers.{layer}." for layer in drafts)
+        ends = "model.layers.0.", f"model.layers.{spec.layers - 1}."
+        self._excerpted = [
+            run
+            for name, run in self._runs.items()
+            if name.startswith(ends) and run.moe_layer is None and len(run.shape) == 2
+        ]
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Raise WeightError unless these tensors set every weight exactly once."""
@@ -110,6 +117,15 @@ class WeightMap:
         """Names that set every weight once, per expert wherever the family allows it."""
         smallest = {(id(run.stored[0]), run.start): name for name, run in self._runs.items()}
         return list(smallest.values())
+
+    def excerpts(self) -> dict[str, bytes]:
+        """The first values of the first and the last layer's linear weights, in float32."""
+        rows = {
+            run.name: run.stored[0].view(-1).narrow(0, run.start, min(run.shape[1], _EXCERPT))
+            for run in self._excerpted
+        }
+        parts = torch.cat(list(rows.values())).cpu().float().split([*map(len, rows.values())])
+        return {name: part.numpy().tobytes() for name, part in zip(rows, parts, strict=True)}
 
     def _cut(self, run: Run) -> list[Piece]:
         form, start, end = run.form, run.start, run.end

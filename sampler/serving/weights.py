@@ -61,10 +61,14 @@ class WeightsService:
         add_service(server, NAME, handlers)
 
     async def _describe(self, data: bytes, context: Context) -> bytes:
-        await run_blocking("Describe", None, lambda _: parse(pb.DescribeRequest, data), context)
-        info = self._engine.info.weights  # A restarted replica may be on another GPU.
-        fields = {**vars(info), "gpus": [vars(gpu) for gpu in info.gpus]}
-        return pb.DescribeResponse(**fields).SerializeToString()
+        def describe(_: threading.Event) -> bytes:
+            info = self._engine.info.weights  # A restarted replica may be on another GPU.
+            fields = {**vars(info), "gpus": [vars(gpu) for gpu in info.gpus]}
+            if parse(pb.DescribeRequest, data).excerpts:
+                fields["excerpts"] = self._engine.weights.excerpts
+            return pb.DescribeResponse(**fields).SerializeToString()
+
+        return await run_blocking("Describe", None, describe, context)
 
     async def _update(self, requests: AsyncIterator[bytes], context: Context) -> None:
         run = partial(_UpdateCall.run, lifecycle=self._lifecycle)

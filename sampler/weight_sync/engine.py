@@ -76,6 +76,7 @@ class EngineWeights:
         )
         self.version, self.asleep, self.updating = 0, False, False
         self.missing: str | None = None
+        self.excerpts = runner.weight_map.excerpts()
         self._joined: NcclGroup | None = None
         """The communicator that its ranks hold."""
         self._interrupted = threading.Event()
@@ -193,6 +194,7 @@ class EngineWeights:
     def commit(self, version: int) -> None:
         self._on_ranks(self._rank.apply)
         self._runner.group.synchronize()
+        self.excerpts = self._runner.weight_map.excerpts()
         self.version, self.missing, self._committed = version, None, True
 
     def end(self) -> None:
@@ -275,7 +277,7 @@ class EngineWeights:
 
     def _lose(self, reason: str) -> None:
         log.warning("Not serving: %s", reason)
-        self.missing = reason
+        self.missing, self.excerpts = reason, {}
 
     @plain_memory_errors()
     def _on_ranks(self, method: Callable[..., T], *args: Any, **local: Any) -> T:

@@ -15,6 +15,7 @@ from trainer_bridge import Rollout, SamplerClient
 PROMPT = random_tokens(150)  # Two full pages.
 SHORT = {"max_new_tokens": 5, "seed": 3, "ignore_eos": True, "routes": True}
 ENDLESS = SHORT | {"max_new_tokens": 30_000}
+OTHER_BASE = r"base is not the sampler's: model\.layers\.0\..* differs"
 ROOM = "--max-adapters", 3, "--max-adapter-rank", 8, "--adapter-experts", "--kv-tokens", 32768
 
 

@@ -1,8 +1,11 @@
 """Adapters with ranks, replicas, drafts and recurrent layers."""
 
+from copy import deepcopy
+
 import pytest
 
 from tests.adapters.cases import (
+    OTHER_BASE,
     PROMPT,
     SHORT,
     Running,
@@ -37,6 +40,8 @@ def test_updates_in_every_mode_and_sleep(tmp_path, family, flags):
         assert_each_follows(client, policies | {None: setup.base})
         with refused("INVALID_ARGUMENT", "--max-adapter-rank 8"):
             client.sync_adapter("first", adapted(setup.base, r=9))
+        with refused("INVALID_ARGUMENT", OTHER_BASE):
+            client.sync_adapter("first", adapted(deepcopy(setup.first).merge_and_unload()))
 
         running = Running(client, "first", "second", None)
         client.sync_adapter("first", setup.later, mode="in_flight")

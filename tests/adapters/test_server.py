@@ -17,6 +17,7 @@ from sampler_protos.errors import sampler_errors
 from sampler_protos.v1 import sampler_pb2, weights_pb2
 from sampler_protos.v1.weights_pb2_grpc import WeightsStub
 from tests.adapters.cases import (
+    OTHER_BASE,
     PROMPT,
     SHORT,
     Running,
@@ -223,6 +224,8 @@ def test_what_cannot_be_served_is_refused_and_nothing_is_lost(setup, client):
         (unfrozen, r"also trains .*norm\.weight"),
         (rescaled, "rescaled to 3, but its config gives 1.5"),
         (other, "rms_norm_eps is 0.5 in the model"),
+        (adapted(tiny_model("qwen3_moe", 1, max_position_embeddings=32768)), OTHER_BASE),
+        (adapted(deepcopy(setup.first).merge_and_unload()), OTHER_BASE),
         (two, "a rollout can use only one"),
         (base, "takes a PEFT model, not Qwen3MoeForCausalLM"),
         (setup.later.state_dict(), "takes a PEFT model"),
@@ -264,6 +267,16 @@ def test_a_damaged_or_unfinished_stream_is_rolled_back(setup):
         assert_nothing_changed(setup)
         assert list(stub.UpdateAdapter(iter([begin, *chunks, commit])))[-1].committed.version == 2
     assert_each_follows(setup.client, {"first": setup.later})
+
+
+def test_a_base_that_differs_only_in_form_or_on_purpose_is_accepted(setup, client):
+    merged = deepcopy(setup.later)
+    merged.merge_adapter()
+    assert client.sync_adapter("first", merged) == 2
+    assert_each_follows(client, {"first": merged})
+    assert client.sync_adapter("first", deepcopy(setup.first).bfloat16()) == 3
+    foreign = adapted(tiny_model("qwen3_moe", 1, max_position_embeddings=32768))
+    assert client.sync_adapter("first", foreign, check_config=False) == 4
 
 
 def test_a_models_adapter_of_the_same_name_is_sent_even_if_another_is_active(setup, client):
@@ -318,6 +331,13 @@ def test_adapters_outlast_sleep_and_apply_to_a_new_base(setup, client):
         client.sync_weights(base)
         assert client.status().adapters == {"first": 2, "second": 1}
         assert_each_follows(client, {"first": adapted(base, 3, r=2), None: base})
+        client.sleep()
+        with refused("INVALID_ARGUMENT", OTHER_BASE):
+            client.sync_adapter("first", setup.later)
+        assert client.sync_adapter("first", adapted(base)) == 3
+        client.sleep(deep=True)
+        assert client.sync_adapter("first", setup.later) == 4
+        client.wake()
     finally:
         client.sync_weights(setup.base)
 

@@ -3,13 +3,14 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sampler_protos.errors import invalid
-from sampler_specs.wrappers import without_infixes
+from sampler_specs.wrappers import plain_name, without_infixes
 from trainer_bridge.sync import sources
 
 
@@ -19,6 +20,8 @@ class Adapter:
 
     config: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+    base: Mapping[str, Any] = field(default_factory=dict)
+    """The state dict of the model that it was read from, unless that has the adapter merged in."""
 
     @property
     def config_json(self) -> str:
@@ -30,6 +33,20 @@ class Adapter:
     def contents(self) -> sources.Contents:
         entries = [sources.checked_entry(name, name, each) for name, each in self.tensors.items()]
         return sources.contents_of(iter(entries), entries)
+
+    def check_base(self, excerpts: Mapping[str, bytes]) -> None:
+        """Compares with `DescribeResponse.excerpts`. The two sides may have different dtypes."""
+        for key, weight in self.base.items():
+            name = plain_name(key).replace(".base_layer", "")
+            if name in excerpts and (own := _first_row(weight)) is not None:
+                served = torch.frombuffer(bytearray(excerpts[name]), dtype=torch.float32)
+                own, served = own[: len(served)].cpu().float(), served[: len(own)]
+                if not torch.allclose(own, served, rtol=2**-7, atol=2**-24):
+                    raise invalid(
+                        f"the model's base is not the sampler's: {name} differs. Serve that base "
+                        "or send it with sync_weights, or pass check_config=False if this is "
+                        "intended"
+                    )
 
 
 def read_adapter(model: object, name: str, frozen_base: bool) -> Adapter:
@@ -52,7 +69,18 @@ def read_adapter(model: object, name: str, frozen_base: bool) -> Adapter:
     _check_scales(modules, own, config.use_rslora)
     if frozen_base:
         _check_frozen(state)
-    return Adapter(config.to_dict(), dict(_factors(state, own)))
+    merged = any(own in vars(layer).get("merged_adapters", ()) for layer in modules)
+    return Adapter(config.to_dict(), dict(_factors(state, own)), {} if merged else state)
+
+
+def _first_row(weight: Any) -> Tensor | None:
+    """As much of it as this process holds. None if the weight is quantized or offloaded."""
+    if sources.is_sharded(weight):
+        if any(weight.device_mesh.get_coordinate()):
+            return None
+        weight = weight.to_local()
+    plain = weight.dim() == 2 and weight.is_floating_point() and weight.itemsize > 1
+    return weight[0] if plain and not weight.is_meta else None
 
 
 def _has_own(module: nn.Module, attribute: str) -> bool:

@@ -75,7 +75,7 @@ class WeightSender:
         header = pb.Adapter(name=name, config_json=adapter.config_json)
         sender = WeightSender(self._channel, self._owner, header)
         with needing_adapters(), torch.no_grad():
-            version = sender._sync(model, adapter.contents, settings, started)
+            version = sender._sync(model, adapter.contents, settings, started, adapter)
         self.last_sync = sender.last_sync
         return version
 
@@ -107,13 +107,21 @@ class WeightSender:
             self._lock.release()
 
     def _sync(
-        self, source: object, contents: sources.Contents, settings: Settings, started: float
+        self,
+        source: object,
+        contents: sources.Contents,
+        settings: Settings,
+        started: float,
+        adapter: Adapter | None = None,
     ) -> int:
         def send(entries: Iterator[sources.Entry]) -> int:
+            request = pb.DescribeRequest(excerpts=bool(adapter and adapter.base))
             with sampler_errors():
-                sampler = self._stub.Describe(pb.DescribeRequest(), timeout=settings.seconds)
+                sampler = self._stub.Describe(request, timeout=settings.seconds)
             if settings.check_config:
                 check_config(source, sampler.computation)
+                if adapter:
+                    adapter.check_base(sampler.excerpts)
             to_send = replace(contents, entries=entries)
             self.last_sync = self._send(to_send, sampler, settings, started)
             return self.last_sync.version

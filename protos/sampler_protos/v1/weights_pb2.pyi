@@ -78,9 +78,15 @@ global___Staging = Staging
 class DescribeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    EXCERPTS_FIELD_NUMBER: builtins.int
+    excerpts: builtins.bool
+    """Asks for `DescribeResponse.excerpts`."""
     def __init__(
         self,
+        *,
+        excerpts: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["excerpts", b"excerpts"]) -> None: ...
 
 global___DescribeRequest = DescribeRequest
 
@@ -136,6 +142,22 @@ class DescribeResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ExcerptsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     DTYPE_FIELD_NUMBER: builtins.int
     OTHER_DTYPES_FIELD_NUMBER: builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: builtins.int
@@ -147,6 +169,7 @@ class DescribeResponse(google.protobuf.message.Message):
     ROUNDED_AXES_FIELD_NUMBER: builtins.int
     UNUSED_PREFIXES_FIELD_NUMBER: builtins.int
     GPUS_FIELD_NUMBER: builtins.int
+    EXCERPTS_FIELD_NUMBER: builtins.int
     dtype: builtins.str
     """What each tensor must be sent as: "bfloat16", "float16" or "float32"."""
     weight_bytes: builtins.int
@@ -180,6 +203,12 @@ class DescribeResponse(google.protobuf.message.Message):
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Gpu]:
         """Of every rank of every replica. `gpu_uuid` and `nccl_host` are those of the first."""
 
+    @property
+    def excerpts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """How the first row of a few weights begins, in little-endian float32, by tensor name. An
+        adapter's trainer can tell by them that it has the same base. Empty if there are no weights.
+        """
+
     def __init__(
         self,
         *,
@@ -194,8 +223,9 @@ class DescribeResponse(google.protobuf.message.Message):
         rounded_axes: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         unused_prefixes: collections.abc.Iterable[builtins.str] | None = ...,
         gpus: collections.abc.Iterable[global___Gpu] | None = ...,
+        excerpts: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["computation", b"computation", "dtype", b"dtype", "gpu_uuid", b"gpu_uuid", "gpus", b"gpus", "lossy_format", b"lossy_format", "nccl_host", b"nccl_host", "nccl_version", b"nccl_version", "other_dtypes", b"other_dtypes", "rounded_axes", b"rounded_axes", "unused_prefixes", b"unused_prefixes", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["computation", b"computation", "dtype", b"dtype", "excerpts", b"excerpts", "gpu_uuid", b"gpu_uuid", "gpus", b"gpus", "lossy_format", b"lossy_format", "nccl_host", b"nccl_host", "nccl_version", b"nccl_version", "other_dtypes", b"other_dtypes", "rounded_axes", b"rounded_axes", "unused_prefixes", b"unused_prefixes", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___DescribeResponse = DescribeResponse
 
