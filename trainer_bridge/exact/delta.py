@@ -7,7 +7,7 @@ from torch.nn import functional
 from sampler_kernels.delta_plan import DeltaWeights
 from sampler_kernels.variants import DeltaShape
 from trainer_bridge.exact.dense import recomputed
-from trainer_bridge.exact.layout import Layout
+from trainer_bridge.exact.layout import Layout, Padded
 from trainer_bridge.exact.support import Setup
 
 
@@ -20,32 +20,38 @@ def mix(setup: Setup, layout: Layout, projected: Tensor, weights: DeltaWeights) 
         return setup.kernels.delta_rule(projected, DeltaWeights(*weights), eps, states, 0)
 
     def reference(projected: Tensor, *weights: Tensor) -> Tensor:
-        return _chunked(states.form.shape, projected, DeltaWeights(*weights), eps, layout.lengths)
+        return _chunked(states.form.shape, projected, DeltaWeights(*weights), eps, layout.padded)
 
     return recomputed(kernel, reference, projected, *weights)
 
 
 def _chunked(
-    shape: DeltaShape, projected: Tensor, weights: DeltaWeights, eps: float, lengths: list[int]
+    shape: DeltaShape, projected: Tensor, weights: DeltaWeights, eps: float, padded: Padded
 ) -> Tensor:
-    # transformers hands this to flash-linear-attention, if that is installed.
-    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+    # transformers hands these to causal-conv1d and flash-linear-attention, if they are installed.
+    from transformers.models.qwen3_next.modeling_qwen3_next import (
+        causal_conv1d_fn,
+        torch_chunk_gated_delta_rule,
+    )
 
     heads = shape.value_heads
     channels, b, a, z = projected.split_with_sizes([shape.channels, heads, heads, shape.values], 1)
     log_decay = -weights.a_log.float().exp() * functional.softplus(a.float() + weights.dt_bias)
     mixed = []
-    # One sequence at a time: the torch fallback would carry its state into the next.
-    sequences = (part[None].split_with_sizes(lengths, 1) for part in (channels, log_decay, b))
-    for x, decay, logits in zip(*sequences, strict=True):
-        x = functional.pad(x.mT, (shape.taps - 1, 0))
-        x = functional.silu(functional.conv1d(x, weights.conv, groups=shape.channels)).mT
+    # Not packed: the torch fallback would carry one sequence's state into the next.
+    for rows in padded.batches:
+        x, decay, logits = (
+            part.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+            for part in (channels, log_decay, b)
+        )
+        x = causal_conv1d_fn(x.mT, weights.conv[:, 0], None, activation="silu").mT
         qk, v = x.tensor_split([-shape.values], 2)
         qk = qk.unflatten(2, (-1, shape.key_dim)).repeat_interleave(heads // shape.key_heads, 2)
         out, _ = torch_chunk_gated_delta_rule(
             *qk.chunk(2, 2), v.unflatten(2, (heads, -1)), g=decay, beta=logits.sigmoid(),
             use_qk_l2norm_in_kernel=True,
         )  # fmt: skip
-        mixed.append(out[0])
-    normed = functional.rms_norm(torch.cat(mixed), [shape.value_dim], weights.gain, eps)
+        mixed.append(out.flatten(0, 1))
+    in_order = torch.cat(mixed).index_select(0, padded.places)
+    normed = functional.rms_norm(in_order, [shape.value_dim], weights.gain, eps)
     return (normed.flatten(1) * functional.silu(z.float())).to(projected.dtype)

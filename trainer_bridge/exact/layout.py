@@ -1,6 +1,7 @@
 """A padded or packed batch as the sampler would see it: sequences, one after another."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,15 @@ from sampler_kernels.delta_plan import StateBatch, StateForm, plan_states
 from sampler_kernels.operands import PAGE, AttentionBatch, Spans
 from trainer_bridge.exact.flash import Sequences
 from trainer_bridge.exact.support import Setup, refusal
+
+
+class Padded(NamedTuple):
+    """The sequences side by side, each padded on the right with its last token."""
+
+    batches: list[Tensor]
+    """Each is [sequences, length], and holds indices of tokens."""
+    places: Tensor
+    """Where each token is in the batches, flattened and joined."""
 
 
 class Layout:
@@ -46,7 +56,7 @@ class Layout:
             for chunk in {kind.chunk for kind in spec.attentions}
         }
         """By attention chunk size (0 for none). The backward pass treats chunks as sequences."""
-        self.lengths: list[int] = lengths.tolist()
+        self._lengths, self._starts = lengths, bounds[:-1]
         self.states = None
         if spec.delta:  # No state is read or kept, so the pool is never touched.
             form = StateForm(spec.delta.shape, setup.dtype.itemsize)
@@ -60,6 +70,20 @@ class Layout:
         """(cos, sin) [T, 1, D], where RoPE is x * cos + (x with its halves swapped) * sin."""
         cos, sin = self.cos_sin[self.batch.positions, None].chunk(2, dim=-1)
         return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+    @cached_property
+    def padded(self) -> Padded:
+        """Batches of similar lengths, so that padding less than doubles the tokens."""
+        sizes = np.ceil(np.log2(self._lengths))
+        batches, places, offset = [], np.empty(self._lengths.sum(), np.int64), 0
+        for size in np.unique(sizes):
+            lengths, starts = self._lengths[sizes == size, None], self._starts[sizes == size, None]
+            columns = np.arange(lengths.max())
+            rows, real = starts + np.minimum(columns, lengths - 1), columns < lengths
+            places[rows[real]] = offset + np.flatnonzero(real)
+            batches.append(torch.from_numpy(rows).to(self.slots.device))
+            offset += rows.size
+        return Padded(batches, torch.from_numpy(places).to(self.slots.device))
 
 
 def sequence_lengths(

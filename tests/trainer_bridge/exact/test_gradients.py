@@ -40,6 +40,15 @@ def test_float32_values_and_gradients_match_transformers(family, layout):
     assert_close(gradients, expected_gradients)
 
 
+def test_deltanet_sequences_that_are_padded_together_keep_their_own_gradients():
+    model = tiny_model("qwen3_5_moe_text")
+    lengths = (3, 14), (40, 60), (5, 27), (1, 1), (10, 10), (60, 5)
+    expected = differentiate(model, random_batch(model, "right", lengths), stock)[1]
+    with make_exact(model, **ON_TORCH):
+        gradients = differentiate(model, random_batch(model, "packed", lengths), exact)[1]
+    assert_close(gradients, expected)
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
 @pytest.mark.parametrize(
     ("expert_dtype", "least_change"), [("fp8", 0.01), ("bf12", 0.001), ("mxfp4", 0.01)]
