@@ -21,7 +21,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.shapes import keep_layers
-from benchmarks.workloads import weight_std
+from benchmarks.workloads import weight_distribution
 from sampler_specs.reading import read_spec
 from trainer_bridge import Batch, Rollout, collate, exact_logprobs, make_exact, replay_routes
 
@@ -34,8 +34,8 @@ def random_model(config: Any, dtype: torch.dtype) -> Any:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     torch.manual_seed(0)
     for name, weight in model.named_parameters():
-        if std := weight_std(name, config.num_hidden_layers, config.tie_word_embeddings):
-            weight.detach().copy_(torch.empty_like(weight, dtype=torch.bfloat16).normal_(0, std))
+        values = torch.empty_like(weight, dtype=torch.bfloat16)
+        weight.detach().copy_(values.normal_(*weight_distribution(name, config)))
     return model.train()
 
 

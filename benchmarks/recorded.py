@@ -16,13 +16,15 @@ from typing import TYPE_CHECKING
 from benchmarks import recordings, workloads
 from benchmarks.recordings import Recording
 from benchmarks.shapes import shape_name, shortened
-from benchmarks.vllm_rollout import VllmTimer
+from benchmarks.vllm_rollout import MAX_RUNNING, VllmTimer
 
 if TYPE_CHECKING:
     from benchmarks.timing import SamplerTimer
 
 _OTHER_PROCESSES = "--replicas", "--expert-parallel", "--ray-address"
-_VLLM_FLAGS = "", "--expert-dtype fp8", "--expert-dtype=fp8"
+_VLLM_FLAGS = argparse.ArgumentParser("--engine vllm", add_help=False, allow_abbrev=False)
+_VLLM_FLAGS.add_argument("--expert-dtype", choices=["fp8"])
+_VLLM_FLAGS.add_argument("--max-running", type=int, default=MAX_RUNNING)
 
 
 def _timer(
@@ -30,7 +32,9 @@ def _timer(
 ) -> "AbstractContextManager[SamplerTimer | VllmTimer]":
     longest = max(each.longest for each in work)
     if engine == "vllm":
-        return nullcontext(VllmTimer(folder, longest, fp8=bool(flags)))
+        given = _VLLM_FLAGS.parse_args(flags)
+        fp8 = given.expert_dtype == "fp8"
+        return nullcontext(VllmTimer(folder, longest, fp8=fp8, max_running=given.max_running))
     from benchmarks.timing import sampler_timer  # vLLM's environment may lack its dependencies.
 
     return sampler_timer(folder, flags, longest, [w for w in work if isinstance(w, Recording)])
@@ -52,8 +56,10 @@ def main() -> None:
         help="of a file's calls (default: its longest reply, rounded up to a power of two)",
     )
     args, flags = parser.parse_known_args()
-    if args.engine == "vllm" and " ".join(flags) not in _VLLM_FLAGS:
-        parser.error(f"{' '.join(flags)}: vLLM takes no flags of `serve` but --expert-dtype fp8")
+    if args.engine == "vllm" and (others := _VLLM_FLAGS.parse_known_args(flags)[1]):
+        parser.error(
+            f"{others[0]}: vLLM takes no flags of `serve` but --expert-dtype fp8 and --max-running"
+        )
     for flag in flags:
         if flag.partition("=")[0] in _OTHER_PROCESSES:
             parser.error(f"{flag} is not supported: text is replayed in one process only")

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import Llama4Config, Llama4ForConditionalGeneration
 
-from benchmarks.workloads import weight_std
+from benchmarks.workloads import weight_distribution
 from sampler.api import ScoreRequest
 from sampler.errors import StartupError
 from tests.engines import random_tokens, run, start_engine
@@ -149,12 +149,13 @@ def test_eos_is_every_id_that_the_checkpoint_declares(tmp_path):
         assert engine.spec.eos_token_ids == {2, 7, 9}
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "qwen3_5_moe_text", "glm4_moe_lite"])
 def test_random_weights_are_those_that_the_benchmark_gives_other_engines(family, tmp_path):
-    tiny_config(family).save_pretrained(tmp_path)
+    (config := tiny_config(family)).save_pretrained(tmp_path)
     with start_engine(tmp_path, random_weights=True) as engine:
         weight_map = engine.runner.weight_map
         for name in weight_map.shapes:
             values = weight_map.pieces(name)[0].targets[0].view(torch.float32)
-            std = weight_std(name, engine.spec.layers, engine.spec.tied)
-            assert (values == 1).all() if std is None else abs(values.std() / std - 1) < 0.15, name
+            mean, std = weight_distribution(name, config)
+            spread = (values - mean).square().mean().sqrt()
+            assert abs(spread - std) <= std * max(0.15, 3 / (2 * len(values)) ** 0.5), name
