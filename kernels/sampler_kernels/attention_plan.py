@@ -8,6 +8,9 @@ The plan is one int32 array: the counts of items and of folds, those two lists, 
 
     item: first row, rows, page table offset, first key, end key, first part or -1 for the output
     fold: row, first part, distance between its parts, parts
+
+It runs every step on short arrays, for which NumPy's methods are several times as fast as its
+functions, and `np.array` as `np.stack`.
 """
 
 import numpy as np
@@ -36,7 +39,7 @@ def plan_work(spans: Spans, item_tokens: int, concurrent: int) -> Ints:
     span, index = _expand(-(-spans.counts.astype(np.int64) // item_tokens))
     skip, counts = index * item_tokens, spans.counts[span]
     sizes, starts = np.minimum(counts - skip, item_tokens), spans.starts[span] + skip
-    tiles = np.stack([np.cumsum(sizes) - sizes, sizes, spans.page_offsets[span], starts + sizes])
+    tiles = np.array([sizes.cumsum() - sizes, sizes, spans.page_offsets[span], starts + sizes])
     if (short := counts <= _SHORT_SPAN).all():
         items, folds = _split_keys(tiles, spans.pages, item_tokens, concurrent)
     else:
@@ -44,7 +47,7 @@ def plan_work(spans: Spans, item_tokens: int, concurrent: int) -> Ints:
         rows, sizes, tables, ends = tiles[:, ~short]
         zero = np.zeros_like(rows)
         items = np.concatenate([np.stack([rows, sizes, tables, zero, ends, zero - 1], 1), items])
-    items = items[np.argsort(items[:, 3] - items[:, 4], kind="stable")]  # Longest first.
+    items = items[(items[:, 3] - items[:, 4]).argsort(kind="stable")]  # Longest first.
     items[:, 2] += 2 + items.size + folds.size
     lists = [np.array([len(items), len(folds)]), items.ravel(), folds.ravel(), spans.pages]
     return np.concatenate(lists, dtype=np.int32)
@@ -52,8 +55,8 @@ def plan_work(spans: Spans, item_tokens: int, concurrent: int) -> Ints:
 
 def _expand(counts: Longs) -> tuple[Longs, Longs]:
     """For counts [2, 1]: owners [0, 0, 1] and indices [0, 1, 0]."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
 def _shared_segments(pages: Ints, tables: Longs, whole: Longs) -> Longs:
@@ -90,7 +93,7 @@ def _split_keys(tiles: Longs, pages: Ints, tokens: int, concurrent: int) -> tupl
     # A bundle's first item takes as many segments as it can without finishing last.
     reach = 0
     while True:
-        heads, bundle = np.flatnonzero(place == 0), np.cumsum(place == 0) - 1
+        heads, bundle = (place == 0).nonzero()[0], (place == 0).cumsum() - 1
         sizes = np.add.reduceat(counts, heads)
         common = np.minimum.reduceat(np.where(place > 0, shared[:-1], segments), heads)
         private = segments - common[bundle]
@@ -103,22 +106,22 @@ def _split_keys(tiles: Longs, pages: Ints, tokens: int, concurrent: int) -> tupl
             break
         if reach >= common.max():
             place[:] = 0
-    base = np.where(space > 0, np.cumsum(space) - space, -1)
+    base = np.where(space > 0, space.cumsum() - space, -1)
 
     owner, part = _expand(common - lead + 1)
     head, end = heads[owner], (lead[owner] + part) * SEGMENT
-    together = np.stack([
+    together = np.array([
         rows[head], sizes[owner], tables[head], np.where(part > 0, end - SEGMENT, 0),
         np.minimum(end, lengths[head]), base[owner] + part * sizes[owner],
     ])  # fmt: skip
     first_parts, strides = base[bundle] + place * counts, sizes[bundle]
     tile, index = _expand(private)
     segment = common[bundle[tile]] + index
-    alone = np.stack([
+    alone = np.array([
         rows[tile], counts[tile], tables[tile], segment * SEGMENT,
         np.minimum((segment + 1) * SEGMENT, lengths[tile]),
         first_parts[tile] + (segment - lead[bundle[tile]] + 1) * strides[tile],
     ])  # fmt: skip
     tile, index = _expand(counts * (space[bundle] > 0))
-    folds = np.stack([rows[tile] + index, first_parts[tile] + index, strides[tile], parts[tile]])
+    folds = np.array([rows[tile] + index, first_parts[tile] + index, strides[tile], parts[tile]])
     return np.concatenate([together.T, alone.T]), folds.T

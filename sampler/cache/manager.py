@@ -73,6 +73,8 @@ class SequenceCache:
     def tokens(self, start: int, end: int) -> list[int]:
         """Those of the tokens at these positions that have reached the host."""
         split = len(self.prompt)
+        if start >= split and end >= split:
+            return self.output[start - split : end - split]
         return self.prompt[start:end] + self.output[max(start - split, 0) : max(end - split, 0)]
 
 
@@ -234,7 +236,7 @@ class KVCacheManager:
         joined = b"".join([cache.tables[group] for group in groups for cache in caches])
         pages = np.frombuffer(joined, np.int32).reshape(len(groups), -1)
         lengths = np.array([cache.capacity for cache in caches], np.int32) // size
-        offsets = np.cumsum(lengths, dtype=np.int32) - lengths
+        offsets = lengths.cumsum(dtype=np.int32) - lengths
         prompt_lengths = np.array([len(cache.prompt) for cache in caches], np.int32)
         states = None
         if self._states:
@@ -245,7 +247,7 @@ class KVCacheManager:
             offsets=offsets,
             # A neighbour that lags may need a page that this sequence has freed.
             shared_lengths=prompt_lengths * (pages[:, offsets] != FREED),
-            slots=self.slots(pages, np.repeat(offsets, counts), positions),
+            slots=self.slots(pages, offsets.repeat(counts), positions),
             copies=self._page_copies,
             states=states,
         )

@@ -36,9 +36,9 @@ class StepCosts:
     """With every row routed to random experts."""
 
     def seconds(self, rows: NDArray[np.int64], live_rows: Floats) -> Floats:
-        graph = np.minimum(np.searchsorted(self.rows, rows), len(self.rows) - 1)
-        experts = np.interp(live_rows, self.rows, np.subtract(self.live, self.padded))
-        total: Floats = np.take(self.padded, graph) + experts
+        sizes, padded, live = np.array([self.rows, self.padded, self.live])
+        graph = sizes[:-1].searchsorted(rows)
+        total: Floats = padded[graph] + np.interp(live_rows, sizes, live - padded)
         return total
 
 
@@ -47,8 +47,9 @@ class DraftBudget:
         """Without `costs`, every guess gets a row, up to `most` a sequence."""
         self.most, self._costs = most, costs
         self._hits, self._tries = np.full(CLASSES, 0.1), np.ones(CLASSES)
-        self._offers = np.zeros((2, most, len(_THRESHOLDS)))
-        """For a recent sequence, by depth and threshold: live rows, and the hits to expect."""
+        self._offers = np.zeros((2, 1 + most, len(_THRESHOLDS)))
+        """For a recent sequence, by depth and threshold: live rows, and the hits to expect.
+        Depth 0 is its own row, and stays 0."""
         self._seen = 0
         self._attention_seconds = 0.0
         """All that `costs` leaves out of a decode step."""
@@ -73,7 +74,7 @@ class DraftBudget:
         max_width = min(max_width, self.most + 1)
         if not self._costs:
             return max_width, 0.0
-        drafts, hits = np.pad(self._offers.cumsum(1), ((0, 0), (1, 0), (0, 0)))[:, :max_width]
+        drafts, hits = self._offers[:, :max_width].cumsum(1)
         rows = sequences * np.arange(1, max_width + 1)[:, None]
         seconds = self._costs.seconds(rows, sequences * (1 + drafts)) + self._attention_seconds
         speeds = (1 + hits) / (seconds * _ROW_PENALTY ** np.arange(max_width)[:, None])
@@ -102,7 +103,8 @@ class DraftBudget:
         live = chances >= _THRESHOLDS
         self._seen = min(self._seen, 256) + count
         weight = count / self._seen
-        self._offers += weight * (np.stack([live, live * chances]).mean(1) - self._offers)
+        offers = self._offers[:, 1:]
+        offers += weight * (np.array([live, live * chances]).sum(1) / count - offers)
         if only_decodes:
             modelled = self._costs.seconds(np.array(count * width), result.live.sum())
             rest = max(result.seconds - float(modelled), 0)

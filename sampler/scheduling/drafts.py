@@ -5,12 +5,13 @@ The device moves each sequence on by what the last step did accept, and fills in
 """
 
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from sampler.cache.manager import KVCacheManager
 from sampler.scheduling.draft_budget import DraftBudget
-from sampler.scheduling.history import History, last_tokens
+from sampler.scheduling.history import CONTEXT, History, last_tokens
 from sampler.scheduling.plan import DraftPlan, Step, StepPlan, StepResult, draw_keys
 from sampler.scheduling.sequence import DRAW_SETTINGS, Sequence
 
@@ -60,7 +61,7 @@ class Drafts:
             first_drafted=first_drafted,
             chances=np.append(self._budget.chances, threshold).astype(np.float32),
             previous=previous,
-            tails=np.array(tails, np.int32),
+            tails=np.fromiter(chain(*tails), np.int32, count * CONTEXT).reshape(count, CONTEXT),
             starts=starts,
             max_shifts=np.minimum(slack * (previous >= first_drafted), rooms - 1).astype(np.int32),
             rooms=rooms,
@@ -78,6 +79,8 @@ class Drafts:
 def _widened(plan: StepPlan, drafts: DraftPlan) -> StepPlan:
     """Repeats each decode's row and draw `width` times."""
     count, width = len(drafts.starts), drafts.width
+    if width == 1:
+        return replace(plan, drafts=drafts)
     rows, draws = (
         np.concatenate([np.arange(first), first + np.arange(count).repeat(width)])
         for first in (drafts.first_row, drafts.first_draw)
@@ -102,6 +105,8 @@ def without_rejected(plan: DraftPlan, result: StepResult) -> StepResult:
     """Drops the rows and draws of rejected drafts and of padding."""
     assert result.drafts
     kept = np.flatnonzero(np.arange(plan.width) < result.drafts.kept[:, None])
+    if len(kept) == plan.width * len(plan.starts):
+        return result
     rows, draws = (
         np.concatenate([np.arange(first), first + kept])
         for first in (plan.first_row, plan.first_draw)

@@ -53,6 +53,8 @@ def last_tokens(sequence: Sequence, end: int) -> list[int]:
 class History:
     def __init__(self) -> None:
         self._ring = np.empty((RING_CHUNKS, CHUNK), np.int32)
+        self._cells = self._ring.reshape(-1).data
+        """The same memory. It takes a few tokens much faster than NumPy does."""
         self._next_chunk = 0
         self._changed: set[int] = set()
         self._groups: dict[int, dict[int, list[_Group]]] = {}
@@ -154,6 +156,7 @@ class History:
                 fresh[:CONTEXT], fresh[CONTEXT:] = last_tokens(sequence, text.length), -1
             index, count = text.chunk % RING_CHUNKS, min(end - text.length, CHUNK - text.column)
             tokens = sequence.cache.tokens(text.length, text.length + count)
-            self._ring[index, text.column : text.column + count] = tokens
+            cell = index * CHUNK + text.column
+            self._cells[cell : cell + count] = array("i", tokens)
             self._changed.add(index)
             text.length, text.column = text.length + count, text.column + count

@@ -187,8 +187,8 @@ class Step:
     def _seal(self, kv_cache: KVCacheManager) -> None:
         starts, counts = _pairs(self._spans)
         draw_rows, targets = _pairs(self._draws)
-        shifts = starts - (np.cumsum(counts, dtype=np.int32) - counts)
-        positions = np.arange(len(self.tokens), dtype=np.int32) + np.repeat(shifts, counts)
+        shifts = starts - (counts.cumsum(dtype=np.int32) - counts)
+        positions = np.arange(len(self.tokens), dtype=np.int32) + shifts.repeat(counts)
         packed = b"".join([sequence.draw_settings for sequence in self.drawing])
         settings = np.frombuffer(packed, DRAW_SETTINGS)
         self.plan = StepPlan(

@@ -270,7 +270,8 @@ class Scheduler:
         ):
             if sequence.status is not _FINISHED:
                 self.totals.drafted_tokens += live - 1
-                sequence.skip(rows - 1)
+                if rows != 1:
+                    sequence.skip(rows - 1)
             drawing += [sequence] * rows
         return drawing
 

@@ -47,7 +47,8 @@ def spans_of(plan: StepPlan) -> list[Spans]:
     """For each group of layers."""
     starts, drafting = plan.starts, len(plan.drafts.starts) if plan.drafts else 0
     if plan.drafts:
-        starts = starts + np.pad(plan.drafts.max_shifts, (len(starts) - drafting, 0))
+        starts = starts.copy()
+        starts[-drafting:] += plan.drafts.max_shifts
     return [
         Spans(starts, plan.counts, plan.kv.offsets, pages, shared, drafting)
         for pages, shared in zip(plan.kv.pages, plan.kv.shared_lengths, strict=True)
