@@ -1,5 +1,7 @@
 """Adapters in their slots compute what PEFT computes, and all others are refused by name."""
 
+import re
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +15,7 @@ from sampler.model.adapter_check import AdapterRoom
 from sampler.model.adapter_slots import AdapterSlots
 from sampler.model.weights import allocate_weights
 from sampler_specs.reading import read_spec
+from tests.checks import refused
 from tests.engines import random_tokens, run, start_engine
 from tests.lora import adapted, load, saved
 from tests.tiny import (
@@ -24,6 +27,7 @@ from tests.tiny import (
     tiny_model,
     with_rounded_experts,
 )
+from trainer_bridge.sync.adapters import read_adapter
 
 SEQUENCES = {slot: random_tokens(20 + slot) for slot in (2, -1, 0)}
 
@@ -44,6 +48,15 @@ def expected_scores(model, slot):
     ids = torch.tensor(SEQUENCES[slot])
     logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
     return logits.log_softmax(1).gather(1, ids[1:, None])[:, 0].numpy()
+
+
+def assert_base_is_compared(engine, model):
+    adapter = read_adapter(deepcopy(model), "default", frozen_base=True)
+    adapter.check_base(engine.weights.excerpts)
+    last = [key for key in adapter.base if re.search(r"(o|out)_proj\.base_layer\.weight", key)][-1]
+    adapter.base[last].data[0, 3] *= 1.02
+    with refused("INVALID_ARGUMENT", rf"layers\.{engine.spec.layers - 1}\..*_proj.weight differs"):
+        adapter.check_base(engine.weights.excerpts)
 
 
 def assert_serves(engine, models):
@@ -68,6 +81,7 @@ def test_two_adapters_and_the_base_in_one_batch_match_peft(tmp_path, family):
     room = {"max_adapters": 3, "max_adapter_rank": 8, "adapter_experts": experts}
     with start_engine(tmp_path, **room) as engine:
         assert_serves(engine, models)
+        assert_base_is_compared(engine, models[0])
 
 
 @pytest.mark.parametrize("expert_dtype", ["fp8", "bf12", "mxfp4"])
@@ -89,6 +103,7 @@ def test_a_slot_keeps_nothing_of_its_last_adapter(tmp_path):
         engine.runner.adapters.clear(2)
         load(engine.runner.adapters, 0, small)
         scores = scores_by_slot(engine)
+        assert_base_is_compared(engine, adapted(multimodal(base), target_modules=["out_proj"]))
     np.testing.assert_allclose(scores[0], expected_scores(small, 0), atol=3e-4)
     np.testing.assert_allclose(scores[2], expected_scores(base, 2), atol=3e-4)
 
