@@ -43,7 +43,7 @@ class Dispatcher:
         ready = self._ready()
         for group in groups:
             if group in self._queue and (home := balance.resume(group, ready, self._workload)):
-                self._send(group, home)
+                self._send(group, home, ready)
 
     def stop(self, job: Job, deltas: Sequence[TokenDelta]) -> None:
         """A sample that is between two replicas runs on, and its next delta stops it."""
@@ -86,7 +86,7 @@ class Dispatcher:
             group = next(iter(self._queue))
             if not (replica := balance.choose(group, ready, self._workload)):
                 break
-            self._send(group, replica)
+            self._send(group, replica, ready)
 
     def resume(self) -> None:
         """Ends a pause, which emptied the caches. Unfinished groups fill them again."""
@@ -122,9 +122,10 @@ class Dispatcher:
                 engaged |= {giver, taker}
 
     def _ready(self) -> list[Replica]:
+        """Read it once for a decision: the control thread may find a replica stale at any time."""
         return [replica for replica in self._replicas if replica.ready and not self.frozen]
 
-    def _send(self, group: Group, replica: Replica) -> None:
+    def _send(self, group: Group, replica: Replica, ready: list[Replica]) -> None:
         del self._queue[group]
         on_deltas = partial(self._relay, group) if group.job.on_deltas else None
         drafts = any(each.history.totals["drafted_tokens"] for each in self._replicas)
@@ -132,7 +133,7 @@ class Dispatcher:
         self._sent[group], group.destination = (replica, own), None
         group.sent_at, group.sent_at_step = time.monotonic(), replica.status.steps
         _load(replica, group, len(group.away))
-        self._workload.note_start(group, replica, self._ready())
+        self._workload.note_start(group, replica, ready)
         replica.prefixes.add(group.prefix)
         replica.engine.submit(own)
 

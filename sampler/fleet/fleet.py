@@ -75,16 +75,16 @@ class Fleet:
         self._threads.submit(self._keep_balanced).add_done_callback(self._crash_on_error)
 
     def submit(self, job: Job) -> None:
-        self._loop.call_soon_threadsafe(self._dispatcher.submit, job)
+        self._post(self._dispatcher.submit, job)
 
     def stop(self, job: Job, deltas: Sequence[TokenDelta]) -> None:
-        self._loop.call_soon_threadsafe(self._dispatcher.stop, job, deltas)
+        self._post(self._dispatcher.stop, job, deltas)
 
     def abort_job(self, job: Job) -> None:
-        self._loop.call_soon_threadsafe(self._dispatcher.abort, [job])
+        self._post(self._dispatcher.abort, [job])
 
     def cancel(self, job: Job) -> None:
-        self._loop.call_soon_threadsafe(self._dispatcher.cancel, job)
+        self._post(self._dispatcher.cancel, job)
 
     def abort(self, adapter: str | None = None) -> int:
         groups = self._on_loop(lambda: self._dispatcher.abort(adapter=adapter))
@@ -94,7 +94,7 @@ class Fleet:
 
     def suspend(self) -> None:
         # Otherwise a rollout could move from a replica that has committed to one that has not.
-        self._dispatcher.frozen = True
+        self._freeze(True)
         call_each(self.replicas, "suspend")
 
     def resume(self) -> None:
@@ -143,20 +143,39 @@ class Fleet:
 
         return self._wait(run())
 
+    def _post(self, action: Callable[..., object], *args: object) -> None:
+        """As `_on_loop`, without waiting. After an error, calls would wait for lost groups."""
+
+        def run() -> None:
+            try:
+                action(*args)
+            except Exception as error:
+                self._crash(error)
+
+        self._loop.call_soon_threadsafe(run)
+
+    def _freeze(self, frozen: bool) -> None:
+        """On the loop, so that no dispatch is under way when it returns."""
+        self._on_loop(lambda: setattr(self._dispatcher, "frozen", frozen))
+
     @contextmanager
     def _no_moves(self) -> Iterator[None]:
         """Unlike `suspend`, it stops no replica and empties no cache."""
-        frozen, self._dispatcher.frozen = self._dispatcher.frozen, True
+        frozen = self._dispatcher.frozen
+        self._freeze(True)
         try:
             yield
         finally:
-            self._dispatcher.frozen = frozen
+            self._freeze(frozen)
             self._on_loop(self._dispatcher.dispatch)
 
     def _crash_on_error(self, task: Future[None]) -> None:
         if error := task.exception():
-            with suppress(InvalidStateError):  # The first cause stands.
-                self.crashed.set_result(error)
+            self._crash(error)
+
+    def _crash(self, error: BaseException) -> None:
+        with suppress(InvalidStateError):  # The first cause stands.
+            self.crashed.set_result(error)
 
     def _keep_balanced(self) -> None:
         def rebalance() -> None:

@@ -182,6 +182,27 @@ def test_losses_moves_stops_and_aborts_lose_repeat_or_spoil_no_rollout(seed, mon
             check_record(request, each)
 
 
+def test_a_group_is_sent_whole_if_its_replica_turns_stale_just_after_it_was_chosen(monkeypatch):
+    def choose(group, ready, workload, choose=balance.choose):
+        chosen = choose(group, ready, workload)
+        for each in ready:
+            each.current = False
+        return chosen
+
+    async def main():
+        dispatcher = Dispatcher([replica := simulated_replica()], INFO)
+        dispatcher.submit(caller.job)
+        assert [job.requests for job in replica.engine.jobs] == [caller.job.requests]
+        dispatcher.abort()
+        while replica.rollouts:
+            replica.engine.advance(random.Random(1))
+
+    monkeypatch.setattr(balance, "choose", choose)
+    caller = Caller([GroupRequest(prompt=[5], seed=0, n=2)])
+    asyncio.run(main())
+    assert [each.finish_reason for each in caller.done] == ["abort", "abort"]
+
+
 def hung_fleet(receives):
     """Three replicas that never run a step. Only the third is given long enough to survive."""
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from tests.checks import refused
 from tests.fleet import cases
 from tests.fleet.cases import assert_versions_hold, in_order, prompts
 from tests.servers import serve, wait_until
@@ -28,6 +29,12 @@ else:
     from sampler.cli.main import main
     from sampler.fleet import processes
     processes.COMMAND = *sys.orig_argv[:3], "replica"
+raise SystemExit(main())
+"""
+BROKEN_DISPATCH = """
+from sampler.cli.main import main
+from sampler.fleet.dispatch import Dispatcher
+Dispatcher.submit = lambda *_: 1 / 0
 raise SystemExit(main())
 """
 
@@ -104,3 +111,15 @@ def test_an_engine_crashes_while_calls_arrive(running):
         replicas[0].resume()
         assert [r.finish_reason for stream in streams for r in stream] == ["length"] * 120
     wait_until(lambda: restarts(client) == before + 1)
+
+
+def test_an_error_in_dispatch_ends_the_server_instead_of_leaving_calls_to_wait(tmp_path):
+    save_tiny(tmp_path, "qwen3_moe")
+    command, flags = (sys.executable, "-c", BROKEN_DISPATCH), ("--replicas", 2, "--kv-tokens", 256)
+    with (
+        serve(tmp_path, *flags, command=command, plain=True) as server,
+        SamplerClient(server.address) as client,
+    ):
+        with refused("INTERNAL", "division by zero"):
+            client.generate([[5]], max_new_tokens=1, timeout=30)
+        assert server.process.wait(30) == 1
