@@ -42,15 +42,19 @@ class Outbox:
     def __init__(self) -> None:
         self._messages: deque[tuple[object, ...]] = deque()
         self._loop, self._filled = asyncio.get_running_loop(), asyncio.Event()
+        self._announced = False
+        """A wake-up is on its way, and the reader will then find all that has been put."""
 
     def put(self, *message: object) -> None:
         self._messages.append(message)
-        if len(self._messages) == 1:
+        if not self._announced:
+            self._announced = True
             self._loop.call_soon_threadsafe(self._filled.set)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while await self._filled.wait():
             self._filled.clear()
+            self._announced = False
             while self._messages:
                 data = bytearray()
                 while self._messages and len(data) < _PIECE_BYTES:
