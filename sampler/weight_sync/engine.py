@@ -76,7 +76,7 @@ class EngineWeights:
         )
         self.version, self.asleep, self.updating = 0, False, False
         self.missing: str | None = None
-        self.excerpts = runner.weight_map.excerpts()
+        self.excerpts = self._take_excerpts()
         self._joined: NcclGroup | None = None
         """The communicator that its ranks hold."""
         self._interrupted = threading.Event()
@@ -194,7 +194,7 @@ class EngineWeights:
     def commit(self, version: int) -> None:
         self._on_ranks(self._rank.apply)
         self._runner.group.synchronize()
-        self.excerpts = self._runner.weight_map.excerpts()
+        self.excerpts = self._take_excerpts()
         self.version, self.missing, self._committed = version, None, True
 
     def end(self) -> None:
@@ -265,6 +265,10 @@ class EngineWeights:
             tensors.append(TensorInfo(name, shape, _name(dtype)))
             sizes.append(chunks.padded(math.prod(shape) * dtype.itemsize))
         return tensors, [0, *accumulate(sizes)]
+
+    def _take_excerpts(self) -> dict[str, bytes]:
+        """Only an adapter's sync reads them, so other servers' syncs are spared the copy."""
+        return self._runner.weight_map.excerpts() if self._runner.adapters else {}
 
     def _disconnect(self) -> None:
         if self._joined:

@@ -206,7 +206,8 @@ class DescribeResponse(google.protobuf.message.Message):
     @property
     def excerpts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
         """How the first row of a few weights begins, in little-endian float32, by tensor name. An
-        adapter's trainer can tell by them that it has the same base. Empty if there are no weights.
+        adapter's trainer can tell by them that it has the same base. Empty if there are no weights,
+        or no room for adapters.
         """
 
     def __init__(
