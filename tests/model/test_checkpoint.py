@@ -158,4 +158,5 @@ def test_random_weights_are_those_that_the_benchmark_gives_other_engines(family,
             values = weight_map.pieces(name)[0].targets[0].view(torch.float32)
             mean, std = weight_distribution(name, config)
             spread = (values - mean).square().mean().sqrt()
-            assert abs(spread - std) <= std * max(0.15, 3 / (2 * len(values)) ** 0.5), name
+            few = name.endswith(("dt_bias", "e_score_correction_bias", "shared_expert_gate.weight"))
+            assert abs(spread - std) <= std * (3 / (2 * len(values)) ** 0.5 if few else 0.15), name
