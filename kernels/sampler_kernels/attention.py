@@ -52,10 +52,16 @@ def _pipeline(block: int, rotary: int, itemsize: int) -> tuple[int, int]:
     return keys, 3 if is_hopper_or_later() and itemsize == 2 else 1
 
 
-def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype, latent: bool = False) -> Ints:
+def item_tokens(heads: int, kv_heads: int, dtype: torch.dtype, latent: bool) -> int:
+    """How many tokens can share one read of their keys."""
     programs, rows = _tiling(heads, kv_heads, dtype, latent)
+    return max(1, rows // (heads // programs))
+
+
+def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype, latent: bool = False) -> Ints:
+    programs, _ = _tiling(heads, kv_heads, dtype, latent)
     concurrent = max(1, current_gpu().multiprocessors // programs)
-    return plan_work(spans, rows // (heads // programs), concurrent)
+    return plan_work(spans, item_tokens(heads, kv_heads, dtype, latent), concurrent)
 
 
 def attention(

@@ -34,6 +34,11 @@ class StepCosts:
     """With nothing but padding."""
     live: list[float]
     """With every row routed to random experts."""
+    tile_rows: int = 16
+    """Attention reads a sequence's KV once for each so many of its rows."""
+
+    def kv_reads(self, width: NDArray[np.int64]) -> NDArray[np.int64]:
+        return -(-width // self.tile_rows)
 
     def seconds(self, rows: NDArray[np.int64], live_rows: Floats) -> Floats:
         sizes, padded, live = np.array([self.rows, self.padded, self.live])
@@ -52,7 +57,7 @@ class DraftBudget:
         Depth 0 is its own row, and stays 0."""
         self._seen = 0
         self._attention_seconds = 0.0
-        """All that `costs` leaves out of a decode step."""
+        """All that `costs` leaves out of a decode step, for each read of the KV."""
         self.start_afresh()
 
     @property
@@ -75,9 +80,10 @@ class DraftBudget:
         if not self._costs:
             return max_width, 0.0
         drafts, hits = self._offers[:, :max_width].cumsum(1)
-        rows = sequences * np.arange(1, max_width + 1)[:, None]
-        seconds = self._costs.seconds(rows, sequences * (1 + drafts)) + self._attention_seconds
-        speeds = (1 + hits) / (seconds * _ROW_PENALTY ** np.arange(max_width)[:, None])
+        widths = np.arange(1, max_width + 1)[:, None]
+        seconds = self._costs.seconds(sequences * widths, sequences * (1 + drafts))
+        seconds += self._attention_seconds * self._costs.kv_reads(widths)
+        speeds = (1 + hits) / (seconds * _ROW_PENALTY ** (widths - 1))
         depth, threshold = divmod(int(speeds.argmax()), len(_THRESHOLDS))
         if speeds[depth, threshold] >= _LEAST_GAIN * speeds[0, 0]:
             self.start_afresh()
@@ -107,5 +113,6 @@ class DraftBudget:
         offers += weight * (np.array([live, live * chances]).sum(1) / count - offers)
         if only_decodes:
             modelled = self._costs.seconds(np.array(count * width), result.live.sum())
-            rest = max(result.seconds - float(modelled), 0)
+            reads = int(self._costs.kv_reads(np.array(width)))
+            rest = max(result.seconds - float(modelled), 0) / reads
             self._attention_seconds += (rest - self._attention_seconds) / 8

@@ -233,11 +233,14 @@ class ModelRunner:
 
     def measure_steps(self) -> StepCosts:
         """Times the graphs that drafts can use. The KV cache must be empty."""
+        from sampler_kernels.attention import item_tokens
+
+        spec = self.decoder.spec
         sizes = [rows for rows, draws in self._graph_sizes if rows == draws]
         seconds: list[float] = []
         for rows in sizes:
             shape = StepShape(rows, rows, False, self._groups)
-            for plan in None, random_decodes(self.decoder.spec, rows, self._groups, self._owner):
+            for plan in None, random_decodes(spec, rows, self._groups, self._owner):
                 self._send(plan, shape)
                 self._graphs[shape].replay()  # The host gets ahead, and the clocks come up.
                 started = self._event()
@@ -245,7 +248,8 @@ class ModelRunner:
                 seconds.append(_seconds(started, self._event()))
         # Another process on the GPU can only add time, and no step is slower than a larger one.
         padded, live = np.minimum.accumulate(np.reshape(seconds, (-1, 2))[::-1])[::-1].T
-        return StepCosts(sizes, np.minimum(padded, live).tolist(), live.tolist())
+        tile = item_tokens(spec.heads, spec.kv_heads, self.weights.norm.dtype, bool(spec.latent))
+        return StepCosts(sizes, np.minimum(padded, live).tolist(), live.tolist(), tile)
 
     def release(self) -> None:
         """Gives the KV cache, the graphs and all scratch memory back to the device."""

@@ -1,7 +1,9 @@
 """What the drafter is shown, and how many rows its guesses get."""
 
 import gc
+import math
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -84,18 +86,19 @@ COSTS = StepCosts(
 )
 
 
-def settled_budget(sequences, accuracy):
+def settled_budget(sequences, accuracy, costs=COSTS, attention_seconds=0.0):
     """Its last choice, and the share of steps in which it guessed."""
-    budget, rng, guessed = DraftBudget(7, COSTS), np.random.default_rng(0), 0
+    budget, rng, guessed = DraftBudget(7, costs), np.random.default_rng(0), 0
     for _ in range(400):
         if budget.guesses_next():
             width, threshold = budget.choose(sequences, 512 // sequences)
             worth = np.sum(budget.chances[0] ** np.arange(1, width) >= threshold)
             live = np.full(sequences, 1 + worth)
             hits = np.minimum((rng.random((sequences, 8)) < accuracy).cumprod(1).sum(1), live)
-            budget.learn(
-                DraftResult(0 * live, live, hits, np.zeros((sequences, 8), int)), width, True
-            )
+            seconds = costs.seconds(np.array(sequences * width), live.sum())
+            seconds += attention_seconds * math.ceil(width / costs.tile_rows)
+            result = DraftResult(0 * live, live, hits, np.zeros((sequences, 8), int), seconds)
+            budget.learn(result, width, True)
             guessed += 1
     return width, guessed / 400
 
@@ -104,6 +107,13 @@ def test_rows_go_where_they_pay():
     assert settled_budget(64, 0.9)[0] == 8
     assert 2 <= settled_budget(64, 0.4)[0] <= 4
     assert settled_budget(1, 0.4)[0] == 1  # Each row of one sequence reaches new experts.
+
+
+def test_drafts_stay_within_a_tile_where_reading_the_kv_again_would_cost_more():
+    narrow = replace(COSTS, tile_rows=3)
+    assert settled_budget(64, 0.6, COSTS, attention_seconds=0.02)[0] > 3
+    assert settled_budget(64, 0.6, narrow, attention_seconds=0.02)[0] == 3
+    assert settled_budget(64, 0.6, narrow, attention_seconds=0.0002)[0] > 3
 
 
 @pytest.mark.parametrize(("sequences", "share"), [(256, 0.03), (8, 0.25)])
