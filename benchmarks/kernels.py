@@ -1,6 +1,6 @@
 """One MoE layer and one attention layer of the Qwen3-30B-A3B shape, in microseconds.
 
-    python -m benchmarks.kernels [--vllm] [--save FILE] [--compare FILE]
+    python -m benchmarks.kernels [--vllm] [--deepgemm] [--save FILE] [--compare FILE]
 
 Times are of CUDA graphs on random operands, too large or too many to stay in L2. The floor is
 the bytes or the arithmetic at an H100's measured rates, for bfloat16 experts. The MoE layer is also
@@ -23,6 +23,7 @@ from torch import Tensor
 
 from benchmarks.roofline import FLOP_PER_S, READ_BYTES_PER_S
 from sampler_kernels import attention
+from sampler_kernels.backends import select_kernels
 from sampler_kernels.combine import combine
 from sampler_kernels.experts import grouped_gemm
 from sampler_kernels.formats import EXPERT_FORMATS, format_named, format_stored_as
@@ -83,6 +84,16 @@ def our_moe(
     return layer
 
 
+def library_moe(
+    name: str, x: Tensor, router: Tensor, weights: list[Tensor]
+) -> Callable[[], Tensor]:
+    """With the experts of `--moe-backend NAME`, between our router and combine."""
+    library, wide = select_kernels(x.device, x.dtype, name).moe, router.float()
+    slots = ints([0] * len(x))
+    routes = torch.full((len(x), TOP_K), -1, dtype=torch.int16, device="cuda")
+    return lambda: combine(library.experts(x, route(x, wide, routes, slots, Gating()), *weights))
+
+
 def vllm_moe(x: Tensor, router: Tensor, weights: list[Tensor]) -> object:
     from vllm.model_executor.layers.fused_moe import fused_experts, fused_topk
 
@@ -90,7 +101,7 @@ def vllm_moe(x: Tensor, router: Tensor, weights: list[Tensor]) -> object:
     return fused_experts(x, *weights, gates, ids)
 
 
-def moe_cases(vllm: bool) -> Iterator[Case]:
+def moe_cases(vllm: bool, deepgemm: bool) -> Iterator[Case]:
     router = normal(EXPERTS, HIDDEN, std=0.02)
     weights = [
         normal(EXPERTS, 2 * INNER, HIDDEN, std=0.02),
@@ -109,6 +120,8 @@ def moe_cases(vllm: bool) -> Iterator[Case]:
         }
         for name, stored in packed.items():
             contenders[name] = [our_moe(x, router, stored) for x in inputs]
+        if deepgemm:
+            contenders["DeepGEMM"] = [library_moe("deepgemm", x, router, weights) for x in inputs]
         if vllm:
             contenders["vLLM"] = [partial(vllm_moe, x, router, weights) for x in inputs]
         yield f"MoE {tokens:,}", float(floor), contenders
@@ -164,7 +177,7 @@ def measure(cases: list[Case]) -> Iterator[tuple[str, dict[str, float]]]:
     with overlapped():
         with compile_only():
             for _, _, contenders in cases:
-                for name in contenders.keys() - {"vLLM"}:
+                for name in contenders.keys() - {"vLLM", "DeepGEMM"}:
                     contenders[name][0]()
         for case, floor, contenders in cases:
             times = {"floor": 1e6 * floor}
@@ -177,6 +190,7 @@ def measure(cases: list[Case]) -> Iterator[tuple[str, dict[str, float]]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", action="store_true", help="also vLLM's MoE and FlashAttention 3")
+    parser.add_argument("--deepgemm", action="store_true", help="also that back end's experts")
     parser.add_argument("--save", type=Path)
     parser.add_argument("--compare", type=Path)
     args = parser.parse_args()
@@ -189,7 +203,8 @@ def main() -> None:
 
     torch.manual_seed(0)
     results = {}
-    for case, times in measure([*moe_cases(args.vllm), *attention_cases(args.vllm)]):
+    cases = [*moe_cases(args.vllm, args.deepgemm), *attention_cases(args.vllm)]
+    for case, times in measure(cases):
         results[case] = times
         print(json.dumps({"case": case, **times}), flush=True)
     if args.save:

@@ -24,6 +24,8 @@ from sampler_kernels.variants import DeltaShape
 CHUNK = 16
 """Short, since every decode repeats the rows since the boundary."""
 ITEM = 8
+MAX_TAPS = 4
+"""Of the short convolution, in the Triton kernel."""
 
 
 class DeltaWeights(NamedTuple):

@@ -18,7 +18,7 @@ def experts(
 ) -> Mix:  # fmt: skip
     extras = extras or ExpertExtras()
     tokens, top_k = routing.gates.shape
-    order, ends = _sort_pairs(routing, len(gate_up))
+    order, ends = sort_pairs(routing, len(gate_up))
     terms = x.new_empty((tokens * top_k, down.shape[1]))
     if adapters:
         tiles = group_by_adapter(adapters.rows, len(adapters.down.ranks), routing)
@@ -60,14 +60,14 @@ def _expert_linear(
 
 def grouped_mm_experts(x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Mix:
     tokens, top_k = routing.gates.shape
-    order, ends = _sort_pairs(routing, len(gate_up))
+    order, ends = sort_pairs(routing, len(gate_up))
     inner = swiglu(functional.grouped_mm(x[order // top_k], gate_up.mT, offs=ends))
     in_order = functional.grouped_mm(inner, down.mT, offs=ends)
     terms = torch.empty_like(in_order).index_copy_(0, order, in_order)
     return Mix(terms.view(tokens, top_k, -1), routing.gates)
 
 
-def _sort_pairs(routing: Routing, count: int) -> tuple[Tensor, Tensor]:
+def sort_pairs(routing: Routing, count: int) -> tuple[Tensor, Tensor]:
     """Pairs in order of expert, unrouted ones last, and where each expert's pairs end."""
     ids, order = torch.where(routing.experts < 0, count, routing.experts).flatten().sort()
     every = torch.arange(count, dtype=ids.dtype, device=ids.device)

@@ -22,7 +22,9 @@ def build(device, dtype):
 """
 
 
-@pytest.mark.parametrize(("name", "reason"), [("grouped-mm", "Hopper"), ("trtion", "no such")])
+@pytest.mark.parametrize(
+    ("name", "reason"), [("grouped-mm", "Hopper"), ("deepgemm", "Hopper"), ("trtion", "no such")]
+)
 def test_a_back_end_that_cannot_run_is_refused_with_those_that_can(name, reason):
     with pytest.raises(
         UnsupportedError, match=f"--moe-backend {name} .*{reason}.*These can:.*torch"
@@ -34,6 +36,22 @@ def test_triton_is_refused_on_a_cpu(monkeypatch):
     monkeypatch.setattr("sampler_kernels.launch.interpreted", lambda: False)
     with pytest.raises(UnsupportedError, match=r"needs a GPU\. These can: torch$"):
         select_kernels(CPU, torch.float32, attention="triton")
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "limit"),
+    [
+        ("qwen3_next", {"linear_conv_kernel_dim": 5}, "linear_conv_kernel_dim of at most 4"),
+        ("qwen3_next", {"linear_key_head_dim": 24}, "DeltaNet heads only in sizes"),
+        ("deepseek_v3", {"kv_lora_rank": 24}, "kv_lora_rank and qk_rope_head_dim only"),
+    ],
+)
+def test_a_shape_that_triton_lacks_is_refused_by_name(family, setting, limit, tmp_path):
+    pytest.importorskip("triton")
+    save_tiny(tmp_path, family, **setting)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with pytest.raises(StartupError, match=f"{limit}.*--attention-backend torch runs"):
+        start_engine(tmp_path, device=device, attention_backend="triton")
 
 
 def test_another_package_can_add_a_back_end(tmp_path, monkeypatch):
@@ -61,6 +79,7 @@ def test_another_package_can_add_a_back_end(tmp_path, monkeypatch):
     [
         ("auto", "auto", "float16"),
         ("grouped-mm", "auto", "bfloat16"),
+        ("deepgemm", "auto", "bfloat16"),
         ("torch", "auto", "bfloat16"),
         ("auto", "torch", "bfloat16"),
         ("torch", "torch", "bfloat16"),
@@ -69,7 +88,9 @@ def test_another_package_can_add_a_back_end(tmp_path, monkeypatch):
 def test_every_back_end_is_close_to_transformers_and_only_triton_is_exact(
     moe, attention, dtype, tmp_path
 ):
-    model, prompt = save_tiny(tmp_path, "olmoe"), random_tokens(70)
+    if moe == "deepgemm":
+        pytest.importorskip("deep_gemm")
+    model, prompt = save_tiny(tmp_path, "olmoe", intermediate_size=64), random_tokens(70)
     options = {"moe_backend": moe, "attention_backend": attention, "dtype": dtype}
     with start_engine(
         tmp_path, device="cuda", max_running=4, max_step_tokens=16, **options
@@ -78,3 +99,11 @@ def test_every_back_end_is_close_to_transformers_and_only_triton_is_exact(
         for completion in run(engine, GroupRequest(prompt=prompt, seed=0, n=3, max_new_tokens=40)):
             expected = reference(model, prompt + completion.token_ids.tolist()).logprobs[-40:]
             assert np.abs(completion.logprobs - expected).mean() < 0.03
+
+
+@pytest.mark.gpu
+def test_deepgemm_refuses_sizes_that_it_lacks_at_start_up(tmp_path):
+    pytest.importorskip("deep_gemm")
+    save_tiny(tmp_path, "olmoe")
+    with pytest.raises(StartupError, match=r"deepgemm needs .* multiples of 64.* 64 and 48"):
+        start_engine(tmp_path, device="cuda", dtype="bfloat16", moe_backend="deepgemm")

@@ -96,6 +96,13 @@ def test_many_chunks_match_float64_also_when_a_token_repeats(module, dtype):
     assert_close(layer.whole(rows).view(blocks, -1), expected.view(blocks, -1))
 
 
+@BOTH
+def test_a_shorter_convolution_matches_float64(module):
+    shape = SMALL._replace(taps=3)
+    layer, rows = Layer(module, torch.float32, shape), normal(20, shape.projected).float()
+    assert_close(layer.whole(rows), recurrence(shape, layer.weights, rows))
+
+
 def in_steps(layer, rows, prompt):
     """Two prefills, and then decodes whose drafts are planned before the last are checked."""
     rng, half = np.random.default_rng(0), prompt // 2
@@ -115,8 +122,9 @@ def in_steps(layer, rows, prompt):
 
 
 @LONG
-def test_prefill_decode_and_rejected_drafts_of_nan_give_one_result(module):
-    layer, rows = Layer(module, HALF), normal(50, SMALL.projected)
+@pytest.mark.parametrize("cell", [192, 512, 4096])  # A head's matrix takes 1,024 elements.
+def test_prefill_decode_and_rejected_drafts_of_nan_give_one_result(module, cell):
+    layer, rows = Layer(module, HALF, cell=cell), normal(50, SMALL.projected)
     assert_same(module, in_steps(layer, rows, 29), layer.whole(rows))
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sampler_kernels import combine_ref, experts_ref, router_ref
+from sampler_kernels.backends import select_kernels
 from sampler_kernels.formats import EXPERT_FORMATS, format_named
 from sampler_kernels.operands import ClampedSwiglu, ExpertExtras, Mix
 from sampler_kernels.tiles import Tile
@@ -172,8 +173,13 @@ def test_a_bias_rounds_alike_in_tiles_that_take_the_whole_depth_at_once():
 
 
 @pytest.mark.gpu
-def test_grouped_mm_matches_float64_and_skips_padding():
-    x, weights = normal(50, 256), layer(8, 256, 128)
-    routing = route(x, weights[0], free(50, 2), ints([0] * 47 + [-1] * 3), Gating())
-    out = combine(experts_ref.grouped_mm_experts(x, replace(routing, pairs=None), *weights[1:]))
-    assert_close(out[:47], reference_layer(x[:47], weights, free(47, 2)))
+@pytest.mark.parametrize("name", ["grouped-mm", "deepgemm"])
+def test_a_library_matches_float64_and_skips_padding(name):
+    if name == "deepgemm":
+        pytest.importorskip("deep_gemm")
+    library, weights = select_kernels(torch.device(DEVICE), HALF, name).moe, layer(8, 256, 128)
+    for tokens in 2, 700:  # Experts without a token, and with more than a tile of them.
+        x, slots = normal(tokens + 3, 256), ints([0] * tokens + [-1] * 3)
+        routing = route(x, weights[0], free(len(x), 2), slots, Gating())
+        out = combine(library.experts(x, replace(routing, pairs=None), *weights[1:]))
+        assert_close(out[:tokens], reference_layer(x[:tokens], weights, free(tokens, 2)))
