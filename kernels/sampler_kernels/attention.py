@@ -33,11 +33,15 @@ NOTHING = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def _tiling(heads: int, kv_heads: int, dtype: torch.dtype, latent: bool) -> tuple[int, int]:
-    """An item's programs, and the query rows of each: tokens times the heads that it takes."""
-    if not latent:
-        return kv_heads, MAX_GROUP if dtype == torch.float32 else 64
-    return next(n for n in range(cdiv(heads, MAX_GROUP), heads + 1) if heads % n == 0), MAX_GROUP
+def _tile_rows(dtype: torch.dtype, latent: bool) -> int:
+    """A program's queries: tokens times heads. Latents are so wide that only 32 fit registers."""
+    return MAX_GROUP if latent or dtype == torch.float32 else 64
+
+
+def tile_tokens(heads: int, kv_heads: int, dtype: torch.dtype, latent: bool) -> float:
+    """How many tokens share one read of their keys."""
+    rows = _tile_rows(dtype, latent)
+    return rows / heads if latent else max(1, rows // (heads // kv_heads))
 
 
 def _pipeline(block: int, rotary: int, itemsize: int) -> tuple[int, int]:
@@ -52,16 +56,11 @@ def _pipeline(block: int, rotary: int, itemsize: int) -> tuple[int, int]:
     return keys, 3 if is_hopper_or_later() and itemsize == 2 else 1
 
 
-def item_tokens(heads: int, kv_heads: int, dtype: torch.dtype, latent: bool) -> int:
-    """How many tokens can share one read of their keys."""
-    programs, rows = _tiling(heads, kv_heads, dtype, latent)
-    return max(1, rows // (heads // programs))
-
-
 def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype, latent: bool = False) -> Ints:
-    programs, _ = _tiling(heads, kv_heads, dtype, latent)
-    concurrent = max(1, current_gpu().multiprocessors // programs)
-    return plan_work(spans, item_tokens(heads, kv_heads, dtype, latent), concurrent)
+    concurrent = max(1, current_gpu().multiprocessors // kv_heads)
+    if latent:  # An item has as many tokens as fill whole tiles.
+        return plan_work(spans, MAX_GROUP // math.gcd(MAX_GROUP, heads), concurrent, heads)
+    return plan_work(spans, int(tile_tokens(heads, kv_heads, dtype, latent)), concurrent)
 
 
 def attention(
@@ -78,7 +77,7 @@ def attention(
     """
     window, chunk, sinks = extras or AttentionExtras()
     (tokens, heads, width), dim = queries.shape, v_cache.shape[3]
-    kv_heads, rows = _tiling(heads, k_cache.shape[1], queries.dtype, width > dim)
+    kv_heads, rows = k_cache.shape[1], _tile_rows(queries.dtype, width > dim)
     block, out = max(16, next_power_of_2(dim)), queries.new_empty((tokens, heads, dim))
     k_cache = k_cache[..., dim:] if width > dim else k_cache
     part_sums = queries.new_empty((MAX_PARTS, heads, dim), dtype=torch.float32)
@@ -86,6 +85,8 @@ def attention(
     # Programs take further items in strides, so the grids need only be about right. A small step
     # is mostly decodes, at some two items a row; a large one is mostly prefill.
     items = 64 + (2 * tokens if tokens <= 512 else tokens * (heads // kv_heads) // rows)
+    # To the kernel, each head of a latent token is a token with one head.
+    own_heads, copies = (1, heads) if width > dim else (heads, 1)
     folds = tokens if tokens <= 512 else 128
     keys, stages = _pipeline(block, width - dim, queries.itemsize)
     tma = is_hopper_or_later() and queries.itemsize == 2 and dim == block
@@ -96,8 +97,8 @@ def attention(
     launch(
         _attend, (items * kv_heads,),
         queries, *caches, sinks, out, part_sums, part_stats, batch.positions, batch.work,
-        scale * LOG2_E.value, HEADS=heads, KV_HEADS=kv_heads, DIM=dim, BLOCK=block,
-        WINDOW=window, CHUNK=chunk, ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT, TMA=tma,
+        scale * LOG2_E.value, HEADS=own_heads, KV_HEADS=kv_heads, COPIES=copies, DIM=dim,
+        BLOCK=block, WINDOW=window, CHUNK=chunk, ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT, TMA=tma,
         ROTARY=width - dim, KEYS=keys,
         num_warps=4 if block <= 128 else 8, num_stages=stages,
     )  # fmt: skip
@@ -153,6 +154,7 @@ def _attend(
     scale: tl.float32,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    COPIES: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -176,10 +178,10 @@ def _attend(
         first_row, size = tl.load(item), tl.load(item + 1)
         row, live = first_row + token, token < size
         table, part = work + tl.load(item + 2), tl.load(item + 5)
-        first, end = tl.load(item + 3), tl.load(item + 4)
-        position = tl.load(positions + row, live, end)
+        first, planned_end = tl.load(item + 3), tl.load(item + 4)
+        position = tl.load(positions + row // COPIES, live, planned_end)
         # With drafts, the plan's end is only an upper bound.
-        end = tl.minimum(end, tl.load(positions + first_row + size - 1) + 1)
+        end = tl.minimum(planned_end, tl.load(positions + (first_row + size - 1) // COPIES) + 1)
         # Rows may share keys beyond the item's end, but never see beyond their own position.
         last_seen = tl.minimum(position, end - 1)
         seen_by_all = tl.min(last_seen) + 1
@@ -189,7 +191,7 @@ def _attend(
             unseen_by_some = tl.max(first_seen)
             unseen = tl.min(tl.where(live, first_seen, 2**30))
             first = tl.maximum(first, unseen // PAGE * PAGE)
-        page = tl.load(table + first // PAGE, first < end, 0)
+        page = tl.load(table + first // PAGE, first < planned_end, 0)  # No wait for positions.
         await_inputs(OVERLAP)
         at = (row.to(tl.int64) * HEADS + head)[:, None] * DIM + dims
         inside = live[:, None] & (dims < DIM)

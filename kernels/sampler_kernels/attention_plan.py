@@ -9,6 +9,9 @@ The plan is one int32 array: the counts of items and of folds, those two lists, 
     item: first row, rows, page table offset, first key, end key, first part or -1 for the output
     fold: row, first part, distance between its parts, parts
 
+In latent attention all heads share their keys, and may be too many for a tile, or fill it badly.
+So an item there is one tile of (row, head) pairs, and counts its rows and parts in such pairs.
+
 It runs every step on short arrays, for which NumPy's methods are several times as fast as its
 functions, and `np.array` as `np.stack`.
 """
@@ -30,24 +33,27 @@ _SHORT_SPAN = 32
 Longs = NDArray[np.int64]
 
 
-def plan_size_limit(rows: int, pages: int) -> int:
-    return 2 + 6 * (MAX_PARTS + rows) + 4 * rows + pages
+def plan_size_limit(rows: int, pages: int, latent_heads: int) -> int:
+    return 2 + 6 * (MAX_PARTS + rows) * (1 + latent_heads // MAX_GROUP) + 4 * rows + pages
 
 
-def plan_work(spans: Spans, item_tokens: int, concurrent: int) -> Ints:
+def plan_work(spans: Spans, item_tokens: int, concurrent: int, latent_heads: int = 0) -> Ints:
     """Items of up to `item_tokens` rows, for a GPU that runs `concurrent` of them at once."""
+    sizing = item_tokens, concurrent, latent_heads
     span, index = _expand(-(-spans.counts.astype(np.int64) // item_tokens))
     skip, counts = index * item_tokens, spans.counts[span]
     sizes, starts = np.minimum(counts - skip, item_tokens), spans.starts[span] + skip
     tiles = np.array([sizes.cumsum() - sizes, sizes, spans.page_offsets[span], starts + sizes])
     if (short := counts <= _SHORT_SPAN).all():
-        items, folds = _split_keys(tiles, spans.pages, item_tokens, concurrent)
+        items, folds = _split_keys(tiles, spans.pages, *sizing)
     else:
-        items, folds = _split_keys(tiles[:, short], spans.pages, item_tokens, concurrent)
+        items, folds = _split_keys(tiles[:, short], spans.pages, *sizing)
         rows, sizes, tables, ends = tiles[:, ~short]
         zero = np.zeros_like(rows)
         items = np.concatenate([np.stack([rows, sizes, tables, zero, ends, zero - 1], 1), items])
     items = items[(items[:, 3] - items[:, 4]).argsort(kind="stable")]  # Longest first.
+    if latent_heads:
+        items = _in_pairs(items, latent_heads)
     items[:, 2] += 2 + items.size + folds.size
     lists = [np.array([len(items), len(folds)]), items.ravel(), folds.ravel(), spans.pages]
     return np.concatenate(lists, dtype=np.int32)
@@ -57,6 +63,16 @@ def _expand(counts: Longs) -> tuple[Longs, Longs]:
     """For counts [2, 1]: owners [0, 0, 1] and indices [0, 1, 0]."""
     owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+def _in_pairs(items: Longs, heads: int) -> Longs:
+    """An item's tiles stay side by side, so that all but the first find their keys in L2."""
+    owner, tile = _expand(-(-items[:, 1] * heads // MAX_GROUP))
+    items, skip = items[owner], tile * MAX_GROUP
+    items[:, 0] = items[:, 0] * heads + skip
+    items[:, 1] = np.minimum(items[:, 1] * heads - skip, MAX_GROUP)
+    items[:, 5] = np.where(items[:, 5] < 0, -1, items[:, 5] * heads + skip)
+    return items
 
 
 def _shared_segments(pages: Ints, tables: Longs, whole: Longs) -> Longs:
@@ -74,7 +90,9 @@ def _shared_segments(pages: Ints, tables: Longs, whole: Longs) -> Longs:
     return shared
 
 
-def _split_keys(tiles: Longs, pages: Ints, tokens: int, concurrent: int) -> tuple[Longs, Longs]:
+def _split_keys(
+    tiles: Longs, pages: Ints, tokens: int, concurrent: int, latent_heads: int
+) -> tuple[Longs, Longs]:
     """Items and folds for tiles that are too few to fill the GPU, such as those of decodes."""
     rows, counts, tables, lengths = tiles
     if not len(rows):
@@ -97,7 +115,11 @@ def _split_keys(tiles: Longs, pages: Ints, tokens: int, concurrent: int) -> tupl
         sizes = np.add.reduceat(counts, heads)
         common = np.minimum.reduceat(np.where(place > 0, shared[:-1], segments), heads)
         private = segments - common[bundle]
-        reach = 2 * reach or max(1, int(common.sum() + private.sum() / 2) // concurrent)
+        together, alone = common, private
+        if latent_heads:  # Each tile reads them.
+            together = common * -(-sizes * latent_heads // MAX_GROUP)
+            alone = private * -(-counts * latent_heads // MAX_GROUP)
+        reach = 2 * reach or max(1, int(together.sum() + alone.sum() / 2) // concurrent)
         lead = np.minimum(common, reach)
         parts = segments - lead[bundle] + 1
         most = np.maximum.reduceat(parts, heads)

@@ -7,10 +7,11 @@ A step starts again from the boundary, and a rejected draft is only a row that g
 A state is one run of elements, spread over pages of the KV pool. For each layer it has float32
 [value heads, value size, key size], and then the ring, in which a row is at `position % length`.
 
-The plan is one int32 array: the count of items, an item for each sequence, and the page tables.
+The plan is one int32 array: the counts of items and of chunks, an item for each sequence, each
+chunk's item, and the page tables.
 
-    item: first row, rows, and (page table offset, boundary) for the state that it reads, the
-          state that it writes, and a snapshot for the prefix cache. -1 stands for no table.
+    item: first row, rows; (page table offset, boundary) for the state that it reads, the state that
+          it writes, and a snapshot for the prefix cache; first chunk. -1 stands for no table.
 """
 
 from typing import NamedTuple
@@ -23,9 +24,7 @@ from sampler_kernels.variants import DeltaShape
 
 CHUNK = 16
 """Short, since every decode repeats the rows since the boundary."""
-ITEM = 8
-MAX_TAPS = 4
-"""Of the short convolution, in the Triton kernel."""
+ITEM = 9
 
 
 class DeltaWeights(NamedTuple):
@@ -67,6 +66,11 @@ class StateForm(NamedTuple):
     def layer_size(self) -> int:
         return self.matrix_size + self.ring_length * self.row_size
 
+    def most_chunks(self, rows: int, sequences: int) -> int:
+        """Of a step. Each sequence may repeat a whole ring of rows, and end in a partial chunk."""
+        repeated = self.ring_length - (self.shape.taps - 1)
+        return (rows + sequences * (repeated + CHUNK - 1)) // CHUNK
+
 
 class StateBatch(NamedTuple):
     form: StateForm
@@ -77,16 +81,24 @@ class StateBatch(NamedTuple):
     """[T]: negative for padding. Within a sequence, padding repeats its last position."""
     work: Tensor
     """The plan, on the device."""
+    sequences: int
+    """No fewer than it has."""
 
 
-def plan_size_limit(sequences: int, state_pages: int) -> int:
-    return 1 + sequences * (ITEM + 3 * state_pages)
+def plan_size_limit(form: StateForm, rows: int, sequences: int, state_pages: int) -> int:
+    return 2 + sequences * (ITEM + 3 * state_pages) + form.most_chunks(rows, sequences)
 
 
-def plan_states(counts: Ints, states: Ints, pages: Ints) -> Ints:
-    """`states` is [sequences, 3, 2], as in an item but with offsets into `pages`."""
+def plan_states(starts: Ints, counts: Ints, states: Ints, pages: Ints) -> Ints:
+    """`starts` may be upper bounds. `states` is [sequences, 3, 2], as in an item but with offsets
+    into `pages`.
+    """
     offsets, boundaries = states[..., 0], states[..., 1]
-    offsets = np.where(offsets < 0, -1, offsets + 1 + ITEM * len(counts))
-    pairs = np.stack([offsets, boundaries], 2).reshape(-1, ITEM - 2)
-    items = np.column_stack([np.cumsum(counts) - counts, counts, pairs])
-    return np.concatenate([[len(counts)], items.ravel(), pages], dtype=np.int32)
+    chunks = -((boundaries[:, 0] - starts - counts) // CHUNK)
+    owners = np.arange(len(counts)).repeat(chunks)
+    offsets = np.where(offsets < 0, -1, offsets + 2 + ITEM * len(counts) + len(owners))
+    pairs = np.stack([offsets, boundaries], 2).reshape(-1, 6)
+    items = np.column_stack([counts.cumsum() - counts, counts, pairs, chunks.cumsum() - chunks])
+    return np.concatenate(
+        [[len(counts), len(owners)], items.ravel(), owners, pages], dtype=np.int32
+    )

@@ -52,11 +52,15 @@ def delta_rule(
     projected: Tensor, weights: DeltaWeights, eps: float, batch: StateBatch, layer: int
 ) -> Tensor:
     work, positions, slots = (t.cpu().numpy() for t in (batch.work, batch.positions, batch.slots))
-    items, shape = work[1 : 1 + ITEM * work[0]].reshape(-1, ITEM), batch.form.shape
+    items, shape = work[2 : 2 + ITEM * work[0]].reshape(-1, ITEM), batch.form.shape
     rows, counts = items[:, 0], items[:, 1]
     ends = np.where(slots[rows] >= 0, positions[rows + counts - 1] + 1, positions[rows])
-    spans = _Spans(rows, positions[rows], ends, items[:, 2::2], items[:, 3::2])
+    spans = _Spans(rows, positions[rows], ends, items[:, 2:8:2], items[:, 3:8:2])
     memory, chunks = _Memory(batch, work, layer), (ends - spans.boundaries[:, 0]) // CHUNK + 1
+    # This needs no room for chunks, but holds every plan to what the Triton kernels need of it.
+    planned = np.diff(items[:, 8], append=work[1])
+    assert (spans.boundaries[:, 0] + CHUNK * planned >= ends).all()
+    assert work[1] <= batch.form.most_chunks(len(projected), min(len(projected), batch.sequences))
     new = functional.pad(projected[:, : shape.kept], (0, batch.form.row_size - shape.kept))
     mixed = projected.new_zeros((len(projected), shape.value_heads, shape.value_dim))
     for count in np.unique(chunks):

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -52,6 +53,11 @@ def is_hopper_or_later() -> bool:
         return False
     target = triton.runtime.driver.active.get_current_target()
     return bool(target.backend == "cuda" and target.arch >= 90)
+
+
+def register_cap(dtype: torch.dtype) -> dict[str, int]:
+    """A launch option that lets 16 warps share a multiprocessor, to hide each other's waits."""
+    return {"maxnreg": 128} if is_hopper_or_later() and dtype.itemsize == 2 else {}
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

@@ -1,7 +1,6 @@
 """Which shapes the Triton kernels do not take. The torch ones take any."""
 
 from sampler_kernels.attention_plan import MAX_GROUP, MAX_HEAD_DIM
-from sampler_kernels.delta_plan import MAX_TAPS
 from sampler_specs.spec import ModelSpec
 
 _POWERS = 16, 32, 64, 128, 256, 512
@@ -19,8 +18,6 @@ def mixer_obstacle(spec: ModelSpec) -> str | None:
     if not spec.delta:
         return None
     shape = spec.delta.shape
-    if shape.taps > MAX_TAPS:
-        return f"a linear_conv_kernel_dim of at most {MAX_TAPS}"
     aligned = shape.channels % shape.value_dim == 0 and spec.head_dim % 4 == 0
     if aligned and {shape.key_dim, shape.value_dim} <= {*_POWERS[:4]}:
         return None

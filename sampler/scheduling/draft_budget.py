@@ -34,11 +34,11 @@ class StepCosts:
     """With nothing but padding."""
     live: list[float]
     """With every row routed to random experts."""
-    tile_rows: int = 16
+    tile_rows: float = 16
     """Attention reads a sequence's KV once for each so many of its rows."""
 
-    def kv_reads(self, width: NDArray[np.int64]) -> NDArray[np.int64]:
-        return -(-width // self.tile_rows)
+    def kv_reads(self, width: NDArray[np.int64]) -> Floats:
+        return np.ceil(width / self.tile_rows)
 
     def seconds(self, rows: NDArray[np.int64], live_rows: Floats) -> Floats:
         sizes, padded, live = np.array([self.rows, self.padded, self.live])
@@ -113,6 +113,6 @@ class DraftBudget:
         offers += weight * (np.array([live, live * chances]).sum(1) / count - offers)
         if only_decodes:
             modelled = self._costs.seconds(np.array(count * width), result.live.sum())
-            reads = int(self._costs.kv_reads(np.array(width)))
+            reads = float(self._costs.kv_reads(np.array(width)))
             rest = max(result.seconds - float(modelled), 0) / reads
             self._attention_seconds += (rest - self._attention_seconds) / 8

@@ -13,7 +13,8 @@ from sampler_kernels.operands import PAGE, AttentionBatch
 
 
 class KVCache:
-    def __init__(self, decoder: Decoder, drafts: int) -> None:
+    def __init__(self, decoder: Decoder, drafts: int, sequences: int) -> None:
+        self._sequences = sequences
         self._spec, self._like = (spec := decoder.spec), decoder.weights.norm
         self._attending = [i for i in range(spec.layers) if i not in spec.delta_layers]
         self.layout = group_layers([*map(decoder.cache_kind, self._attending)] or [FullCache()])
@@ -21,12 +22,12 @@ class KVCache:
         page_size = self.layout.group_size * spec.kv_heads * PAGE * prod(spec.cache_entry)
         self.token_bytes = groups * page_size * self._like.itemsize // PAGE
         """For one token in every layer."""
-        self._form = spec.delta and StateForm(spec.delta.shape, self._like.itemsize, drafts)
+        self.form = spec.delta and StateForm(spec.delta.shape, self._like.itemsize, drafts)
         self.recurrent = None
         self.state_tokens = self.reserved_tokens = 0
         """In tokens of KV: a sequence's state, and what the pool has beyond its nominal size."""
-        if self._form:
-            pages = -(-len(spec.delta_layers) * self._form.layer_size // page_size)
+        if self.form:
+            pages = -(-len(spec.delta_layers) * self.form.layer_size // page_size)
             self.recurrent = RecurrentCache(pages, CHUNK)
             self.state_tokens, self.reserved_tokens = pages * PAGE, self.recurrent.reserve * PAGE
         self.resize(PAGE)
@@ -64,9 +65,11 @@ class KVCache:
             layer: LayerCache(*self._views[index], slots[group], batches[group])
             for layer, (group, index) in zip(self._attending, self.layout.places, strict=False)
         }
-        if self._form:
+        if self.form:
             pool = self._pages.flatten(3).flatten(0, 1)
-            states = StateBatch(self._form, pool, batches[0].positions, slots[0], state_work)
+            states = StateBatch(
+                self.form, pool, batches[0].positions, slots[0], state_work, self._sequences
+            )
             caches |= dict.fromkeys(self._spec.delta_layers, states)
         return [caches[layer] for layer in range(self._spec.layers)]
 

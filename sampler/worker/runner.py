@@ -59,11 +59,14 @@ class _Buffers:
 
         groups = len(cache.layout.groups)
         largest = StepShape(limits.rows, limits.rows + limits.draws, False, groups)
-        work = plan_size_limit(limits.rows, limits.draws * -(-limits.length // PAGE))
-        spec, self._work_words = decoder.spec, -(-work // 4) * 4
+        spec, pages = decoder.spec, limits.draws * -(-limits.length // PAGE)
+        work = plan_size_limit(limits.rows, pages, spec.heads if spec.latent else 0)
+        self._work_words = -(-work // 4) * 4
         self.inputs = new(largest.fixed_words + groups * self._work_words)
-        state_pages = cache.recurrent.pages if cache.recurrent else 0
-        self.state_work = new(delta_plan.plan_size_limit(limits.draws, state_pages))
+        self.state_work = new(0)
+        if cache.form and cache.recurrent:
+            sizes = limits.rows, limits.draws, cache.recurrent.pages
+            self.state_work = new(delta_plan.plan_size_limit(cache.form, *sizes))
         self.adapters = new(limits.rows)
         """Each row's adapter slot. It is sent only if there are such slots."""
         self.drawn = new(largest.draws, 3)
@@ -110,7 +113,7 @@ class ModelRunner:
     ) -> None:
         """The KV cache starts with one page, enough for `warm_up`; `allocate` sizes it."""
         self.group = group
-        self.kv_cache = KVCache(decoder, limits.drafts)
+        self.kv_cache = KVCache(decoder, limits.drafts, limits.draws)
         self.decoder = decoder
         self.weights = decoder.weights
         self.weight_map = weight_map
@@ -233,7 +236,7 @@ class ModelRunner:
 
     def measure_steps(self) -> StepCosts:
         """Times the graphs that drafts can use. The KV cache must be empty."""
-        from sampler_kernels.attention import item_tokens
+        from sampler_kernels.attention import tile_tokens
 
         spec = self.decoder.spec
         sizes = [rows for rows, draws in self._graph_sizes if rows == draws]
@@ -248,7 +251,7 @@ class ModelRunner:
                 seconds.append(_seconds(started, self._event()))
         # Another process on the GPU can only add time, and no step is slower than a larger one.
         padded, live = np.minimum.accumulate(np.reshape(seconds, (-1, 2))[::-1])[::-1].T
-        tile = item_tokens(spec.heads, spec.kv_heads, self.weights.norm.dtype, bool(spec.latent))
+        tile = tile_tokens(spec.heads, spec.kv_heads, self.weights.norm.dtype, bool(spec.latent))
         return StepCosts(sizes, np.minimum(padded, live).tolist(), live.tolist(), tile)
 
     def release(self) -> None:
@@ -305,9 +308,9 @@ class ModelRunner:
             sent = slice(start if group else 0, start + len(work))
             device.inputs[sent].copy_(host.inputs[sent], non_blocking=True)
         if self.kv_cache.recurrent:
-            work = np.zeros(1, np.int32)
+            work = np.zeros(2, np.int32)
             if plan and plan.kv.states:
-                work = delta_plan.plan_states(plan.counts, *plan.kv.states)
+                work = delta_plan.plan_states(spans[0].starts, plan.counts, *plan.kv.states)
             host.state_work.numpy()[: len(work)] = work
             device.state_work[: len(work)].copy_(host.state_work[: len(work)], non_blocking=True)
         if self.adapters:

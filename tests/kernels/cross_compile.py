@@ -56,7 +56,7 @@ def new(*shape, dtype=torch.bfloat16):
 def run_delta(shape, cell):
     ids, heads = new(8, dtype=torch.int32), new(shape.value_heads)
     weights = DeltaWeights(new(shape.channels, 1, shape.taps), heads, heads, new(shape.value_dim))
-    batch = StateBatch(StateForm(shape, 2, 3), new(20, 1, cell), ids, ids, ids)
+    batch = StateBatch(StateForm(shape, 2, 3), new(20, 1, cell), ids, ids, ids, 8)
     delta.delta_rule(new(8, shape.projected), weights, 1e-6, batch, 2)
 
 

@@ -41,7 +41,6 @@ def test_triton_is_refused_on_a_cpu(monkeypatch):
 @pytest.mark.parametrize(
     ("family", "setting", "limit"),
     [
-        ("qwen3_next", {"linear_conv_kernel_dim": 5}, "linear_conv_kernel_dim of at most 4"),
         ("qwen3_next", {"linear_key_head_dim": 24}, "DeltaNet heads only in sizes"),
         ("deepseek_v3", {"kv_lora_rank": 24}, "kv_lora_rank and qk_rope_head_dim only"),
     ],

@@ -64,8 +64,11 @@ class Layer:
             positions += [first + min(i, max(live - 1, 0)) for i in range(len(own))]
             slots += [0 if i < live else -1 for i in range(len(own))]
         states = np.array([span[3:] for span in spans]) * [self.size, 1]
-        work = plan_states(np.array([len(span[0]) for span in spans]), states, self.pages)
-        batch = StateBatch(self.form, self.pool, ints(positions), ints(slots), ints(work))
+        starts, counts = np.array([(span[1], len(span[0])) for span in spans]).T
+        work = plan_states(starts, counts, states, self.pages)
+        batch = StateBatch(
+            self.form, self.pool, ints(positions), ints(slots), ints(work), len(spans)
+        )
         out = self.module.delta_rule(rows, self.weights, 1e-6, batch, 1)
         return out.split([len(span[0]) for span in spans])
 

@@ -1,5 +1,8 @@
 """Latent attention against its definition in float64, in which keys and values are expanded."""
 
+from itertools import count
+
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -7,7 +10,16 @@ from torch.nn import functional
 from sampler_kernels import attention_ref, latent_ref
 from sampler_kernels.operands import PAGE, AttentionBatch
 from sampler_kernels.variants import LatentShape
-from tests.kernels.operands import DEVICE, DTYPES, HALF, assert_close, ints, normal, spans_for
+from tests.kernels.operands import (
+    DEVICE,
+    DTYPES,
+    HALF,
+    assert_close,
+    ints,
+    normal,
+    paged_cache,
+    spans_for,
+)
 
 attention = pytest.importorskip("sampler_kernels.attention")
 latent = pytest.importorskip("sampler_kernels.latent")
@@ -91,3 +103,30 @@ def test_decodes_and_drafts_have_the_bits_of_a_prefill(shape, heads, length):
     assert_close(whole, layer.expected())
     for start, rows in (length - 1, 1), (254, 4), (63, 2), (200, 40):
         assert torch.equal(layer.step(start, start + rows), whole[start : start + rows])
+
+
+@pytest.mark.parametrize(
+    ("shape", "heads"),
+    [pytest.param(SMALL, 20, marks=pytest.mark.slow), pytest.param(GLM, 20, marks=pytest.mark.gpu)],
+)
+def test_tokens_that_straddle_tiles_have_the_bits_that_they_have_alone(shape, heads):
+    """Three samples with two drafts each, of which the last ones are padding, share a segment."""
+    pages, width = count(4), 3
+    sequences = [(start, width, [0, 1, 2, 3, next(pages)], 256) for start in (259, 262, 300)]
+    live = np.array([3, 1, 2])
+    lengths = [(table, start + n) for (start, _, table, _), n in zip(sequences, live, strict=True)]
+    cache = paged_cache(lengths, 1, shape.entry, HALF)[0]
+    queries = normal(3 * width, heads, shape.entry)
+    starts = np.array([start for start, *_ in sequences])
+    positions = (starts[:, None] + np.minimum(np.arange(width), live[:, None] - 1)).ravel()
+
+    def run(spans, rows):
+        batch = AttentionBatch(
+            spans, ints(positions[rows]), ints(attention.plan(spans, heads, 1, HALF, True))
+        )
+        return attention.attention(queries[rows], cache, cache[..., : shape.rank], batch, 0.1)
+
+    together = run(spans_for(sequences)._replace(drafting=3), slice(None))
+    for row, position in enumerate(positions):
+        alone = spans_for([(position, 1, sequences[row // width][2], 256)])
+        assert torch.equal(run(alone, slice(row, row + 1))[0], together[row])

@@ -61,9 +61,11 @@ class Layout:
         if spec.delta:  # No state is read or kept, so the pool is never touched.
             form = StateForm(spec.delta.shape, setup.dtype.itemsize)
             no_states = np.tile(np.array([-1, 0], np.int32), (len(lengths), 3, 1))
-            work = plan_states(spans.counts, no_states, spans.pages[:0])
+            work = plan_states(spans.starts, spans.counts, no_states, spans.pages[:0])
             pool = cos_sin.new_empty((1, 1, form.piece))
-            self.states = StateBatch(form, pool, self.batch.positions, self.slots, send(work))
+            self.states = StateBatch(
+                form, pool, self.batch.positions, self.slots, send(work), len(lengths)
+            )
 
     @cached_property
     def rope_factors(self) -> tuple[Tensor, Tensor]:
