@@ -65,11 +65,11 @@ class KVCache:
             layer: LayerCache(*self._views[index], slots[group], batches[group])
             for layer, (group, index) in zip(self._attending, self.layout.places, strict=False)
         }
-        if self.form:
+        if self.form and self.recurrent:
+            # Each sequence writes a state of its own, so the pool bounds their scratch memory too.
+            most = min(self._sequences, 1 + self.num_pages // self.recurrent.pages)
             pool = self._pages.flatten(3).flatten(0, 1)
-            states = StateBatch(
-                self.form, pool, batches[0].positions, slots[0], state_work, self._sequences
-            )
+            states = StateBatch(self.form, pool, batches[0].positions, slots[0], state_work, most)
             caches |= dict.fromkeys(self._spec.delta_layers, states)
         return [caches[layer] for layer in range(self._spec.layers)]
 
