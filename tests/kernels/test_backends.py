@@ -87,9 +87,11 @@ def test_another_package_can_add_a_back_end(tmp_path, monkeypatch):
 def test_every_back_end_is_close_to_transformers_and_only_triton_is_exact(
     moe, attention, dtype, tmp_path
 ):
+    sizes = {}
     if moe == "deepgemm":
         pytest.importorskip("deep_gemm")
-    model, prompt = save_tiny(tmp_path, "olmoe", intermediate_size=64), random_tokens(70)
+        sizes = {"intermediate_size": 64}
+    model, prompt = save_tiny(tmp_path, "olmoe", **sizes), random_tokens(70)
     options = {"moe_backend": moe, "attention_backend": attention, "dtype": dtype}
     with start_engine(
         tmp_path, device="cuda", max_running=4, max_step_tokens=16, **options

@@ -178,7 +178,7 @@ def test_a_library_matches_float64_and_skips_padding(name):
     if name == "deepgemm":
         pytest.importorskip("deep_gemm")
     library, weights = select_kernels(torch.device(DEVICE), HALF, name).moe, layer(8, 256, 128)
-    for tokens in 2, 700:  # Experts without a token, and with more than a tile of them.
+    for tokens in 2, 47, 700:  # From experts without a token to more than a tile of them.
         x, slots = normal(tokens + 3, 256), ints([0] * tokens + [-1] * 3)
         routing = route(x, weights[0], free(len(x), 2), slots, Gating())
         out = combine(library.experts(x, replace(routing, pairs=None), *weights[1:]))
