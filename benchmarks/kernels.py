@@ -29,7 +29,7 @@ from sampler_kernels.experts import grouped_gemm
 from sampler_kernels.formats import EXPERT_FORMATS, format_named, format_stored_as
 from sampler_kernels.formats.base import Packed
 from sampler_kernels.launch import compile_only, overlapped
-from sampler_kernels.operands import PAGE, AttentionBatch, ExpertExtras, Mix, Spans
+from sampler_kernels.operands import PAGE, AttentionBatch, ExpertExtras, Mix, Routing, Spans
 from sampler_kernels.router import route
 from sampler_kernels.tiles import Gemm, choose_tile, row_bucket
 from sampler_kernels.tuning import graph_microseconds
@@ -57,6 +57,12 @@ def ints(values: Any) -> Tensor:
     return torch.as_tensor(values, dtype=torch.int32, device="cuda")
 
 
+def our_router(x: Tensor, router: Tensor) -> Callable[[], Routing]:
+    # The router records its choice here, and is then bound by it: the same work either way.
+    routes = torch.full((len(x), TOP_K), -1, dtype=torch.int16, device="cuda")
+    return partial(route, x, router.float(), routes, ints([0] * len(x)), Gating())
+
+
 def our_moe(
     x: Tensor, router: Tensor, weights: list[Packed], swap: bool | None = None
 ) -> Callable[[], Tensor]:
@@ -71,12 +77,10 @@ def our_moe(
     tiles = [choose_tile(gemm, row_bucket(len(x)), x.dtype) for gemm in gemms]
     if swap is not None:
         tiles = [replace(tile, swap=swap) for tile in tiles]
-    wide, slots = router.float(), ints([0] * len(x))
-    # The router records its choice here, and is then bound by it: the same work either way.
-    routes = torch.full((len(x), TOP_K), -1, dtype=torch.int16, device="cuda")
+    choose = our_router(x, router)
 
     def layer() -> Tensor:
-        routing = route(x, wide, routes, slots, Gating())
+        routing = choose()
         inner = grouped_gemm(x, routing, gate_up.values, extras, gated=True, tile=tiles[0])
         terms = grouped_gemm(inner, routing, down.values, extras, gated=False, tile=tiles[1])
         return combine(Mix(terms, routing.gates))
@@ -84,14 +88,10 @@ def our_moe(
     return layer
 
 
-def library_moe(
-    name: str, x: Tensor, router: Tensor, weights: list[Tensor]
-) -> Callable[[], Tensor]:
-    """With the experts of `--moe-backend NAME`, between our router and combine."""
-    library, wide = select_kernels(x.device, x.dtype, name).moe, router.float()
-    slots = ints([0] * len(x))
-    routes = torch.full((len(x), TOP_K), -1, dtype=torch.int16, device="cuda")
-    return lambda: combine(library.experts(x, route(x, wide, routes, slots, Gating()), *weights))
+def deepgemm_moe(x: Tensor, router: Tensor, weights: list[Tensor]) -> Callable[[], Tensor]:
+    """With the experts of `--moe-backend deepgemm`, between our router and combine."""
+    library, choose = select_kernels(x.device, x.dtype, "deepgemm").moe, our_router(x, router)
+    return lambda: combine(library.experts(x, choose(), *weights))
 
 
 def vllm_moe(x: Tensor, router: Tensor, weights: list[Tensor]) -> object:
@@ -121,7 +121,7 @@ def moe_cases(vllm: bool, deepgemm: bool) -> Iterator[Case]:
         for name, stored in packed.items():
             contenders[name] = [our_moe(x, router, stored) for x in inputs]
         if deepgemm:
-            contenders["DeepGEMM"] = [library_moe("deepgemm", x, router, weights) for x in inputs]
+            contenders["DeepGEMM"] = [deepgemm_moe(x, router, weights) for x in inputs]
         if vllm:
             contenders["vLLM"] = [partial(vllm_moe, x, router, weights) for x in inputs]
         yield f"MoE {tokens:,}", float(floor), contenders

@@ -65,9 +65,14 @@ def _expand(counts: Longs) -> tuple[Longs, Longs]:
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
+def _pair_tiles(rows: Longs, heads: int) -> Longs:
+    """How many tiles the (row, head) pairs of so many rows take."""
+    return -(-rows * heads // MAX_GROUP)
+
+
 def _in_pairs(items: Longs, heads: int) -> Longs:
     """An item's tiles stay side by side, so that all but the first find their keys in L2."""
-    owner, tile = _expand(-(-items[:, 1] * heads // MAX_GROUP))
+    owner, tile = _expand(_pair_tiles(items[:, 1], heads))
     items, skip = items[owner], tile * MAX_GROUP
     items[:, 0] = items[:, 0] * heads + skip
     items[:, 1] = np.minimum(items[:, 1] * heads - skip, MAX_GROUP)
@@ -115,11 +120,11 @@ def _split_keys(
         sizes = np.add.reduceat(counts, heads)
         common = np.minimum.reduceat(np.where(place > 0, shared[:-1], segments), heads)
         private = segments - common[bundle]
-        together, alone = common, private
-        if latent_heads:  # Each tile reads them.
-            together = common * -(-sizes * latent_heads // MAX_GROUP)
-            alone = private * -(-counts * latent_heads // MAX_GROUP)
-        reach = 2 * reach or max(1, int(together.sum() + alone.sum() / 2) // concurrent)
+        common_reads, private_reads = common, private
+        if latent_heads:
+            common_reads = common * _pair_tiles(sizes, latent_heads)
+            private_reads = private * _pair_tiles(counts, latent_heads)
+        reach = 2 * reach or max(1, int(common_reads.sum() + private_reads.sum() / 2) // concurrent)
         lead = np.minimum(common, reach)
         parts = segments - lead[bundle] + 1
         most = np.maximum.reduceat(parts, heads)

@@ -39,22 +39,23 @@ def experts(library: Any, x: Tensor, routing: Routing, gate_up: Tensor, down: Te
         )
     height = library.get_mk_alignment_for_contiguous_layout()
     order, ends = sort_pairs(routing, count)
-    pairs, top_k = len(order), routing.gates.shape[1]
+    pairs = len(order)
     gaps = -ends.diff(prepend=ends.new_zeros(1)) % height
     # Unrouted pairs come after the last expert's, as if they had an expert of their own.
     shifts = functional.pad(gaps.cumsum(0, dtype=torch.int32), (1, 0))
     ranks = torch.arange(pairs, device=x.device)
-    places = torch.empty_like(order).index_copy_(0, order, ranks)
-    places += shifts[routing.experts.flatten().long()]
+    places = torch.empty_like(order).index_copy_(0, order, ranks).view_as(routing.experts)
+    places += shifts[routing.experts.long()]
+    spread_ends = ends + shifts[:-1]
     rows = height * (pairs // height + 1 + min(count, pairs))
 
     def grouped(inputs: Tensor, weight: Tensor) -> Tensor:
         spread, out = x.new_empty((rows, weight.shape[2])), x.new_empty((rows, weight.shape[1]))
-        spread[places.view(-1, top_k)] = inputs
+        spread[places] = inputs
         library.m_grouped_bf16_gemm_nt_contiguous(
-            spread, weight, out, ends + shifts[:-1], use_psum_layout=True
+            spread, weight, out, spread_ends, use_psum_layout=True
         )
-        return out[places.view(-1, top_k)]
+        return out[places]
 
     inner = swiglu(grouped(x[:, None], gate_up))
     return Mix(grouped(inner, down), routing.gates)

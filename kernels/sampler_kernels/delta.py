@@ -8,7 +8,7 @@ with the chunk's rows as columns, so that the state stays in registers.
 import triton.language as tl
 from torch import Tensor
 
-from sampler_kernels.delta_chunks import SEQUENCES, prepare_chunks, silu
+from sampler_kernels.delta_chunks import prepare_chunks, sequence_programs, silu
 from sampler_kernels.delta_plan import CHUNK, ITEM, DeltaWeights, StateBatch
 from sampler_kernels.delta_state import matrix_lines, span
 from sampler_kernels.launch import await_inputs, jit, launch, register_cap
@@ -23,7 +23,7 @@ def delta_rule(
     chunks = prepare_chunks(projected, weights, batch, layer)
     out = projected.new_empty((len(projected), shape.values))
     launch(
-        _delta_rule, (shape.value_heads, min(len(projected), batch.sequences, SEQUENCES)),
+        _delta_rule, (shape.value_heads, sequence_programs(projected, batch)),
         projected[:, shape.kept :], pool, batch.positions, batch.slots, batch.work, layer,
         pool.shape[1], *chunks, weights.gain, out, eps,
         KEY_HEADS=shape.key_heads, HEADS=shape.value_heads, KEY=shape.key_dim,

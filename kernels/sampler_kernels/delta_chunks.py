@@ -1,7 +1,7 @@
 """The part of gated DeltaNet that does not depend on the state, for all chunks side by side.
 
 That is the short convolution, the gates, and how a chunk's rows act on each other. The recurrence
-is then left with a few products, and so with enough registers to run at the speed of memory.
+is then left with a few products, and needs so few registers that two programs fit together.
 """
 
 from typing import NamedTuple
@@ -15,8 +15,8 @@ from sampler_kernels.delta_plan import CHUNK, ITEM, DeltaWeights, StateBatch
 from sampler_kernels.delta_state import address, head_pointers, row_pointers, span
 from sampler_kernels.launch import await_inputs, jit, launch, register_cap
 
-SEQUENCES = 256
-"""Programs take further sequences in strides."""
+_MOST_PROGRAMS = 256
+"""Along a grid's axis of sequences or chunks. Programs take further ones in strides."""
 
 
 class Chunks(NamedTuple):
@@ -30,13 +30,16 @@ class Chunks(NamedTuple):
     first row on that is not finite."""
 
 
+def sequence_programs(projected: Tensor, batch: StateBatch) -> int:
+    return min(len(projected), batch.sequences, _MOST_PROGRAMS)
+
+
 def prepare_chunks(
     projected: Tensor, weights: DeltaWeights, batch: StateBatch, layer: int
 ) -> Chunks:
     """Also moves each state's ring on."""
     form, pool, shape = batch.form, batch.pool, batch.form.shape
-    sequences = min(len(projected), batch.sequences)
-    count = form.most_chunks(len(projected), sequences)
+    count = form.most_chunks(len(projected), batch.sequences)
     chunks = Chunks(
         projected.new_empty((count, CHUNK, shape.channels)),
         projected.new_empty((count, shape.value_heads, 2, CHUNK, CHUNK)),
@@ -49,7 +52,7 @@ def prepare_chunks(
         "RING": form.ring_length, "TAPS": shape.taps, "CHUNK": CHUNK, "ITEM": ITEM,
     }  # fmt: skip
     launch(
-        _prepare, (shape.key_heads, min(count, SEQUENCES)), *step,
+        _prepare, (shape.key_heads, min(count, _MOST_PROGRAMS)), *step,
         weights.conv[:, 0].T.contiguous(), weights.a_log, weights.dt_bias, *chunks,
         shape.key_dim**-0.5, KEY_HEADS=shape.key_heads, HEADS=shape.value_heads,
         KEY=shape.key_dim, VALUE=shape.value_dim,
@@ -58,7 +61,7 @@ def prepare_chunks(
     )  # fmt: skip
     # Chunks share rows of the ring, so it is written only once all of them have read it.
     launch(
-        _keep_rows, (min(sequences, SEQUENCES), form.row_size // form.piece), *step,
+        _keep_rows, (sequence_programs(projected, batch), form.row_size // form.piece), *step,
         KEPT=shape.kept, PIECE=form.piece, num_warps=4, **sizes,
     )  # fmt: skip
     return chunks

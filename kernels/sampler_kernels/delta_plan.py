@@ -69,7 +69,7 @@ class StateForm(NamedTuple):
     def most_chunks(self, rows: int, sequences: int) -> int:
         """Of a step. Each sequence may repeat a whole ring of rows, and end in a partial chunk."""
         repeated = self.ring_length - (self.shape.taps - 1)
-        return (rows + sequences * (repeated + CHUNK - 1)) // CHUNK
+        return (rows + min(rows, sequences) * (repeated + CHUNK - 1)) // CHUNK
 
 
 class StateBatch(NamedTuple):

@@ -60,7 +60,7 @@ def delta_rule(
     # This needs no room for chunks, but holds every plan to what the Triton kernels need of it.
     planned = np.diff(items[:, 8], append=work[1])
     assert (spans.boundaries[:, 0] + CHUNK * planned >= ends).all()
-    assert work[1] <= batch.form.most_chunks(len(projected), min(len(projected), batch.sequences))
+    assert work[1] <= batch.form.most_chunks(len(projected), batch.sequences)
     new = functional.pad(projected[:, : shape.kept], (0, batch.form.row_size - shape.kept))
     mixed = projected.new_zeros((len(projected), shape.value_heads, shape.value_dim))
     for count in np.unique(chunks):

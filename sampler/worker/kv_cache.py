@@ -22,7 +22,7 @@ class KVCache:
         page_size = self.layout.group_size * spec.kv_heads * PAGE * prod(spec.cache_entry)
         self.token_bytes = groups * page_size * self._like.itemsize // PAGE
         """For one token in every layer."""
-        self.form = spec.delta and StateForm(spec.delta.shape, self._like.itemsize, drafts)
+        self.form = StateForm(spec.delta.shape, self._like.itemsize, drafts) if spec.delta else None
         self.recurrent = None
         self.state_tokens = self.reserved_tokens = 0
         """In tokens of KV: a sequence's state, and what the pool has beyond its nominal size."""
