@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import numpy as np
@@ -7,6 +8,7 @@ from tests.servers import wait_until
 from tests.tiny import assert_same_routes, reference
 
 ANNOUNCEMENT = r"Replica {} is process (\d+) on \S+, at (\S+)"
+_UNUSED_SEEDS = itertools.count(10**6)
 
 
 def replica_process(server, index):
@@ -39,15 +41,20 @@ def from_every_replica(client):
     """Yields ever larger batches of short rollouts, until each ready replica has generated some."""
     before = client.status().replicas
     for count in range(4, 200, 4):
-        yield flat(client.generate(prompts(count), max_new_tokens=2, seed=1, timeout=60))
+        yield flat(client.generate(new_prompts(count), max_new_tokens=2, seed=1, timeout=60))
         pairs = zip(before, client.status().replicas, strict=True)
         if all(b.generated_tokens > a.generated_tokens for a, b in pairs if a.state == "ready"):
             return
     raise AssertionError("a replica generated nothing")
 
 
-def prompts(count, length=10):
-    return np.random.default_rng(count).integers(4, 200, (count, length)).tolist()
+def prompts(count, length=10, seed=None):
+    return np.random.default_rng(seed or count).integers(4, 200, (count, length)).tolist()
+
+
+def new_prompts(count):
+    """A fleet spreads these. Prompts that it has seen may all go to the replica that has them."""
+    return prompts(count, seed=next(_UNUSED_SEEDS))
 
 
 def flat(groups):

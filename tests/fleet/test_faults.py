@@ -10,7 +10,7 @@ import pytest
 
 from tests.checks import refused
 from tests.fleet import cases
-from tests.fleet.cases import assert_versions_hold, in_order, prompts
+from tests.fleet.cases import assert_versions_hold, in_order, new_prompts, prompts
 from tests.servers import serve, wait_until
 from tests.tiny import save_tiny, tiny_model
 from trainer_bridge import SamplerClient
@@ -58,7 +58,7 @@ def all_finishing(running):
     """The block runs while all replicas generate. It gets their processes."""
     server, client, synced = running
     cases.wait_until_whole(client)
-    stream = client.stream(prompts(12), **CALL)
+    stream = client.stream(new_prompts(12), **CALL)
     cases.wait_until_generating(client, range(3))
     yield [cases.replica_process(server, index) for index in range(3)]
     rollouts = in_order(stream)

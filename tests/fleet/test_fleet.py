@@ -24,7 +24,14 @@ from tests.engines import run, start_engine
 from tests.episodes import cases as episodes
 from tests.episodes.test_streams import follow
 from tests.fleet import cases
-from tests.fleet.cases import assert_same_draws, assert_versions_hold, flat, in_order, prompts
+from tests.fleet.cases import (
+    assert_same_draws,
+    assert_versions_hold,
+    flat,
+    in_order,
+    new_prompts,
+    prompts,
+)
 from tests.parallel.cases import cli
 from tests.servers import Shared, is_gone, serve, wait_until, write_certificates
 from tests.serving.conftest import wait_until_idle
@@ -120,7 +127,7 @@ def test_rollouts_are_those_of_one_engine(as_started, fleet, client):
 
 def test_the_faster_replica_gets_more_and_the_metrics_say_why(fleet, client):
     before = total(client, "generated_tokens")
-    client.generate(prompts(40), n=2, max_new_tokens=20, ignore_eos=True)
+    client.generate(new_prompts(40), n=2, max_new_tokens=20, ignore_eos=True)
     wait_until_idle(client)
     fast, slow = total(client, "generated_tokens") - before
     assert fast > slow > 0
@@ -140,7 +147,7 @@ def test_one_replica_is_traced_and_profiled_through_the_front_end(
 ):
     monkeypatch.setenv("MOE_SAMPLER_TOKEN", TOKEN)
     flags = "--tls-ca", fleet.access["tls_ca"], "--replica", 1, "--out", tmp_path / "out"
-    stream = client.stream(prompts(8), **ENDLESS)
+    stream = client.stream(new_prompts(8), **ENDLESS)
     try:
         assert cli(fleet.server, "trace", "--steps", 2, *flags) == 0
     finally:
@@ -221,7 +228,7 @@ def test_a_bad_call_is_refused_whole_and_names_its_prompt(client):
 
 
 def test_abort_returns_running_and_queued_rollouts_and_they_can_be_resumed(fleet, client):
-    stream = client.stream(prompts(24), **ENDLESS)
+    stream = client.stream(new_prompts(24), **ENDLESS)
     cases.wait_until_generating(client)
     with ThreadPoolExecutor() as pool:
         scoring = pool.submit(client.score, [[5, 6, 7]])
@@ -270,14 +277,14 @@ def test_a_checkpoint_that_was_overwritten_does_not_serve_as_version_0(as_starte
     finally:
         fleet.a.save_pretrained(fleet.folder)
     before = total(client, "generated_tokens")
-    assert_versions_hold(flat(client.generate(prompts(20), max_new_tokens=2)), {0: fleet.a})
+    assert_versions_hold(flat(client.generate(new_prompts(20), max_new_tokens=2)), {0: fleet.a})
     wait_until(lambda: (total(client, "generated_tokens") > before).all())
     assert "Replica 0 loaded other weights" in fleet.server.log
 
 
 @pytest.mark.parametrize("staging", ["host", "kv_pool"])
 def test_a_sync_waits_for_queued_rollouts_too_and_then_none_is_stale(fleet, client, staging):
-    stream = client.stream(prompts(20), **LONG | {"max_new_tokens": 10})
+    stream = client.stream(new_prompts(20), **LONG | {"max_new_tokens": 10})
     cases.wait_until_generating(client, [1])
     preemptions = client.status().preemptions
     assert client.sync_weights(fleet.b, staging=staging) == 1
@@ -291,7 +298,7 @@ def test_a_sync_waits_for_queued_rollouts_too_and_then_none_is_stale(fleet, clie
 
 
 def test_rollouts_go_on_through_a_sync_in_flight_or_end_with_it(fleet, client):
-    stream = client.stream(prompts(8), **ENDLESS)
+    stream = client.stream(new_prompts(8), **ENDLESS)
     cases.wait_until_generating(client)
     client.sync_weights(fleet.b, mode="in_flight")
     time.sleep(0.3)  # Until no status from before the sync is left.
@@ -405,7 +412,7 @@ def test_a_hung_replicas_work_is_redone_and_it_rejoins_at_the_current_version(fl
     assert is_gone(hung) and (total(client, "restarts") - restarts).tolist() == [1, 0]
 
     before = total(client, "generated_tokens")
-    assert_versions_hold(flat(client.generate(prompts(20), max_new_tokens=2)), {7: fleet.b})
+    assert_versions_hold(flat(client.generate(new_prompts(20), max_new_tokens=2)), {7: fleet.b})
     wait_until(lambda: (total(client, "generated_tokens") > before).all())
     assert client.sync_weights(fleet.b, delta=True) == 8 and client.last_sync.delta
 

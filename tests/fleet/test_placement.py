@@ -14,7 +14,7 @@ from sampler_protos.channels import Endpoint, open_channel
 from sampler_protos.v1 import placement_pb2 as pb
 from sampler_protos.v1.placement_pb2_grpc import PlacementStub
 from tests.fleet import cases
-from tests.fleet.cases import assert_versions_hold, flat, in_order, prompts
+from tests.fleet.cases import assert_versions_hold, flat, in_order, new_prompts, prompts
 from tests.parallel.cases import cli, live_plan, move, write_plan
 from tests.servers import serve, wait_until
 from tests.tiny import save_tiny, tiny_model
@@ -63,7 +63,7 @@ def kill(server, client, index):
 
 @contextmanager
 def both_generating(client, model):
-    stream = client.stream(prompts(4), max_new_tokens=1900, ignore_eos=True, routes=True)
+    stream = client.stream(new_prompts(4), max_new_tokens=1900, ignore_eos=True, routes=True)
     cases.wait_until_generating(client)
     try:
         yield
