@@ -43,7 +43,7 @@ raise SystemExit(main())
 def running(tmp_path_factory):
     folder, synced = tmp_path_factory.mktemp("fleet"), tiny_model("qwen3_moe", 1)
     save_tiny(folder, "qwen3_moe")
-    flags = "--replicas", 3, "--replica-timeout", TIMEOUT, "--kv-tokens", 16384
+    flags = "--replicas", 3, "--replica-timeout", TIMEOUT, "--kv-tokens", 8192
     command = sys.executable, "-c", CRASHING
     with (
         serve(folder, *flags, command=command, plain=True) as server,
@@ -58,11 +58,12 @@ def all_finishing(running):
     """The block runs while all replicas generate. It gets their processes."""
     server, client, synced = running
     cases.wait_until_whole(client)
-    stream = client.stream(new_prompts(12), **CALL)
+    # A replica has room for 7 groups, so each gets some however slow it seems.
+    stream = client.stream(new_prompts(15), **CALL)
     cases.wait_until_generating(client, range(3))
     yield [cases.replica_process(server, index) for index in range(3)]
     rollouts = in_order(stream)
-    assert [len(rollout.token_ids) for rollout in rollouts] == [600] * 24
+    assert [len(rollout.token_ids) for rollout in rollouts] == [600] * 30
     assert_versions_hold(rollouts[::4], {1: synced})
 
 

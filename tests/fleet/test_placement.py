@@ -63,7 +63,8 @@ def kill(server, client, index):
 
 @contextmanager
 def both_generating(client, model):
-    stream = client.stream(new_prompts(4), max_new_tokens=1900, ignore_eos=True, routes=True)
+    # A replica has room for 9, so each gets some however slow it seems.
+    stream = client.stream(new_prompts(10), max_new_tokens=1900, ignore_eos=True, routes=True)
     cases.wait_until_generating(client)
     try:
         yield
