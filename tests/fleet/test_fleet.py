@@ -177,21 +177,19 @@ def test_a_straggler_moves_to_the_faster_replica_and_continues_unchanged(fleet, 
 
 
 def test_episodes_stream_move_between_replicas_and_outlast_their_own_abort(fleet, client):
-    # Nothing moves if all turns happen to begin on the faster replica.
-    assert any(resumed_turns_moved(fleet, client, length) for length in range(10, 16))
-
-
-def resumed_turns_moved(fleet, client, length):
-    first = flat(client.generate(prompts(4, length), **LONG | {"max_new_tokens": 3}))
+    first = flat(client.generate(new_prompts(4), **LONG | {"max_new_tokens": 3}))
     turns = [(rollout, "seven goats") for rollout in first]
     stream = client.stream_tokens(turns, max_new_tokens=60, ignore_eos=True)
     items = [next(stream)]
     stream.abort()
     partial = [rollout for rollout, _ in follow([*items, *stream])]
     assert {rollout.finish_reason for rollout in partial} == {"abort"}
+    # This empties the caches, so that the slower replica gets turns even if it has lost all so far.
+    client.sleep()
+    client.wake()
     moved = total(client, "moved_rollouts")
     whole = client.resume(partial, max_new_tokens=80, ignore_eos=True)
-    moved = total(client, "moved_rollouts") - moved
+    assert (total(client, "moved_rollouts") > moved).any()
     for before, episode in zip(first, whole, strict=True):
         assert episode.generated.sum() == 83
         episodes.assert_begins_with(episode, before)
@@ -200,7 +198,6 @@ def resumed_turns_moved(fleet, client, length):
         drawn = episode.generated
         np.testing.assert_allclose(score.logprobs[drawn], episode.logprobs[drawn], atol=2e-4)
         assert score.top_logprobs.shape == (len(drawn), 2)
-    return moved.any()
 
 
 def test_scores_match_transformers(fleet, client):
