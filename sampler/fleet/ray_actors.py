@@ -53,10 +53,11 @@ class RayProcess:
                 if waiting.elapsed() > self._timeout:
                     free = ray.available_resources()
                     raise StartupError(
-                        f"replica {self._config.index}: Ray found no node with 1 CPU and "
-                        f"{self._gpus} GPUs free within --replica-timeout {self._timeout:g}. "
-                        f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are free; "
-                        "other jobs, such as the trainer, hold the rest"
+                        f"replica {self._config.index}: Ray started no actor with 1 CPU and "
+                        f"{self._gpus} GPUs within --replica-timeout {self._timeout:g}. "
+                        f"{free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are free. "
+                        "Either other jobs, such as the trainer, hold the rest, or the node is "
+                        "too busy for Ray's workers; then start Ray with RAY_worker_niceness=0"
                     )
             endpoint: Endpoint = ray.get(self._actor.start.remote(self._config))
         except ray.exceptions.RayError as error:

@@ -23,6 +23,7 @@ pytestmark = [
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: listen on 127.0.0.1 alone.
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # By default, other tests can keep its workers from starting.
 }
 
 
@@ -79,3 +80,4 @@ def test_a_cluster_whose_room_is_held_by_another_job_gives_the_cause(cluster, tm
     with serve(tmp_path, *flags, env=LOOPBACK, plain=True):
         message = failed_start(tmp_path, *flags, "--replica-timeout", 3, plain=True, **LOOPBACK)[-1]
     assert "0 CPUs and 0 GPUs are free" in message and "--replica-timeout 3" in message
+    assert "other jobs" in message and "RAY_worker_niceness=0" in message
