@@ -70,10 +70,18 @@ def run_ranks(count, module, *arguments):
     return outputs
 
 
+def _is_python(process: psutil.Process) -> bool:
+    """Triton's compilers are children too, for a moment."""
+    try:
+        return process.exe() == psutil.Process().exe()
+    except psutil.NoSuchProcess:
+        return False
+
+
 def children(process) -> list[psutil.Process]:
-    """The running processes that `process` has started, oldest first."""
+    """The running Python processes that `process` has started, oldest first."""
     if not getattr(process, "forked", False):
-        found = psutil.Process(process.pid).children(recursive=True)
+        found = filter(_is_python, psutil.Process(process.pid).children(recursive=True))
         return sorted(found, key=lambda child: (child.create_time(), child.pid))
     with _request("children", process.pid) as connection:
         return [psutil.Process(pid) for pid in connection.recv()]
