@@ -7,12 +7,15 @@ and backward. Rows have equal lengths, so stock attention needs no mask and take
 """
 
 import argparse
+import inspect
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -111,12 +114,20 @@ def compare_costs(model: Any, args: argparse.Namespace) -> None:
     model.gradient_checkpointing_disable()
 
 
+def torch_delta_rule(model: Any) -> AbstractContextManager[object]:
+    """Bypasses flash-linear-attention, whose float32 products are too coarse for a reference."""
+    module, name = inspect.getmodule(model), "torch_chunk_gated_delta_rule"
+    if not hasattr(module, name):
+        return nullcontext()
+    return patch.object(module, name, inspect.unwrap(getattr(module, name)))
+
+
 def compare_gradients(model: Any, batch: Batch) -> None:
     """Both replay the float32 model's routes, since one other expert outweighs all rounding."""
     wide = random_model(model.config, torch.float32)
     spec = read_spec(model.config)
     free = batch.input_ids.new_full((*batch.input_ids.shape, len(spec.moe_layers), spec.top_k), -1)
-    with replay_routes(wide, free) as routes:
+    with torch_delta_rule(wide), replay_routes(wide, free) as routes:
         run_pass(wide, batch, stock)
     truths = [weight.grad for weight in wide.parameters()]
     del wide
@@ -155,6 +166,8 @@ def main() -> None:
     config = AutoConfig.from_pretrained(args.model)
     keep_layers(vars(config), args.layers)
     print(f"{args.model}, {config.num_hidden_layers} layers, {torch.cuda.get_device_name()}")
+    if read_spec(config).delta:
+        print("Fast kernels:", [name for name in ("fla", "causal_conv1d") if find_spec(name)])
     model = random_model(config, torch.bfloat16)
     compare_costs(model, args)
     model.zero_grad()
