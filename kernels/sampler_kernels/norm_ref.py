@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sampler_kernels.combine_ref import combine
 from sampler_kernels.operands import Mix
@@ -22,7 +23,7 @@ def add_norm(
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, centered: bool = False) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
     if centered:
-        return (wide * (1 + weight.to(wide.dtype))).to(x.dtype)
+        return functional.rms_norm(wide, weight.shape, 1 + weight.to(wide.dtype), eps).to(x.dtype)
+    wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
     return weight * wide.to(x.dtype)

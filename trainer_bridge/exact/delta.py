@@ -45,7 +45,7 @@ def _chunked(
             for part in (channels, log_decay, b)
         )
         x = causal_conv1d_fn(x.mT, weights.conv[:, 0], None, activation="silu").mT
-        qk, v = x.tensor_split([-shape.values], 2)
+        qk, v = x.split_with_sizes([shape.channels - shape.values, shape.values], 2)
         qk = qk.unflatten(2, (-1, shape.key_dim)).repeat_interleave(heads // shape.key_heads, 2)
         out, _ = torch_chunk_gated_delta_rule(
             *qk.chunk(2, 2), v.unflatten(2, (heads, -1)), g=decay, beta=logits.sigmoid(),
@@ -53,5 +53,5 @@ def _chunked(
         )  # fmt: skip
         mixed.append(out.flatten(0, 1))
     in_order = torch.cat(mixed).index_select(0, padded.places)
-    normed = functional.rms_norm(in_order, [shape.value_dim], weights.gain, eps)
+    normed = functional.rms_norm(in_order.float(), [shape.value_dim], weights.gain.float(), eps)
     return (normed.flatten(1) * functional.silu(z.float())).to(projected.dtype)

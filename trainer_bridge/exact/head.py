@@ -14,7 +14,8 @@ FORWARD_LOGITS = 2**28
 """The forward pass takes whole rows, this many logits at a time."""
 BACKWARD_COLUMNS = 8192
 """The backward pass takes this much of the vocabulary at a time, which it can do because each
-row's logsumexp is known. So every part of the head's gradient is written only once."""
+row's logsumexp is known. So every part of the head's gradient is written only once. With few rows
+it takes up to four times as much, since the host would otherwise fall behind the GPU."""
 
 
 def score(
@@ -74,8 +75,9 @@ class _Score(Function):
         scaled_x = (x * factor).to(x.dtype)
         d_x = torch.zeros_like(x, dtype=torch.float32)
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for start in range(0, len(weight), BACKWARD_COLUMNS):
-            part = weight[start : start + BACKWARD_COLUMNS].to(x.dtype)
+        step = BACKWARD_COLUMNS * (4 if len(x) <= 2048 else 2 if len(x) <= 4096 else 1)
+        for start in range(0, len(weight), step):
+            part = weight[start : start + step].to(x.dtype)
             logits = _float32_matmul(x, part.T)
             if ctx.truncated:
                 logits.masked_fill_(logits < cutoffs / ctx.scale, -torch.inf)

@@ -117,7 +117,7 @@ def test_an_adapter_on_hunyuans_router_learns():
 @pytest.mark.parametrize("truncated", [False, True])
 def test_the_head_gives_the_same_in_pieces(monkeypatch, truncated):
     monkeypatch.setattr(head, "FORWARD_LOGITS", 1)
-    monkeypatch.setattr(head, "BACKWARD_COLUMNS", 50)
+    monkeypatch.setattr(head, "BACKWARD_COLUMNS", 13)
     model = tiny_model("granitemoe")
     batch = random_batch(model, lengths=[(2, 100), (4, 50)])
     if truncated:  # Random tokens fall both inside and outside these supports.
