@@ -1,14 +1,16 @@
 """Real sampler processes for tests."""
 
 import http.client
+import os
 import re
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.processes import children, run_python, start_python
 
 CLI = (sys.executable, "-m", "sampler.cli")
+_ports_tried = count()
 
 
 @dataclass
@@ -120,8 +123,12 @@ class Shared(ExitStack):
 
 
 def free_port() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return str(free.getsockname()[1])
+    """Below the ports that the kernel hands out, or any new socket could take it before its use."""
+    for _ in range(100):
+        port = 10_000 + 100 * (os.getpid() % 199) + next(_ports_tried) % 100
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return str(port)
+    raise OSError("all of this process's ports are taken")
 
 
 def write_certificates(folder: Path) -> None:
