@@ -7,7 +7,14 @@ its value projection to its output. Prefill does the same as decode, and so has 
 import triton.language as tl
 from torch import Tensor
 
-from sampler_kernels.launch import await_inputs, cdiv, jit, launch, next_power_of_2
+from sampler_kernels.launch import (
+    await_inputs,
+    cdiv,
+    is_hopper_or_later,
+    jit,
+    launch,
+    next_power_of_2,
+)
 from sampler_kernels.norm import rounded
 from sampler_kernels.variants import LatentShape
 
@@ -49,7 +56,7 @@ def _by_head(x: Tensor, weight: Tensor, out: Tensor) -> None:
         _head_linear, (cdiv(tokens, _TILE), cdiv(cols, _TILE), heads), x, weight, out, tokens,
         HEADS=heads, DEPTH=depth, COLS=cols, X_HEAD=x.stride(1), OUT_HEAD=out.stride(1),
         W_HEAD=weight.stride(0), W_COL=weight.stride(1), W_DEPTH=weight.stride(2), TILE=_TILE,
-        num_warps=4, num_stages=2,
+        num_warps=4, num_stages=4 if is_hopper_or_later() else 2,
     )  # fmt: skip
 
 
@@ -133,4 +140,11 @@ def _rotate_and_store(
     slot = tl.load(slots + token + tl.zeros((1, 1), tl.int32)).to(tl.int64)
     entry, cell, dims = entries + token * width, cache + slot * width, tl.arange(0, RANK)[None, :]
     _rotate(entry + RANK, cell + RANK, slot >= 0, angles, PAIRS, INTERLEAVED)
-    tl.store(cell + dims, tl.load(entry + dims), slot >= 0)
+    # Latents are values too, and 0 * NaN would reach earlier rows. So a NaN moves to the rotary
+    # key, where it reaches only the rows that see this one.
+    latent = tl.load(entry + dims)
+    finite = tl.abs(latent.to(tl.float32)) < float("inf")
+    tl.store(cell + dims, tl.where(finite, latent, 0.0), slot >= 0)
+    tl.debug_barrier()
+    all_finite = tl.min(finite.to(tl.int32), 1, keep_dims=True)
+    tl.store(cell + RANK, float("nan"), (slot >= 0) & (all_finite == 0))

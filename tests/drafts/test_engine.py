@@ -81,11 +81,12 @@ def test_right_and_wrong_drafts_change_no_rollout(tmp_path, family, monkeypatch)
         pytest.param({"device": "cuda"}, id="gpu", marks=pytest.mark.gpu),
     ],
 )
-def test_nan_in_a_rejected_row_harms_nothing(tmp_path, monkeypatch, options, request):
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe_lite", "qwen3_5_moe_text"])
+def test_nan_in_a_rejected_row_harms_nothing(tmp_path, monkeypatch, family, options, request):
     if "attention_backend" in options:
         request.getfixturevalue("interpreter")
     requests = [replace(REQUESTS[1], prompt=[1, 2, 3], n=1, max_new_tokens=8)]
-    expected = without_drafts(tmp_path, "qwen3_moe", requests)
+    expected = without_drafts(tmp_path, family, requests)
     assert NEVER not in expected[0].token_ids
     use(Oracle(requests, expected, options.get("device", "cpu")), monkeypatch).set_accuracy(
         0.5, NEVER

@@ -82,6 +82,16 @@ def test_a_prompt_matches_float64(heads, interleaved, dtype, triton):
     assert_close(layer.step(0, 350 // heads, triton), layer.expected())
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_latent_that_is_not_finite_reaches_only_the_rows_that_see_it(value):
+    layer = Layer(SMALL, 2, 6, HALF)
+    clean = layer.step(0, 6)
+    layer.entries[4, 7] = value
+    spoiled = layer.step(0, 6)
+    assert torch.equal(spoiled[:4], clean[:4])
+    assert spoiled[4:].isnan().all()
+
+
 def test_a_gpu_with_little_shared_memory_takes_a_page_in_pieces(monkeypatch):
     small = attention.current_gpu()._replace(shared_bytes=8192)
     monkeypatch.setattr(attention, "current_gpu", lambda: small)
