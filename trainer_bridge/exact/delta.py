@@ -1,6 +1,5 @@
 """Gated DeltaNet: the sampler's forward, and the backward of transformers' chunked delta rule."""
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,12 +14,13 @@ def mix(setup: Setup, layout: Layout, projected: Tensor, weights: DeltaWeights) 
     """[T, values] from [T, projected]."""
     states, eps = layout.states, setup.spec.norm_eps
     assert states
+    padded = layout.padded  # Not left to the backward pass, where its copies would stall the host.
 
     def kernel(projected: Tensor, *weights: Tensor) -> Tensor:
         return setup.kernels.delta_rule(projected, DeltaWeights(*weights), eps, states, 0)
 
     def reference(projected: Tensor, *weights: Tensor) -> Tensor:
-        return _chunked(states.form.shape, projected, DeltaWeights(*weights), eps, layout.padded)
+        return _chunked(states.form.shape, projected, DeltaWeights(*weights), eps, padded)
 
     return recomputed(kernel, reference, projected, *weights)
 
@@ -40,10 +40,7 @@ def _chunked(
     mixed = []
     # Not packed: the torch fallback would carry one sequence's state into the next.
     for rows in padded.batches:
-        x, decay, logits = (
-            part.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-            for part in (channels, log_decay, b)
-        )
+        x, decay, logits = (padded.take(part, rows) for part in (channels, log_decay, b))
         x = causal_conv1d_fn(x.mT, weights.conv[:, 0], None, activation="silu").mT
         qk, v = x.split_with_sizes([shape.channels - shape.values, shape.values], 2)
         qk = qk.unflatten(2, (-1, shape.key_dim)).repeat_interleave(heads // shape.key_heads, 2)
@@ -51,7 +48,7 @@ def _chunked(
             *qk.chunk(2, 2), v.unflatten(2, (heads, -1)), g=decay, beta=logits.sigmoid(),
             use_qk_l2norm_in_kernel=True,
         )  # fmt: skip
-        mixed.append(out.flatten(0, 1))
-    in_order = torch.cat(mixed).index_select(0, padded.places)
+        mixed.append(out)
+    in_order = padded.join(mixed)
     normed = functional.rms_norm(in_order.float(), [shape.value_dim], weights.gain.float(), eps)
     return (normed.flatten(1) * functional.silu(z.float())).to(projected.dtype)

@@ -18,8 +18,18 @@ class Padded(NamedTuple):
 
     batches: list[Tensor]
     """Each is [sequences, length], and holds indices of tokens."""
-    places: Tensor
-    """Where each token is in the batches, flattened and joined."""
+    places: Tensor | None
+    """Where each token is in the batches, flattened and joined; None if they are in order."""
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        """[sequences, length, ...] from [T, ...], for one of the batches."""
+        taken = x.contiguous() if self.places is None else x.index_select(0, rows.flatten())
+        return taken.view(*rows.shape, *x.shape[1:])
+
+    def join(self, batches: list[Tensor]) -> Tensor:
+        """[T, ...] from all the batches."""
+        flat = [batch.flatten(0, 1) for batch in batches]
+        return flat[0] if self.places is None else torch.cat(flat).index_select(0, self.places)
 
 
 class Layout:
@@ -85,7 +95,8 @@ class Layout:
             places[rows[real]] = offset + np.flatnonzero(real)
             batches.append(torch.from_numpy(rows).to(self.slots.device))
             offset += rows.size
-        return Padded(batches, torch.from_numpy(places).to(self.slots.device))
+        equal = self._lengths.min() == self._lengths.max()
+        return Padded(batches, None if equal else torch.from_numpy(places).to(self.slots.device))
 
 
 def sequence_lengths(

@@ -40,9 +40,11 @@ def test_float32_values_and_gradients_match_transformers(family, layout):
     assert_close(gradients, expected_gradients)
 
 
-def test_deltanet_sequences_that_are_padded_together_keep_their_own_gradients():
+@pytest.mark.parametrize(
+    "lengths", [[(3, 14), (40, 60), (5, 27), (1, 1), (10, 10), (60, 5)], [(3, 70), (40, 33)]]
+)
+def test_deltanet_sequences_that_are_padded_together_keep_their_own_gradients(lengths):
     model = tiny_model("qwen3_5_moe_text")
-    lengths = (3, 14), (40, 60), (5, 27), (1, 1), (10, 10), (60, 5)
     expected = differentiate(model, random_batch(model, "right", lengths), stock)[1]
     with make_exact(model, **ON_TORCH):
         gradients = differentiate(model, random_batch(model, "packed", lengths), exact)[1]
