@@ -11,30 +11,33 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
-from sampler_kernels.attention_plan import (
-    MAX_GROUP,
-    MAX_PARTS,
-    SEGMENT,
-    plan_work,
-)
+from sampler_kernels.attention_plan import MAX_GROUP, MAX_PARTS, SEGMENT, PairTiles, plan_work
 from sampler_kernels.launch import (
     await_inputs,
     cdiv,
+    is_hopper,
     is_hopper_or_later,
     jit,
     launch,
     next_power_of_2,
 )
 from sampler_kernels.operands import PAGE, AttentionBatch, AttentionExtras, Ints, Spans
+from sampler_kernels.softmax_state import NOTHING, fold
 from sampler_kernels.tiles import current_gpu
 
-NOTHING = tl.constexpr(-1e30)
-"""The maximum of no scores. It is finite so that folding an empty state changes nothing."""
 LOG2_E = tl.constexpr(math.log2(math.e))
+_HOPPER_SEGMENT = 512
+"""For latent_hopper.py, whose state takes 128 KB: shorter ones would cost as much as their keys."""
+
+
+def _uses_hopper_kernel(dtype: torch.dtype, latent: bool) -> bool:
+    return latent and dtype.itemsize == 2 and is_hopper()
 
 
 def _tile_rows(dtype: torch.dtype, latent: bool) -> int:
-    """A program's queries: tokens times heads. Latents are so wide that only 32 fit registers."""
+    """A program's queries: tokens times heads. Latents are so wide that `_attend` fits only 32."""
+    if _uses_hopper_kernel(dtype, latent):
+        return PAGE
     return MAX_GROUP if latent or dtype == torch.float32 else 64
 
 
@@ -58,9 +61,13 @@ def _pipeline(block: int, rotary: int, itemsize: int) -> tuple[int, int]:
 
 def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype, latent: bool = False) -> Ints:
     concurrent = max(1, current_gpu().multiprocessors // kv_heads)
-    if latent:  # An item has as many tokens as fill whole tiles.
-        return plan_work(spans, MAX_GROUP // math.gcd(MAX_GROUP, heads), concurrent, heads)
-    return plan_work(spans, int(tile_tokens(heads, kv_heads, dtype, latent)), concurrent)
+    if not latent:
+        return plan_work(spans, int(tile_tokens(heads, kv_heads, dtype, latent)), concurrent)
+    rows = _tile_rows(dtype, latent)
+    segment = _HOPPER_SEGMENT if _uses_hopper_kernel(dtype, latent) else SEGMENT
+    # An item has as many tokens as fill whole tiles.
+    tokens = rows // math.gcd(rows, heads)
+    return plan_work(spans, tokens, concurrent, PairTiles(heads, rows), segment)
 
 
 def attention(
@@ -79,50 +86,40 @@ def attention(
     (tokens, heads, width), dim = queries.shape, v_cache.shape[3]
     kv_heads, rows = k_cache.shape[1], _tile_rows(queries.dtype, width > dim)
     block, out = max(16, next_power_of_2(dim)), queries.new_empty((tokens, heads, dim))
-    k_cache = k_cache[..., dim:] if width > dim else k_cache
-    part_sums = queries.new_empty((MAX_PARTS, heads, dim), dtype=torch.float32)
+    on_hopper = _uses_hopper_kernel(queries.dtype, width > dim)
+    spare = tokens if on_hopper else 0
+    part_sums = queries.new_empty((MAX_PARTS + spare, heads, dim), dtype=torch.float32)
     part_stats = queries.new_empty((MAX_PARTS, heads, 2), dtype=torch.float32)
     # Programs take further items in strides, so the grids need only be about right. A small step
     # is mostly decodes, at some two items a row; a large one is mostly prefill.
     items = 64 + (2 * tokens if tokens <= 512 else tokens * (heads // kv_heads) // rows)
-    # To the kernel, each head of a latent token is a token with one head.
-    own_heads, copies = (1, heads) if width > dim else (heads, 1)
-    folds = tokens if tokens <= 512 else 128
-    keys, stages = _pipeline(block, width - dim, queries.itemsize)
-    tma = is_hopper_or_later() and queries.itemsize == 2 and dim == block
-    caches = [
-        create_ragged_descriptor(cache.flatten(0, 2), [keys, cache.shape[3]]) if tma else cache
-        for cache in (k_cache, v_cache)
-    ]
-    launch(
-        _attend, (items * kv_heads,),
-        queries, *caches, sinks, out, part_sums, part_stats, batch.positions, batch.work,
-        scale * LOG2_E.value, HEADS=own_heads, KV_HEADS=kv_heads, COPIES=copies, DIM=dim,
-        BLOCK=block, WINDOW=window, CHUNK=chunk, ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT, TMA=tma,
-        ROTARY=width - dim, KEYS=keys,
-        num_warps=4 if block <= 128 else 8, num_stages=stages,
-    )  # fmt: skip
+    folds, scale = tokens if tokens <= 512 else 128, scale * LOG2_E.value
+    if on_hopper:
+        # Gluon is experimental, so other models do not depend on it.
+        from sampler_kernels.latent_hopper import attend
+
+        attend(items, queries, k_cache, out, (part_sums, part_stats), batch, scale, _HOPPER_SEGMENT)
+    else:
+        # To the kernel, each head of a latent token is a token with one head.
+        own_heads, copies = (1, heads) if width > dim else (heads, 1)
+        keys, stages = _pipeline(block, width - dim, queries.itemsize)
+        tma = is_hopper_or_later() and queries.itemsize == 2 and dim == block
+        caches = [
+            create_ragged_descriptor(each.flatten(0, 2), [keys, each.shape[3]]) if tma else each
+            for each in (k_cache[..., dim:] if width > dim else k_cache, v_cache)
+        ]
+        launch(
+            _attend, (items * kv_heads,),
+            queries, *caches, sinks, out, part_sums, part_stats, batch.positions, batch.work,
+            scale, HEADS=own_heads, KV_HEADS=kv_heads, COPIES=copies, DIM=dim, BLOCK=block,
+            WINDOW=window, CHUNK=chunk, ROWS=rows, PAGE=PAGE, SEGMENT=SEGMENT, TMA=tma,
+            ROTARY=width - dim, KEYS=keys, num_warps=4 if block <= 128 else 8, num_stages=stages,
+        )  # fmt: skip
     launch(
         _fold_parts, (folds, cdiv(heads, 8)), sinks, out, part_sums, part_stats, batch.work,
         HEADS=heads, DIM=dim, BLOCK=block, HEAD_BLOCK=8, num_warps=4,
     )  # fmt: skip
     return out
-
-
-@jit
-def _fold(
-    peak: tl.tensor,
-    mass: tl.tensor,
-    total: tl.tensor,
-    next_peak: tl.tensor,
-    next_mass: tl.tensor,
-    next_total: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Join two softmax states: the largest score, the sum of weights, the weighted values."""
-    joint = tl.maximum(peak, next_peak)
-    left, right = tl.exp2(peak - joint), tl.exp2(next_peak - joint)
-    mass = tl.fma(mass, left, next_mass * right)
-    return joint, mass, tl.fma(total, left[:, None], next_total * right[:, None])
 
 
 @jit
@@ -236,7 +233,7 @@ def _attend(
                     visible = (start + offsets)[None, :] >= first_seen[:, None]
                     scores = tl.where(visible, scores, -float("inf"))
             if (start % SEGMENT == 0) & (start > first):
-                all_peak, all_mass, all_total = _fold(
+                all_peak, all_mass, all_total = fold(
                     all_peak, all_mass, all_total, peak, mass, total
                 )
                 peak, mass, total = _empty(ROWS, BLOCK)
@@ -245,7 +242,7 @@ def _attend(
             decay = tl.exp2(peak - higher)
             peak, mass = higher, tl.fma(mass, decay, tl.sum(weights, 1))
             total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-        peak, mass, total = _fold(all_peak, all_mass, all_total, peak, mass, total)
+        peak, mass, total = fold(all_peak, all_mass, all_total, peak, mass, total)
 
         if part < 0:
             tl.store(out + at, _normalized(peak, mass, total, sinks, head), inside)
@@ -275,16 +272,16 @@ def _fold_parts(
     inside = (head < HEADS)[:, None] & (dims < DIM)
     folds, count = work + 2 + 6 * tl.load(work), tl.load(work + 1)
     for index in range(tl.program_id(0), count, tl.num_programs(0)):
-        fold = folds + 4 * index
-        row, first = tl.load(fold).to(tl.int64), tl.load(fold + 1).to(tl.int64)
-        stride, parts = tl.load(fold + 2), tl.load(fold + 3)
+        entry = folds + 4 * index
+        row, first = tl.load(entry).to(tl.int64), tl.load(entry + 1).to(tl.int64)
+        stride, parts = tl.load(entry + 2), tl.load(entry + 3)
         await_inputs(OVERLAP)
         peak, mass, total = _empty(HEAD_BLOCK, BLOCK)
         for start in range(0, parts, 4):
             for step in tl.static_range(4):
                 cell = (first + (start + step) * stride) * HEADS + head
                 real = head < tl.where(start + step < parts, HEADS, 0)
-                peak, mass, total = _fold(
+                peak, mass, total = fold(
                     peak, mass, total,
                     tl.load(part_stats + 2 * cell, real, NOTHING),
                     tl.load(part_stats + 2 * cell + 1, real, 0.0),

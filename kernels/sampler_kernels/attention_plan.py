@@ -16,6 +16,8 @@ It runs every step on short arrays, for which NumPy's methods are several times 
 functions, and `np.array` as `np.stack`.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,13 +35,26 @@ _SHORT_SPAN = 32
 Longs = NDArray[np.int64]
 
 
+class PairTiles(NamedTuple):
+    """How latent attention cuts (row, head) pairs into tiles."""
+
+    heads: int
+    size: int
+
+    def needed(self, rows: Longs) -> Longs:
+        return -(-rows * self.heads // self.size)
+
+
 def plan_size_limit(rows: int, pages: int, latent_heads: int) -> int:
     return 2 + 6 * (MAX_PARTS + rows) * (1 + latent_heads // MAX_GROUP) + 4 * rows + pages
 
 
-def plan_work(spans: Spans, item_tokens: int, concurrent: int, latent_heads: int = 0) -> Ints:
+def plan_work(
+    spans: Spans, item_tokens: int, concurrent: int,
+    pairs: PairTiles | None = None, segment_size: int = SEGMENT,
+) -> Ints:  # fmt: skip
     """Items of up to `item_tokens` rows, for a GPU that runs `concurrent` of them at once."""
-    sizing = item_tokens, concurrent, latent_heads
+    sizing = item_tokens, concurrent, pairs, segment_size
     span, index = _expand(-(-spans.counts.astype(np.int64) // item_tokens))
     skip, counts = index * item_tokens, spans.counts[span]
     sizes, starts = np.minimum(counts - skip, item_tokens), spans.starts[span] + skip
@@ -52,8 +67,8 @@ def plan_work(spans: Spans, item_tokens: int, concurrent: int, latent_heads: int
         zero = np.zeros_like(rows)
         items = np.concatenate([np.stack([rows, sizes, tables, zero, ends, zero - 1], 1), items])
     items = items[(items[:, 3] - items[:, 4]).argsort(kind="stable")]  # Longest first.
-    if latent_heads:
-        items = _in_pairs(items, latent_heads)
+    if pairs:
+        items = _in_pairs(items, pairs)
     items[:, 2] += 2 + items.size + folds.size
     lists = [np.array([len(items), len(folds)]), items.ravel(), folds.ravel(), spans.pages]
     return np.concatenate(lists, dtype=np.int32)
@@ -65,22 +80,17 @@ def _expand(counts: Longs) -> tuple[Longs, Longs]:
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
 
-def _pair_tiles(rows: Longs, heads: int) -> Longs:
-    """How many tiles the (row, head) pairs of so many rows take."""
-    return -(-rows * heads // MAX_GROUP)
-
-
-def _in_pairs(items: Longs, heads: int) -> Longs:
+def _in_pairs(items: Longs, pairs: PairTiles) -> Longs:
     """An item's tiles stay side by side, so that all but the first find their keys in L2."""
-    owner, tile = _expand(_pair_tiles(items[:, 1], heads))
-    items, skip = items[owner], tile * MAX_GROUP
+    (owner, tile), heads = _expand(pairs.needed(items[:, 1])), pairs.heads
+    items, skip = items[owner], tile * pairs.size
     items[:, 0] = items[:, 0] * heads + skip
-    items[:, 1] = np.minimum(items[:, 1] * heads - skip, MAX_GROUP)
+    items[:, 1] = np.minimum(items[:, 1] * heads - skip, pairs.size)
     items[:, 5] = np.where(items[:, 5] < 0, -1, items[:, 5] * heads + skip)
     return items
 
 
-def _shared_segments(pages: Ints, tables: Longs, whole: Longs) -> Longs:
+def _shared_segments(pages: Ints, tables: Longs, whole: Longs, size: int) -> Longs:
     """How many of its `whole` segments each tile shares with the one before it.
 
     A page stands for all tokens up to its end, so the last page that both hold settles that.
@@ -88,7 +98,7 @@ def _shared_segments(pages: Ints, tables: Longs, whole: Longs) -> Longs:
     # A layer with a window frees its first pages, and a neighbour that lags may need them.
     whole = whole * (pages[tables] >= 0)
     pair, segment = _expand(np.minimum(whole[1:], whole[:-1]))
-    last_page = (segment + 1) * (SEGMENT // PAGE) - 1
+    last_page = (segment + 1) * (size // PAGE) - 1
     same = pages[tables[pair] + last_page] == pages[tables[pair + 1] + last_page]
     shared = np.zeros(len(tables) + 1, np.int64)
     np.maximum.at(shared, pair[same] + 1, segment[same] + 1)
@@ -96,17 +106,17 @@ def _shared_segments(pages: Ints, tables: Longs, whole: Longs) -> Longs:
 
 
 def _split_keys(
-    tiles: Longs, pages: Ints, tokens: int, concurrent: int, latent_heads: int
+    tiles: Longs, pages: Ints, tokens: int, concurrent: int, pairs: PairTiles | None, size: int
 ) -> tuple[Longs, Longs]:
     """Items and folds for tiles that are too few to fill the GPU, such as those of decodes."""
     rows, counts, tables, lengths = tiles
     if not len(rows):
         return np.empty((0, 6), np.int64), np.empty((0, 4), np.int64)
-    segments = -(-lengths // SEGMENT)
+    segments = -(-lengths // size)
 
     # Neighbours that share segments form a bundle, which reads them once. Where groups also share
     # a much shorter prefix, such as a system prompt, each group is a bundle of its own.
-    shared = _shared_segments(pages, tables, (lengths - counts) // SEGMENT)
+    shared = _shared_segments(pages, tables, (lengths - counts) // size, size)
     joins = np.zeros(len(rows), bool)
     joins[1:] = 4 * shared[1:-1] > 3 * np.maximum(shared[:-2], shared[2:])
     joins[1:] &= (rows[1:] == rows[:-1] + counts[:-1]) & (counts[1:] == counts[:-1])
@@ -121,9 +131,9 @@ def _split_keys(
         common = np.minimum.reduceat(np.where(place > 0, shared[:-1], segments), heads)
         private = segments - common[bundle]
         common_reads, private_reads = common, private
-        if latent_heads:
-            common_reads = common * _pair_tiles(sizes, latent_heads)
-            private_reads = private * _pair_tiles(counts, latent_heads)
+        if pairs:
+            common_reads = common * pairs.needed(sizes)
+            private_reads = private * pairs.needed(counts)
         reach = 2 * reach or max(1, int(common_reads.sum() + private_reads.sum() / 2) // concurrent)
         lead = np.minimum(common, reach)
         parts = segments - lead[bundle] + 1
@@ -136,17 +146,17 @@ def _split_keys(
     base = np.where(space > 0, space.cumsum() - space, -1)
 
     owner, part = _expand(common - lead + 1)
-    head, end = heads[owner], (lead[owner] + part) * SEGMENT
+    head, end = heads[owner], (lead[owner] + part) * size
     together = np.array([
-        rows[head], sizes[owner], tables[head], np.where(part > 0, end - SEGMENT, 0),
+        rows[head], sizes[owner], tables[head], np.where(part > 0, end - size, 0),
         np.minimum(end, lengths[head]), base[owner] + part * sizes[owner],
     ])  # fmt: skip
     first_parts, strides = base[bundle] + place * counts, sizes[bundle]
     tile, index = _expand(private)
     segment = common[bundle[tile]] + index
     alone = np.array([
-        rows[tile], counts[tile], tables[tile], segment * SEGMENT,
-        np.minimum((segment + 1) * SEGMENT, lengths[tile]),
+        rows[tile], counts[tile], tables[tile], segment * size,
+        np.minimum((segment + 1) * size, lengths[tile]),
         first_parts[tile] + (segment - lead[bundle[tile]] + 1) * strides[tile],
     ])  # fmt: skip
     tile, index = _expand(counts * (space[bundle] > 0))

@@ -48,11 +48,20 @@ def load_driver() -> None:
 
 
 @cache
-def is_hopper_or_later() -> bool:
+def _capability() -> int:
+    """90 for Hopper, and 0 for anything but an NVIDIA GPU."""
     if interpreted():
-        return False
+        return 0
     target = triton.runtime.driver.active.get_current_target()
-    return bool(target.backend == "cuda" and target.arch >= 90)
+    return int(target.arch) if target.backend == "cuda" else 0
+
+
+def is_hopper() -> bool:
+    return _capability() == 90
+
+
+def is_hopper_or_later() -> bool:
+    return _capability() >= 90
 
 
 def register_cap(dtype: torch.dtype) -> dict[str, int]:

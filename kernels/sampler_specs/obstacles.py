@@ -13,8 +13,10 @@ def attention_obstacle(spec: ModelSpec) -> str | None:
 
 
 def mixer_obstacle(spec: ModelSpec) -> str | None:
-    if (latent := spec.latent) and not {latent.shape.rank, latent.shape.rotary} <= {*_POWERS}:
-        return "kv_lora_rank and qk_rope_head_dim only as powers of two from 16 to 512"
+    if (latent := spec.latent) and not (
+        latent.shape.rank in _POWERS and latent.shape.rotary in _POWERS[:3]
+    ):
+        return "kv_lora_rank and qk_rope_head_dim only as powers of two, from 16 to 512 and to 64"
     if not spec.delta:
         return None
     shape = spec.delta.shape

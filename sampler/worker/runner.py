@@ -149,8 +149,9 @@ class ModelRunner:
     def graph_bytes(self) -> int:
         """An estimate of what `allocate` takes besides the pool: mostly logits and attention."""
         spec, (rows, draws) = self.decoder.spec, max(self._graph_sizes, default=(0, 0))
+        parts = MAX_PARTS + (rows if spec.latent else 0)
         scratch = 4 * (
-            min(draws, _HEAD_ROWS) * spec.vocab_size + MAX_PARTS * spec.heads * spec.cache_entry[1]
+            min(draws, _HEAD_ROWS) * spec.vocab_size + parts * spec.heads * spec.cache_entry[1]
         )
         if self.owners > 1:  # A gathered row: two copies, its experts' terms, and float64 sums.
             values = 2 * spec.hidden_size + spec.top_k * (spec.hidden_size + spec.expert_size)

@@ -111,7 +111,7 @@ def test_decodes_and_drafts_have_the_bits_of_a_prefill(shape, heads, length):
     layer = Layer(shape, heads, length, HALF)
     whole = layer.step(0, length)
     assert_close(whole, layer.expected())
-    for start, rows in (length - 1, 1), (254, 4), (63, 2), (200, 40):
+    for start, rows in (length - 1, 1), (254, 4), (min(length - 4, 510), 4), (63, 2), (200, 40):
         assert torch.equal(layer.step(start, start + rows), whole[start : start + rows])
 
 
@@ -121,8 +121,8 @@ def test_decodes_and_drafts_have_the_bits_of_a_prefill(shape, heads, length):
 )
 def test_tokens_that_straddle_tiles_have_the_bits_that_they_have_alone(shape, heads):
     """Three samples with two drafts each, of which the last ones are padding, share a segment."""
-    pages, width = count(4), 3
-    sequences = [(start, width, [0, 1, 2, 3, next(pages)], 256) for start in (259, 262, 300)]
+    pages, width = count(8), 3
+    sequences = [(start, width, [*range(8), next(pages)], 512) for start in (515, 518, 556)]
     live = np.array([3, 1, 2])
     lengths = [(table, start + n) for (start, _, table, _), n in zip(sequences, live, strict=True)]
     cache = paged_cache(lengths, 1, shape.entry, HALF)[0]
@@ -138,5 +138,5 @@ def test_tokens_that_straddle_tiles_have_the_bits_that_they_have_alone(shape, he
 
     together = run(spans_for(sequences)._replace(drafting=3), slice(None))
     for row, position in enumerate(positions):
-        alone = spans_for([(position, 1, sequences[row // width][2], 256)])
+        alone = spans_for([(position, 1, sequences[row // width][2], 512)])
         assert torch.equal(run(alone, slice(row, row + 1))[0], together[row])
