@@ -130,3 +130,14 @@ def test_a_delta_builds_on_packed_experts_that_a_replica_has_copied(tmp_path, ex
         wait_until(lambda: client.status().replicas[0].restarts)
         wait_until_whole(client)
         assert_deltas_equal_a_full_sync(client, state)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("expert_dtype", LOSSY)
+def test_a_gpu_trainer_rounds_as_a_gpu_sampler_does(tmp_path, expert_dtype):
+    flags = "--device", "cuda", "--no-cuda-graphs", "--max-step-tokens", 16
+    with serving(tmp_path, "gpt_oss", expert_dtype, *flags) as (_, client, state):
+        loaded, state = scored(client), {name: each.cuda() for name, each in state.items()}
+        client.sync_weights(state, **DELTA)
+        assert scored(client) == loaded
+        assert_deltas_equal_a_full_sync(client, state)
