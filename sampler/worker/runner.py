@@ -227,8 +227,10 @@ class ModelRunner:
                     shape = StepShape(rows, draws, truncates, self._groups)
                     graph = torch.cuda.CUDAGraph()
                     graph.capture_begin(pool, capture_error_mode="thread_local")
-                    self._compute(self.decoder, shape, spans)
-                    graph.capture_end()
+                    try:
+                        self._compute(self.decoder, shape, spans)
+                    finally:  # An open capture would fail all later work, such as another `wake`.
+                        graph.capture_end()
                     self._graphs[shape] = graph
         for shape, graph in self._graphs.items():  # A graph's first replay uploads it.
             self._idle(shape)

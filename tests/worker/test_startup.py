@@ -8,10 +8,12 @@ import pytest
 import torch
 from triton.runtime.driver import DriverConfig
 
+from sampler.api import GroupRequest
 from sampler.errors import StartupError
+from sampler.model.decoder import Decoder
 from sampler.worker.startup import choose_device, explained
 from sampler_kernels.backends import select_kernels
-from tests.engines import start_engine
+from tests.engines import run, start_engine
 from tests.tiny import save_tiny
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12020)."
@@ -66,3 +68,21 @@ def test_a_triton_that_cannot_compile_c_is_named(monkeypatch, error):
 def test_so_is_one_that_finds_out_at_warm_up():
     with pytest.raises(StartupError, match="needs a C compiler"), explained():
         raise NO_COMPILER
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_in_a_graph_capture_leaves_the_gpu_usable(tmp_path, monkeypatch):
+    def logits(*args):
+        if torch.cuda.is_current_stream_capturing():
+            torch.empty(2**40, device="cuda")
+        return usual(*args)
+
+    save_tiny(tmp_path, "qwen3_moe")
+    usual, options = Decoder.logits, {"device": "cuda", "dtype": "bfloat16", "max_step_tokens": 16}
+    monkeypatch.setattr(Decoder, "logits", logits)
+    with pytest.raises(StartupError, match="too little memory"):
+        start_engine(tmp_path, **options)
+    monkeypatch.undo()
+    with start_engine(tmp_path, **options) as engine:
+        [completion] = run(engine, GroupRequest(prompt=[1, 2, 3], seed=0, max_new_tokens=4))
+    assert len(completion.token_ids) == 4
