@@ -14,6 +14,7 @@ from sampler_kernels.launch import (
     jit,
     launch,
     next_power_of_2,
+    prefetch,
 )
 from sampler_kernels.norm import rounded
 from sampler_kernels.variants import LatentShape
@@ -23,21 +24,23 @@ _TILE = 64
 
 
 def absorb_and_store(
-    shape: LatentShape, queries: Tensor, entries: Tensor, up: Tensor,
+    shape: LatentShape, queries: Tensor, latents: Tensor, keys: Tensor, up: Tensor,
     positions: Tensor, slots: Tensor, cos_sin: Tensor, cache: Tensor,
 ) -> Tensor:  # fmt: skip
-    """Queries [T, heads, entry] from [T, heads * (plain + rotary)]. Stores `entries` [T, entry].
+    """Queries [T, heads, entry] from [T, heads * (plain + rotary)]. Stores the cache's entries.
 
-    `up` is kv_b_proj's weight. Rotary parts are rotated on the way.
+    Those are `latents` [T, rank] and the rotary `keys` [T, rotary]. `up` is kv_b_proj's weight.
+    Rotary parts are rotated on the way.
     """
     queries = queries.contiguous().view(len(queries), -1, shape.plain + shape.rotary)
     tokens, heads, _ = queries.shape
     out = queries.new_empty((tokens, heads, shape.entry))
     _by_head(queries[..., : shape.plain], shape.split(up)[0].mT, out[..., : shape.rank])
     launch(
-        _rotate_and_store, (tokens,), queries, entries.contiguous(), positions, slots, cos_sin, out,
-        cache, HEADS=heads, RANK=shape.rank, PLAIN=shape.plain, PAIRS=shape.rotary // 2,
-        HEAD_BLOCK=next_power_of_2(heads), INTERLEAVED=shape.interleaved, num_warps=4,
+        _rotate_and_store, (tokens,), queries, latents.contiguous(), keys, positions, slots,
+        cos_sin, out, cache, keys.stride(0), HEADS=heads, RANK=shape.rank, PLAIN=shape.plain,
+        PAIRS=shape.rotary // 2, HEAD_BLOCK=next_power_of_2(heads), INTERLEAVED=shape.interleaved,
+        num_warps=4,
     )  # fmt: skip
     return out
 
@@ -81,6 +84,12 @@ def _head_linear(
     token = tl.program_id(0) * TILE + steps[:, None]
     cols = tl.program_id(1) * TILE + steps[None, :]
     rows, total = token.to(tl.int64) * HEADS + head, tl.zeros((TILE, TILE), tl.float32)
+    if OVERLAP:  # Weights do not depend on earlier kernels, so their lines can set out now.
+        for start in tl.static_range(0, DEPTH, TILE):
+            col = tl.program_id(1) * TILE + steps * (W_DEPTH == 1)
+            depth = start + steps * (W_DEPTH != 1)
+            line = tl.minimum(col, COLS - 1) * W_COL + tl.minimum(depth, DEPTH - 1) * W_DEPTH
+            prefetch(weight + head * W_HEAD + line)
     await_inputs(OVERLAP)
     for start in range(0, DEPTH, TILE):
         across, down = start + steps[None, :], start + steps[:, None]
@@ -117,12 +126,14 @@ def _rotate(
 @jit
 def _rotate_and_store(
     queries: tl.tensor,
-    entries: tl.tensor,
+    latents: tl.tensor,
+    keys: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     cos_sin: tl.tensor,
     out: tl.tensor,
     cache: tl.tensor,
+    key_stride: tl.int32,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
     PLAIN: tl.constexpr,
@@ -138,11 +149,11 @@ def _rotate_and_store(
     rotary = queries + rows * (PLAIN + 2 * PAIRS) + PLAIN
     _rotate(rotary, out + rows * width + RANK, heads < HEADS, angles, PAIRS, INTERLEAVED)
     slot = tl.load(slots + token + tl.zeros((1, 1), tl.int32)).to(tl.int64)
-    entry, cell, dims = entries + token * width, cache + slot * width, tl.arange(0, RANK)[None, :]
-    _rotate(entry + RANK, cell + RANK, slot >= 0, angles, PAIRS, INTERLEAVED)
+    key, cell, dims = keys + token * key_stride, cache + slot * width, tl.arange(0, RANK)[None, :]
+    _rotate(key, cell + RANK, slot >= 0, angles, PAIRS, INTERLEAVED)
     # Latents are values too, and 0 * NaN would reach earlier rows. So a NaN moves to the rotary
     # key, where it reaches only the rows that see this one.
-    latent = tl.load(entry + dims)
+    latent = tl.load(latents + token * RANK + dims)
     finite = tl.abs(latent.to(tl.float32)) < float("inf")
     tl.store(cell + dims, tl.where(finite, latent, 0.0), slot >= 0)
     tl.debug_barrier()

@@ -7,13 +7,13 @@ from sampler_kernels.variants import LatentShape
 
 
 def absorb_and_store(
-    shape: LatentShape, queries: Tensor, entries: Tensor, up: Tensor,
+    shape: LatentShape, queries: Tensor, latents: Tensor, keys: Tensor, up: Tensor,
     positions: Tensor, slots: Tensor, cos_sin: Tensor, cache: Tensor,
 ) -> Tensor:  # fmt: skip
     queries = rotated(
         shape, queries.unflatten(1, (-1, shape.plain + shape.rotary)), cos_sin[positions]
     )
-    real = slots >= 0
+    real, entries = slots >= 0, torch.cat([latents, keys], 1)
     cache.view(-1, shape.entry)[slots[real]] = rotated(shape, entries[:, None], cos_sin[positions])[
         real, 0
     ]

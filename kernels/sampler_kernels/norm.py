@@ -20,19 +20,25 @@ def add_norm(
     eps: float,
     scale: float = 1.0,
     centered: bool = False,
+    shared: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """residual + delta * scale, and its norm; both [T, H]. `centered` is as in `HeadNorms`."""
-    tokens, hidden = residual.shape
-    residual = residual.contiguous()
-    summed = residual if delta is None else torch.empty_like(residual)
-    normed = torch.empty_like(residual)
+    """residual + (delta + shared) * scale, and its norm; both [T, H].
+
+    `centered` is as in `HeadNorms`. `shared` is the result of a shared expert.
+    """
+    (tokens, hidden), (stride, step) = residual.shape, residual.stride()
+    # Only aligned rows are read in place: the order of a row's sum depends on their alignment.
+    if step != 1 or (hidden | stride | int(residual.storage_offset())) % 16:
+        residual, stride = residual.contiguous(), hidden
+    normed = residual.new_empty(residual.shape)
+    summed = residual if delta is None else torch.empty_like(normed)
     terms, gates = delta if isinstance(delta, Mix) else (delta, None)
     block = next_power_of_2(hidden)
     launch(
         _add_norm, (tokens,),
-        residual, terms if terms is None else terms.contiguous(), gates, weight, summed, normed,
-        eps, scale, HIDDEN=hidden, BLOCK=block, TOP_K=0 if gates is None else gates.shape[1],
-        CENTERED=centered, num_warps=min(max(block // 256, 1), 16),
+        residual, terms if terms is None else terms.contiguous(), gates, shared, weight, summed,
+        normed, eps, scale, HIDDEN=hidden, STRIDE=stride, BLOCK=block, CENTERED=centered,
+        TOP_K=0 if gates is None else gates.shape[1], num_warps=min(max(block // 256, 1), 16),
     )  # fmt: skip
     return summed, normed
 
@@ -42,12 +48,14 @@ def _add_norm(
     residual: tl.tensor,
     delta: tl.tensor,
     gates: tl.tensor,
+    shared: tl.tensor,
     weight: tl.tensor,
     summed: tl.tensor,
     normed: tl.tensor,
     eps: tl.float32,
     scale: tl.float32,
     HIDDEN: tl.constexpr,
+    STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
     CENTERED: tl.constexpr,
@@ -58,12 +66,14 @@ def _add_norm(
     dtype: tl.constexpr = residual.dtype.element_ty
     gain = tl.load(weight + cols, inside, 0.0).to(tl.float32)
     await_inputs(OVERLAP)
-    x = tl.load(residual + at, inside, 0.0).to(tl.float32)
+    x = tl.load(residual + token * STRIDE + cols, inside, 0.0).to(tl.float32)
     if delta is not None:
         if gates is None:
             change = tl.load(delta + at, inside, 0.0).to(tl.float32)
         else:
             change = exact_sum(delta, gates, token, cols, HIDDEN, TOP_K).to(tl.float32)
+        if shared is not None:
+            change = rounded(change, dtype) + tl.load(shared + at, inside, 0.0).to(tl.float32)
         x = rounded(x + rounded(rounded(change, dtype) * scale, dtype), dtype)
         tl.store(summed + at, x, inside)
     x *= tl.rsqrt(tl.sum(x * x) / HIDDEN + eps)

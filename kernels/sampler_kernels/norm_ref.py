@@ -15,9 +15,11 @@ def add_norm(
     eps: float,
     scale: float = 1.0,
     centered: bool = False,
+    shared: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     if delta is not None:
-        residual = residual + (combine(delta) if isinstance(delta, Mix) else delta) * scale
+        change = combine(delta) if isinstance(delta, Mix) else delta
+        residual = residual + (change if shared is None else change + shared) * scale
     return residual, rms_norm(residual, weight, eps, centered)
 
 

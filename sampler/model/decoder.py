@@ -106,8 +106,9 @@ class Decoder:
         linear = lora.linear if lora else self.kernels.linear
         routes = enumerate(all_routes.unbind(1))
         delta: Tensor | Mix | None = None
+        shared = None
         for index, (layer, cache) in enumerate(zip(self.weights.layers, rows.caches, strict=False)):
-            residual, x = add_norm(residual, delta, layer.mixer_norm)
+            residual, x = add_norm(residual, delta, layer.mixer_norm, shared=shared)
             match layer.mixer, cache:
                 case Attention() as mixer, LayerCache() as paged:
                     delta = self._attention(x, mixer, spec.attention(index), paged, linear)
@@ -120,9 +121,10 @@ class Decoder:
                 delta = _mlp(x, layer.mlp, linear)
             else:
                 delta = self._experts(x, layer, *next(routes), slots, exchange, lora)
+            shared = _shared_expert(x, layer, linear)
         if exchange:
             rows.routes.copy_(exchange.own(all_routes))
-        return add_norm(residual, delta, self.weights.norm)[1]
+        return add_norm(residual, delta, self.weights.norm, shared=shared)[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
         scale = self.spec.logit_scale
@@ -165,10 +167,11 @@ class Decoder:
         queries, latents, rotary = spec.latent.split(linear(x, layer.projection))
         if layer.q_up is not None:
             queries = linear(kernels.add_norm(queries, None, layer.q_norm, eps)[1], layer.q_up)
-        entries = torch.cat([kernels.add_norm(latents, None, layer.kv_norm, eps)[1], rotary], 1)
+        latents = kernels.add_norm(latents, None, layer.kv_norm, eps)[1]
         absorbed = kernels.absorb_and_store(
-            shape, queries, entries, layer.kv_up, batch.positions, slots, self.cos_sin, keys
-        )
+            shape, queries, latents, rotary, layer.kv_up,
+            batch.positions, slots, self.cos_sin, keys,
+        )  # fmt: skip
         if lora:
             lora.add_to_queries(absorbed, queries, layer.kv_up)
         mixed = kernels.attention.attention(absorbed, keys, values, batch, spec.attention_scale)
@@ -202,18 +205,15 @@ class Decoder:
             all_rows, routing, layer.mlp, lora.experts(layer.mlp) if lora else None
         )
         if shard:
-            routed = (exchange or shard).total(kernels.combine(mix, torch.float64), x.dtype)
-        elif layer.shared:
-            routed = kernels.combine(mix)
-        else:
-            return mix  # The next `add_norm` fuses the combine.
-        if layer.shared is None:
-            return routed
-        linear = lora.linear if lora else kernels.linear
-        shared = _mlp(x, layer.shared, linear)
-        if layer.shared_gate is not None:
-            shared = linear(x, layer.shared_gate).sigmoid() * shared
-        return routed + shared
+            return (exchange or shard).total(kernels.combine(mix, torch.float64), x.dtype)
+        return mix  # The next `add_norm` fuses the combine.
+
+
+def _shared_expert(x: Tensor, layer: Layer, linear: Linear) -> Tensor | None:
+    if layer.shared is None:
+        return None
+    shared = _mlp(x, layer.shared, linear)
+    return shared if layer.shared_gate is None else linear(x, layer.shared_gate).sigmoid() * shared
 
 
 def _mlp(x: Tensor, mlp: Mlp, linear: Linear) -> Tensor:

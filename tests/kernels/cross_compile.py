@@ -63,9 +63,10 @@ def run_delta(shape, cell):
 def run_latent(shape, heads):
     ids, cache = new(8, dtype=torch.int32), new(2, 1, PAGE, shape.entry)
     up = new(heads * (shape.plain + shape.value), shape.rank)
-    queries, entries = new(8, heads * (shape.plain + shape.rotary)), new(8, shape.entry)
+    queries = new(8, heads * (shape.plain + shape.rotary))
+    entries = new(8, shape.entry).tensor_split([shape.rank], 1)
     angles = new(8, shape.rotary)
-    queries = latent.absorb_and_store(shape, queries, entries, up, ids, ids, angles, cache)
+    queries = latent.absorb_and_store(shape, queries, *entries, up, ids, ids, angles, cache)
     values, batch = cache[..., : shape.rank], AttentionBatch(None, ids, ids)
     latent.expand_values(shape, attention.attention(queries, cache, values, batch, 0.1), up)
 
@@ -96,7 +97,7 @@ def launch_everything(tokens):
     mix = experts.experts(x, routing, new(60, 256, 256), new(60, 256, 128))
     combine.combine(mix)
     run_adapters(x, routing)
-    norm.add_norm(x, mix, new(256), 1e-6)
+    norm.add_norm(x, mix, new(256), 1e-6, shared=x)
     linear.linear(x, new(512, 256), gated=True, tile=Tile(16, 64, 64, 4, 3, swap=True, tma=True))
 
     # The same kernels with all that a family can add.

@@ -46,8 +46,8 @@ class Layer:
         around, shape, rows = latent if triton else latent_ref, self.shape, range(start, end)
         slots = ints([self.table[row // PAGE] * PAGE + row % PAGE for row in rows])
         queries = around.absorb_and_store(
-            shape, self.queries[start:end], self.entries[start:end], self.up, ints(rows), slots,
-            self.cos_sin, self.cache,
+            shape, self.queries[start:end], *self.entries[start:end].tensor_split([shape.rank], 1),
+            self.up, ints(rows), slots, self.cos_sin, self.cache,
         )  # fmt: skip
         spans = spans_for([(start, end - start, self.table, 0)])
         batch = AttentionBatch(

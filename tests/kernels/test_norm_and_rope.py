@@ -36,6 +36,20 @@ def test_the_fused_norm_has_the_bits_of_its_steps(hidden):
     summed, normed = add_norm(residual, mix, weight, 1e-6, 0.22)
     assert torch.equal(summed, residual + combine(mix) * 0.22)
     assert torch.equal(normed, add_norm(summed, None, weight, 1e-6)[1])
+    shared = normal(4096, hidden)
+    fused = add_norm(residual, mix, weight, 1e-6, 0.22, shared=shared)
+    apart = add_norm(residual, combine(mix) + shared, weight, 1e-6, 0.22)
+    assert all(map(torch.equal, fused, apart))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("width", "first"), [(1344, 768), (1340, 768), (1344, 3)])
+def test_a_slice_of_columns_has_the_bits_of_its_copy(request, device, width, first):
+    if device == "cpu":
+        request.getfixturevalue("interpreter")
+    columns, weight = normal(3 if device == "cpu" else 4096, width)[:, first:][:, :512], normal(512)
+    normed, expected = (add_norm(x, None, weight, 1e-6)[1] for x in (columns, columns.contiguous()))
+    assert torch.equal(normed, expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

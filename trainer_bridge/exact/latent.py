@@ -20,7 +20,7 @@ from trainer_bridge.exact.support import Setup
 def attend(
     setup: Setup, shape: LatentShape, layout: Layout, terms: lora.Terms | None, *inputs: Tensor
 ) -> Tensor:
-    """[T, heads, value]. `inputs` are the queries, entries and weight of `absorb_and_store`, and
+    """[T, heads, value]. `inputs` are the queries, the cache's entries and kv_b_proj's weight, and
     `terms` are that weight's."""
     kernels, batch, scale = setup.kernels, layout.batch, setup.spec.attention_scale
 
@@ -33,8 +33,9 @@ def attend(
     def kernel(queries: Tensor, entries: Tensor, up: Tensor, *factors: Tensor) -> Tensor:
         cache = entries.new_empty((layout.pages, 1, PAGE, shape.entry))
         absorbed = kernels.absorb_and_store(
-            shape, queries, entries, up, batch.positions, layout.slots, layout.cos_sin, cache
-        )
+            shape, queries, *entries.tensor_split([shape.rank], 1), up,
+            batch.positions, layout.slots, layout.cos_sin, cache,
+        )  # fmt: skip
         add_by_head(absorbed, queries, 0, factors)
         mixed = kernels.attention.attention(absorbed, cache, cache[..., : shape.rank], batch, scale)
         values = kernels.expand_values(shape, mixed, up)
