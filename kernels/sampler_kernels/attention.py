@@ -26,8 +26,9 @@ from sampler_kernels.softmax_state import NOTHING, fold
 from sampler_kernels.tiles import current_gpu
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-_HOPPER_SEGMENT = 512
-"""For latent_hopper.py, whose state takes 128 KB: shorter ones would cost as much as their keys."""
+_HOPPER_SEGMENTS = 512, 1024
+"""A state in latent_hopper.py takes 128 KB, so segments are long. The first ones are shorter, to
+spread a short context over more programs, and to let samples share a short prompt."""
 
 
 def _uses_hopper_kernel(dtype: torch.dtype, latent: bool) -> bool:
@@ -64,10 +65,10 @@ def plan(spans: Spans, heads: int, kv_heads: int, dtype: torch.dtype, latent: bo
     if not latent:
         return plan_work(spans, int(tile_tokens(heads, kv_heads, dtype, latent)), concurrent)
     rows = _tile_rows(dtype, latent)
-    segment = _HOPPER_SEGMENT if _uses_hopper_kernel(dtype, latent) else SEGMENT
+    segments = _HOPPER_SEGMENTS if _uses_hopper_kernel(dtype, latent) else (SEGMENT, SEGMENT)
     # An item has as many tokens as fill whole tiles.
     tokens = rows // math.gcd(rows, heads)
-    return plan_work(spans, tokens, concurrent, PairTiles(heads, rows), segment)
+    return plan_work(spans, tokens, concurrent, PairTiles(heads, rows), segments)
 
 
 def attention(
@@ -98,7 +99,8 @@ def attention(
         # Gluon is experimental, so other models do not depend on it.
         from sampler_kernels.latent_hopper import attend
 
-        attend(items, queries, k_cache, out, (part_sums, part_stats), batch, scale, _HOPPER_SEGMENT)
+        parts = part_sums, part_stats
+        attend(items, queries, k_cache, out, parts, batch, scale, _HOPPER_SEGMENTS)
     else:
         # To the kernel, each head of a latent token is a token with one head.
         own_heads, copies = (1, heads) if width > dim else (heads, 1)

@@ -16,6 +16,7 @@ It runs every step on short arrays, for which NumPy's methods are several times 
 functions, and `np.array` as `np.stack`.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,12 @@ _SHORT_SPAN = 32
 Longs = NDArray[np.int64]
 
 
+@cache
+def segment_edges(first: int, size: int) -> Longs:
+    """Where segments start: every `first` keys up to `size`, and every `size` from there."""
+    return np.concatenate([np.arange(0, size, first), np.arange(size, 2**26, size)])
+
+
 class PairTiles(NamedTuple):
     """How latent attention cuts (row, head) pairs into tiles."""
 
@@ -51,10 +58,10 @@ def plan_size_limit(rows: int, pages: int, latent_heads: int) -> int:
 
 def plan_work(
     spans: Spans, item_tokens: int, concurrent: int,
-    pairs: PairTiles | None = None, segment_size: int = SEGMENT,
+    pairs: PairTiles | None = None, segment_sizes: tuple[int, int] = (SEGMENT, SEGMENT),
 ) -> Ints:  # fmt: skip
     """Items of up to `item_tokens` rows, for a GPU that runs `concurrent` of them at once."""
-    sizing = item_tokens, concurrent, pairs, segment_size
+    sizing = item_tokens, concurrent, pairs, segment_edges(*segment_sizes)
     span, index = _expand(-(-spans.counts.astype(np.int64) // item_tokens))
     skip, counts = index * item_tokens, spans.counts[span]
     sizes, starts = np.minimum(counts - skip, item_tokens), spans.starts[span] + skip
@@ -90,7 +97,7 @@ def _in_pairs(items: Longs, pairs: PairTiles) -> Longs:
     return items
 
 
-def _shared_segments(pages: Ints, tables: Longs, whole: Longs, size: int) -> Longs:
+def _shared_segments(pages: Ints, tables: Longs, whole: Longs, edges: Longs) -> Longs:
     """How many of its `whole` segments each tile shares with the one before it.
 
     A page stands for all tokens up to its end, so the last page that both hold settles that.
@@ -98,7 +105,7 @@ def _shared_segments(pages: Ints, tables: Longs, whole: Longs, size: int) -> Lon
     # A layer with a window frees its first pages, and a neighbour that lags may need them.
     whole = whole * (pages[tables] >= 0)
     pair, segment = _expand(np.minimum(whole[1:], whole[:-1]))
-    last_page = (segment + 1) * (size // PAGE) - 1
+    last_page = edges[segment + 1] // PAGE - 1
     same = pages[tables[pair] + last_page] == pages[tables[pair + 1] + last_page]
     shared = np.zeros(len(tables) + 1, np.int64)
     np.maximum.at(shared, pair[same] + 1, segment[same] + 1)
@@ -106,17 +113,18 @@ def _shared_segments(pages: Ints, tables: Longs, whole: Longs, size: int) -> Lon
 
 
 def _split_keys(
-    tiles: Longs, pages: Ints, tokens: int, concurrent: int, pairs: PairTiles | None, size: int
+    tiles: Longs, pages: Ints, tokens: int, concurrent: int, pairs: PairTiles | None, edges: Longs
 ) -> tuple[Longs, Longs]:
     """Items and folds for tiles that are too few to fill the GPU, such as those of decodes."""
     rows, counts, tables, lengths = tiles
     if not len(rows):
         return np.empty((0, 6), np.int64), np.empty((0, 4), np.int64)
-    segments = -(-lengths // size)
+    segments = edges.searchsorted(lengths)
 
     # Neighbours that share segments form a bundle, which reads them once. Where groups also share
     # a much shorter prefix, such as a system prompt, each group is a bundle of its own.
-    shared = _shared_segments(pages, tables, (lengths - counts) // size, size)
+    whole = edges.searchsorted(lengths - counts, "right") - 1
+    shared = _shared_segments(pages, tables, whole, edges)
     joins = np.zeros(len(rows), bool)
     joins[1:] = 4 * shared[1:-1] > 3 * np.maximum(shared[:-2], shared[2:])
     joins[1:] &= (rows[1:] == rows[:-1] + counts[:-1]) & (counts[1:] == counts[:-1])
@@ -146,17 +154,17 @@ def _split_keys(
     base = np.where(space > 0, space.cumsum() - space, -1)
 
     owner, part = _expand(common - lead + 1)
-    head, end = heads[owner], (lead[owner] + part) * size
+    head, after = heads[owner], lead[owner] + part
     together = np.array([
-        rows[head], sizes[owner], tables[head], np.where(part > 0, end - size, 0),
-        np.minimum(end, lengths[head]), base[owner] + part * sizes[owner],
+        rows[head], sizes[owner], tables[head], np.where(part > 0, edges[after - 1], 0),
+        np.minimum(edges[after], lengths[head]), base[owner] + part * sizes[owner],
     ])  # fmt: skip
     first_parts, strides = base[bundle] + place * counts, sizes[bundle]
     tile, index = _expand(private)
     segment = common[bundle[tile]] + index
     alone = np.array([
-        rows[tile], counts[tile], tables[tile], segment * size,
-        np.minimum((segment + 1) * size, lengths[tile]),
+        rows[tile], counts[tile], tables[tile], edges[segment],
+        np.minimum(edges[segment + 1], lengths[tile]),
         first_parts[tile] + (segment - lead[bundle[tile]] + 1) * strides[tile],
     ])  # fmt: skip
     tile, index = _expand(counts * (space[bundle] > 0))

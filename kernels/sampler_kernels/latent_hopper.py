@@ -26,11 +26,12 @@ _jit: Callable[[Callable[..., Any]], Any] = gluon.jit
 
 def attend(
     programs: int, queries: Tensor, cache: Tensor, out: Tensor, parts: tuple[Tensor, Tensor],
-    batch: AttentionBatch, scale: float, segment: int,
+    batch: AttentionBatch, scale: float, segments: tuple[int, int],
 ) -> None:  # fmt: skip
     """Writes `out` or `parts`, as each item says. `scale` is for powers of two.
 
-    The parts' sums end in a spare row for each token, which an item that writes `out` may use.
+    `segments` are the arguments of `segment_edges`. The parts' sums end in a spare row for each
+    token, which an item that writes `out` may use.
     """
     (_, heads, rank), (sums, stats) = out.shape, parts
     dtype = gl.bfloat16 if out.dtype == bfloat16 else gl.float16
@@ -44,7 +45,7 @@ def attend(
         _attend_latents, (programs,),
         *(described(part) for x in (queries, cache) for part in x.tensor_split([rank], -1)),
         out, sums, stats, batch.positions, batch.work, scale, SPARE=len(stats) * heads,
-        HEADS=heads, RANK=rank, PAGE=PAGE, SEGMENT=segment, num_warps=8,
+        HEADS=heads, RANK=rank, PAGE=PAGE, FIRST=segments[0], SEGMENT=segments[1], num_warps=8,
     )  # fmt: skip
 
 
@@ -108,6 +109,7 @@ def _attend_latents(
     HEADS: gl.constexpr,
     RANK: gl.constexpr,
     PAGE: gl.constexpr,
+    FIRST: gl.constexpr,
     SEGMENT: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
@@ -145,12 +147,13 @@ def _attend_latents(
 
         all_peak = gl.full([PAGE], NOTHING, gl.float32, SUM_ROWS)
         all_mass = gl.zeros([PAGE], gl.float32, SUM_ROWS)
-        # An item without keys still writes its empty state.
-        for segment in range(first, gl.maximum(end, first + 1), SEGMENT):
+        segment = first
+        while segment < gl.maximum(end, first + 1):  # Without keys, it writes an empty state.
+            following = segment + gl.where(segment < SEGMENT, FIRST, SEGMENT)
             peak = gl.full([PAGE], NOTHING, gl.float32, SCORE_ROWS)
             masses = gl.zeros([PAGE, PAGE], gl.float32, SCORES)
             total = gl.zeros([PAGE, RANK], gl.float32, SUMS)
-            for start in range(segment, gl.minimum(segment + SEGMENT, end), PAGE):
+            for start in range(segment, gl.minimum(following, end), PAGE):
                 slot, more = pages_done % 2, start + 2 * PAGE < end
                 page = gl.load(table + start // PAGE + 2, more, 0)
                 latents, rotaries = keys[2].index(slot), keys[3].index(slot)
@@ -195,11 +198,12 @@ def _attend_latents(
             else:
                 nothing = gl.zeros([PAGE, RANK], gl.float32, SUMS)
                 all_peak, all_mass, total = fold(all_peak, all_mass, nothing, *state)
-            if (part < 0) & (segment + SEGMENT >= end):
+            if (part < 0) & (following >= end):
                 result = total * (1 / all_mass)[:, None]
                 gl.store(out + first_row.to(gl.int64) * RANK + cells, result.to(dtype), live)
             else:
                 gl.store(sums + cells, total, live)
+            segment = following
         if part >= 0:
             row = gl.arange(0, PAGE, SUM_ROWS)
             gl.store(part_stats + 2 * (part + row), all_peak, row < size)

@@ -91,12 +91,14 @@ def test_a_plan_gives_each_row_each_of_its_keys_once_and_in_order(seed, monkeypa
         sequences += group(pages, prompt, lengths, rows=int(rng.choice([1, 1, 2, 4, 9])))
         sequences += prefill(pages, prompt, int(rng.integers(2, 70))) * int(rng.integers(2))
     rows = [(at + i + 1, table) for at, n, table, _ in sequences for i in range(n)]
-    work = plan_work(spans_for(sequences), 8, int(rng.integers(1, 70)))
+    first, size = [(SEGMENT, SEGMENT), (512, 1024), (128, 512)][seed % 3]
+    edges = [*range(0, size, first), *range(size, 5000, size)]
+    work = plan_work(spans_for(sequences), 8, int(rng.integers(1, 70)), None, (first, size))
 
     items, folds = work[2:][: 6 * work[0]].reshape(-1, 6), work[2 + 6 * work[0] :][: 4 * work[1]]
     parts, ranges = {}, {}
     for first_row, size, table, start, end, part in items:
-        assert start % SEGMENT == 0 and (start == 0 or end - start <= SEGMENT)
+        assert start == 0 or end <= edges[edges.index(start) + 1]
         for offset, row in enumerate(range(first_row, first_row + size)):
             length, own = rows[row]
             reached = -(-min(end, length) // PAGE)

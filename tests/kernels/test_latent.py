@@ -104,14 +104,15 @@ def test_a_gpu_with_little_shared_memory_takes_a_page_in_pieces(monkeypatch):
     [
         pytest.param(SMALL, 2, 270, marks=pytest.mark.slow),
         pytest.param(GLM, 20, 3000, marks=pytest.mark.gpu),
-        pytest.param(LatentShape(512, 128, 64, 128, True), 128, 600, marks=pytest.mark.gpu),
+        pytest.param(LatentShape(512, 128, 64, 128, True), 128, 1100, marks=pytest.mark.gpu),
     ],
 )
 def test_decodes_and_drafts_have_the_bits_of_a_prefill(shape, heads, length):
     layer = Layer(shape, heads, length, HALF)
     whole = layer.step(0, length)
     assert_close(whole, layer.expected())
-    for start, rows in (length - 1, 1), (254, 4), (min(length - 4, 510), 4), (63, 2), (200, 40):
+    across_edges = [(edge - 2, 4) for edge in (256, 512, 1024, 2048) if edge < length]
+    for start, rows in (length - 1, 1), (63, 2), (200, 40), *across_edges:
         assert torch.equal(layer.step(start, start + rows), whole[start : start + rows])
 
 
