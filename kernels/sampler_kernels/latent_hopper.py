@@ -16,12 +16,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from sampler_kernels.launch import await_inputs, launch, prefetch
+from sampler_kernels.launch import await_inputs, launch
 from sampler_kernels.operands import PAGE, AttentionBatch
 from sampler_kernels.softmax_state import NOTHING, fold
 
-_AHEAD = 3
-"""Shared memory holds two pages, which is too few to hide memory's latency. L2 takes more."""
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Its name in 3.6.
 _jit: Callable[[Callable[..., Any]], Any] = gluon.jit
 
@@ -46,8 +44,7 @@ def attend(
     launch(
         _attend_latents, (programs,),
         *(described(part) for x in (queries, cache) for part in x.tensor_split([rank], -1)),
-        cache, out, sums, stats, batch.positions, batch.work, scale, SPARE=len(stats) * heads,
-        AHEAD=_AHEAD, PAGE_SIZE=cache[0].numel(),
+        out, sums, stats, batch.positions, batch.work, scale, SPARE=len(stats) * heads,
         HEADS=heads, RANK=rank, PAGE=PAGE, FIRST=segments[0], SEGMENT=segments[1], num_warps=8,
     )  # fmt: skip
 
@@ -77,15 +74,6 @@ def _operand(latents: tl.tensor, rotaries: tl.tensor, SLOTS: gl.constexpr) -> tl
 
 
 @_jit
-def _prefetch_page(cache: tl.tensor, page: tl.tensor, SIZE: gl.constexpr) -> None:
-    """A negative page is none."""
-    if page >= 0:
-        lines = gl.arange(0, 256, gl.BlockedLayout([1], [32], [8], [0])) * 64
-        for start in gl.static_range(0, SIZE, 256 * 64):
-            prefetch(cache + page.to(gl.int64) * SIZE + gl.minimum(start + lines, SIZE - 1))
-
-
-@_jit
 def _publish() -> None:
     """Makes what all warps have stored in shared memory visible to the tensor cores."""
     hopper.fence_async_shared()
@@ -111,7 +99,6 @@ def _attend_latents(
     query_rotaries: tl.tensor,
     key_latents: tl.tensor,
     key_rotaries: tl.tensor,
-    cache: tl.tensor,
     out: tl.tensor,
     part_sums: tl.tensor,
     part_stats: tl.tensor,
@@ -119,8 +106,6 @@ def _attend_latents(
     work: tl.tensor,
     scale: tl.float32,
     SPARE: gl.constexpr,
-    AHEAD: gl.constexpr,
-    PAGE_SIZE: gl.constexpr,
     HEADS: gl.constexpr,
     RANK: gl.constexpr,
     PAGE: gl.constexpr,
@@ -157,9 +142,6 @@ def _attend_latents(
         _fetch(queries, 0, first_row, True)
         _fetch(keys, pages_done % 2, page * PAGE, first < end)
         _fetch(keys, (pages_done + 1) % 2, next_page * PAGE, first + PAGE < end)
-        for ahead in gl.static_range(2, AHEAD):
-            later = gl.load(table + first // PAGE + ahead, first + ahead * PAGE < end, -1)
-            _prefetch_page(cache, later, PAGE_SIZE)
         mbarrier.wait(queries[4].index(0), items_done % 2)
         items_done += 1  # noqa: SIM113
 
@@ -174,7 +156,6 @@ def _attend_latents(
             for start in range(segment, gl.minimum(following, end), PAGE):
                 slot, more = pages_done % 2, start + 2 * PAGE < end
                 page = gl.load(table + start // PAGE + 2, more, 0)
-                later = gl.load(table + start // PAGE + AHEAD, start + AHEAD * PAGE < end, -1)
                 latents, rotaries = keys[2].index(slot), keys[3].index(slot)
                 mbarrier.wait(keys[4].index(slot), pages_done // 2 % 2)
                 if end - start < PAGE:
@@ -200,8 +181,6 @@ def _attend_latents(
                 total = hopper.warpgroup_mma_wait(0, deps=[total])
                 tl.debug_barrier()  # Both warpgroups are done with this slot.
                 _fetch(keys, slot, page * PAGE, more)
-                if AHEAD > 2:
-                    _prefetch_page(cache, later, PAGE_SIZE)
                 pages_done += 1
 
             # Registers hold only one segment's sums. Those of the earlier ones wait in memory.
