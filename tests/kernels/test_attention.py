@@ -83,7 +83,8 @@ def test_drafts_that_end_before_their_planned_place_read_no_later_key(module, re
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_plan_gives_each_row_each_of_its_keys_once_and_in_order(seed, monkeypatch):
+@pytest.mark.parametrize(("first", "size"), [(SEGMENT, SEGMENT), (512, 1024), (128, 512)])
+def test_a_plan_gives_each_row_each_of_its_keys_once_and_in_order(seed, first, size, monkeypatch):
     rng, pages, sequences = np.random.default_rng(seed), count(), []
     monkeypatch.setattr(attention_plan, "MAX_PARTS", int(rng.choice([8, 100, 8192])))
     for prompt in rng.integers(1, 2000, size=rng.integers(1, 6)):
@@ -91,7 +92,6 @@ def test_a_plan_gives_each_row_each_of_its_keys_once_and_in_order(seed, monkeypa
         sequences += group(pages, prompt, lengths, rows=int(rng.choice([1, 1, 2, 4, 9])))
         sequences += prefill(pages, prompt, int(rng.integers(2, 70))) * int(rng.integers(2))
     rows = [(at + i + 1, table) for at, n, table, _ in sequences for i in range(n)]
-    first, size = [(SEGMENT, SEGMENT), (512, 1024), (128, 512)][seed % 3]
     edges = [*range(0, size, first), *range(size, 5000, size)]
     work = plan_work(spans_for(sequences), 8, int(rng.integers(1, 70)), None, (first, size))
 
