@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from tests.tiny import assert_same_routes, reference
+from tests.tiny import assert_same_routes, reference_for
 from trainer_bridge import SamplerError
 
 
@@ -18,7 +18,7 @@ def refused(code, match=None):
 
 def assert_follows(rollout, model, temperature=1.0):
     """It has the logprobs and routes that transformers gives. Returns the logits of each draw."""
-    expected = reference(model, rollout.prompt_ids + rollout.token_ids, temperature)
+    expected = reference_for(rollout, model, temperature)
     start = len(rollout.prompt_ids) - 1
     np.testing.assert_allclose(rollout.logprobs, expected.logprobs[start:], atol=2e-4)
     assert_same_routes(rollout.routes, expected)
@@ -31,8 +31,9 @@ def assert_top_follows(rollout, model):
     drawn, k = rollout.generated, rollout.top_token_ids.shape[1]
     assert (rollout.top_token_ids[~drawn] == -1).all()
     assert np.array_equal(np.isneginf(rollout.top_logprobs), rollout.top_token_ids == -1)
-    logits = reference(model, rollout.prompt_ids + rollout.token_ids).logits
-    logits = logits[len(rollout.prompt_ids) - 1 : -1] / (rollout.temperature or 1)
+    temperature = rollout.temperature or 1
+    logits = reference_for(rollout, model, temperature).logits
+    logits = logits[len(rollout.prompt_ids) - 1 : -1] / temperature
     for at in np.flatnonzero(drawn):
         size = None if rollout.support_sizes is None else rollout.support_sizes[at]
         kept = np.sort(logits[at])[::-1][:size]

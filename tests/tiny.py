@@ -230,6 +230,9 @@ def with_rounded_experts(model, expert_dtype):
     return model
 
 
+TIE = 1e-5  # Router scores this close may swap places in float32.
+
+
 @dataclass
 class Reference:
     logits: np.ndarray  # [length, vocabulary]
@@ -256,13 +259,20 @@ def choice_scores(router, hidden):
 
 
 @torch.no_grad()
-def reference(model, token_ids, temperature=1.0):
+def reference(model, token_ids, temperature=1.0, tipped=None):
+    """`tipped` is a (position, MoE layer) whose first rejected expert gets a hair more score."""
     router_logits, group_margins = [], []
 
     def record(router, inputs):
-        scores, margin = choice_scores(router, inputs[0].reshape(len(token_ids), -1))
+        hidden = inputs[0].reshape(len(token_ids), -1).clone()
+        if tipped is not None and tipped[1] == len(router_logits):
+            rejected = choice_scores(router, hidden)[0][tipped[0]].topk(router.top_k + 1)[1][-1]
+            weight = getattr(router, "wg", router).weight.double()
+            hidden[tipped[0]] += 10 * TIE * weight.pinverse()[:, rejected].to(hidden.dtype)
+        scores, margin = choice_scores(router, hidden)
         router_logits.append(scores)
         group_margins.append(margin[:-1])
+        return hidden.view_as(inputs[0]), *inputs[1:]
 
     routers = [m for name, m in model.named_modules() if name.endswith((".gate", ".router"))]
     hooks = [router.register_forward_pre_hook(record) for router in routers]
@@ -280,6 +290,23 @@ def reference(model, token_ids, temperature=1.0):
         margins = margins.minimum(torch.stack(group_margins, 1))
     arrays = logits, logprobs, ranked.indices[..., :top_k], margins
     return Reference(*(array.cpu().numpy() for array in arrays))
+
+
+def reference_for(rollout, model, temperature=1.0, own=None):
+    """The reference that took the rollout's side of a router's tie, judged on its `own` tokens.
+
+    On a CPU the batch changes the last bits, so about one token in a million goes either way.
+    """
+    ids = rollout.prompt_ids + rollout.token_ids
+    own = rollout.generated if own is None else own
+    plain = reference(model, ids, temperature)
+
+    def distance(expected):
+        errors = expected.logprobs[len(rollout.prompt_ids) - 1 :] - rollout.logprobs
+        return np.abs(errors[own]).max(initial=0)
+
+    ties = np.argwhere(plain.margins < TIE) if distance(plain) > 10 * TIE else []
+    return min([plain, *(reference(model, ids, temperature, tie) for tie in ties)], key=distance)
 
 
 def assert_same_routes(routes, expected, near_tie=1e-3):

@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.servers import serve
 from tests.serving.tokenizer import VOCAB_SIZE, byte_level_tokenizer
-from tests.tiny import assert_same_routes, reference, save_tiny, tiny_model
+from tests.tiny import assert_same_routes, reference_for, save_tiny, tiny_model
 from trainer_bridge import SamplerClient
 
 MAX_MODEL_LEN = 1024
@@ -60,7 +60,7 @@ def all_ids(rollout):
 
 def assert_follows(episode, model):
     """Its drawn tokens and all of its routes are what transformers makes of its whole text."""
-    expected = reference(model, all_ids(episode), episode.temperature)
+    expected = reference_for(episode, model, episode.temperature)
     drawn = episode.generated
     logprobs = expected.logprobs[len(episode.prompt_ids) - 1 :]
     np.testing.assert_allclose(episode.logprobs[drawn], logprobs[drawn], atol=2e-4)

@@ -5,7 +5,7 @@ import numpy as np
 import psutil
 
 from tests.servers import wait_until
-from tests.tiny import assert_same_routes, reference
+from tests.tiny import assert_same_routes, reference_for
 
 ANNOUNCEMENT = r"Replica {} is process (\d+) on \S+, at (\S+)"
 _UNUSED_SEEDS = itertools.count(10**6)
@@ -72,8 +72,8 @@ def assert_versions_hold(rollouts, models):
         versions = np.unique(rollout.versions)
         assert (np.diff(rollout.versions) >= 0).all()
         for version in versions:
-            expected = reference(models[version], rollout.prompt_ids + rollout.token_ids)
             own = rollout.versions == version
+            expected = reference_for(rollout, models[version], own=own)
             drawn = expected.logprobs[-len(own) :]
             np.testing.assert_allclose(rollout.logprobs[own], drawn[own], atol=2e-4)
             if rollout.routes is not None and len(versions) == 1:

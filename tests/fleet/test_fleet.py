@@ -39,7 +39,7 @@ from tests.serving.test_text import spanning_stop
 from tests.serving.tokenizer import VOCAB_SIZE, byte_level_tokenizer
 from tests.surface import describe
 from tests.surface.compatibility import assert_kept
-from tests.tiny import assert_same_routes, reference, save_tiny, tiny_model
+from tests.tiny import assert_same_routes, reference, reference_for, save_tiny, tiny_model
 from tests.trainer_bridge.sync.cases import failing_halfway, stalled_sync
 from trainer_bridge import SamplerClient
 
@@ -171,9 +171,7 @@ def test_a_straggler_moves_to_the_faster_replica_and_continues_unchanged(fleet, 
         np.testing.assert_allclose(rollout.logprobs, alone.logprobs, atol=1e-4)
         assert np.array_equal(rollout.support_sizes, alone.support_sizes)
         assert_top_follows(rollout, fleet.a)
-        assert_same_routes(
-            rollout.routes, reference(fleet.a, rollout.prompt_ids + rollout.token_ids)
-        )
+        assert_same_routes(rollout.routes, reference_for(rollout, fleet.a))
 
 
 def test_episodes_stream_move_between_replicas_and_outlast_their_own_abort(fleet, client):

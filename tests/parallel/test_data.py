@@ -34,7 +34,7 @@ from tests.servers import (
     wait_until,
     wait_until_gone,
 )
-from tests.tiny import reference, save_tiny, tiny_model, with_rounded_experts
+from tests.tiny import reference_for, save_tiny, tiny_model, with_rounded_experts
 from trainer_bridge import SamplerClient
 
 FAMILY = "qwen2_moe"
@@ -228,9 +228,9 @@ def test_rollouts_run_on_through_a_move_and_a_sync(server, client, a, tmp_path, 
         wait_until(lambda: client.status().steps > steps + 3)
     for rollout in future.result():
         assert rollout.finish_reason == "abort"
-        ids, start = rollout.prompt_ids + rollout.token_ids, len(rollout.prompt_ids) - 1
+        start = len(rollout.prompt_ids) - 1
         for model, own in (a, rollout.versions == 0), (b, rollout.versions > 0):
-            expected = reference(model, ids).logprobs[start:]
+            expected = reference_for(rollout, model, own=own).logprobs[start:]
             assert own.any()
             np.testing.assert_allclose(rollout.logprobs[own], expected[own], atol=2e-4)
 
