@@ -88,9 +88,11 @@ def graph_microseconds(launches: Sequence[Callable[[], object]]) -> float:
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
-        for launch in launches:
-            launch()
-        graph.capture_end()
+        try:
+            for launch in launches:
+                launch()
+        finally:
+            graph.capture_end()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
     for event in events:
         graph.replay()
