@@ -18,6 +18,10 @@ DRAW_CHUNK = 1024
 MAX_TOP_LOGPROBS = 128
 VOTERS = 32
 """Matches in a group's history that can vote on a guess."""
+TOKEN_SCORE = 8
+"""What an equal token adds to a match's score. Each unequal one halves it for the tokens before."""
+RECENT_CHUNKS = 8
+"""A match in so many of a group's newest chunks scores half a token more."""
 
 Ints = NDArray[np.int32]
 

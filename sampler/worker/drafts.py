@@ -25,7 +25,7 @@ class Drafter(Protocol):
 
 
 class SuffixDrafter:
-    """Proposes what followed the longest match of a sequence's newest tokens in its group."""
+    """Proposes what followed the best matches of a sequence's newest tokens in its group."""
 
     def __init__(self, kernels: Kernels, sequences: int, device: torch.device) -> None:
         self._kernels, self._device = kernels, device

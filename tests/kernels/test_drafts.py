@@ -20,13 +20,29 @@ def chunk(tokens):
 
 
 @pytest.mark.parametrize("module", [suffix_match, suffix_match_ref])
-def test_the_longest_matches_vote_and_shorter_ones_go_on_where_those_end(module):
+def test_long_matches_outvote_short_ones_which_go_on_where_those_end(module):
     texts = [[1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 6], [1, 2, 3, 9], [3, 9], [3, 9], [3, 4, 5, 6, 7]]
     history = History(ints([*map(chunk, texts)]), ints([[0, 6], [0, 6], [3, 5]]), ints(range(6)))
     contexts = [[8] * 29 + end for end in ([1, 2, 3], [1, 2, 0], [1, 2, 3])]
     guesses = module.suffix_match(batch_of(contexts), history, 8)
     assert guesses.tokens.tolist() == [[4, 5, 6, 7] + [-1] * 4, [-1] * 8, [9] + [-1] * 7]
     assert torch.equal(guesses.classes < 0, guesses.tokens < 0)
+
+
+@pytest.mark.parametrize("module", [suffix_match, suffix_match_ref])
+@pytest.mark.parametrize(
+    ("texts", "guess"),
+    [
+        pytest.param([[1, 2, 0, 4, 5], [4, 6], [4, 6]], 5, id="a match skips a token"),
+        pytest.param([[1, 2, 3, 0, 5], [4, 6]], 6, id="but not the newest"),
+        pytest.param([[2, 3, 4, 6]] + [[3, 4, 5]] * 5, 5, id="many outvote a longer one"),
+        pytest.param([[4, 6]] + [[]] * 7 + [[4, 5]], 5, id="new text outvotes old"),
+    ],
+)
+def test_which_match_wins(module, texts, guess):
+    history = History(ints([*map(chunk, texts)]), ints([[0, len(texts)]]), ints(range(len(texts))))
+    guesses = module.suffix_match(batch_of([[8] * 28 + [1, 2, 3, 4]]), history, 2)
+    assert guesses.tokens.tolist() == [[guess, -1]]
 
 
 @pytest.mark.parametrize("size", ["small", pytest.param("large", marks=pytest.mark.gpu)])
