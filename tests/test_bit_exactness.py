@@ -51,14 +51,19 @@ def assert_same_bits(actual, expected):
         np.testing.assert_array_equal(all_routes(one), all_routes(other))
 
 
-REAL_SHAPES = ["qwen3-30b-a3b", "granite-1b-a400m", "gpt-oss-20b", "qwen3-30b-a3b+fp8"]
-REAL_SHAPES += ["qwen3-30b-a3b+bf12", "qwen3.5-35b-a3b", "glm-4.7-flash", "gpt-oss-20b+mxfp4"]
+REAL_SHAPES = ["qwen3-30b-a3b", "granite-1b-a400m", "gpt-oss-20b", "qwen3.5-35b-a3b"]
+REAL_SHAPES += ["glm-4.7-flash"]
+PACKED = ["qwen3-30b-a3b+fp8", "qwen3-30b-a3b+bf12", "gpt-oss-20b+mxfp4"]
+"""These start last: all real shapes at once leave other workers too little of the card."""
 SMALL = {"vocab_size": 49_152, "hidden_size": 512, "max_position_embeddings": 10_000}
 WIDER = {"mistral": {"sliding_window": 600}}
 """With a narrow window in every layer, the cache never fills, and nothing is preempted."""
 OTHERS = [name for name in FAMILIES if name not in ("qwen3_moe", "granitemoe", "gpt_oss")]
 # A worker for each model: its tests share an engine, compiled kernels and the expected rollouts.
-CASES = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in REAL_SHAPES + OTHERS]
+CASES = [
+    pytest.param(name, marks=pytest.mark.xdist_group(name))
+    for name in REAL_SHAPES + OTHERS + PACKED
+]
 
 
 @pytest.fixture(scope="module", params=CASES)
