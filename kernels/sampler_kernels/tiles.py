@@ -18,8 +18,10 @@ import torch
 from sampler_kernels.formats.base import UNQUANTIZED, ExpertFormat
 
 TABLE_VERSION = 1
-ROW_BUCKETS = (1, 4, 16, 32, 64, 128, 256, 512, 2048, 8192)
+ROW_BUCKETS = (1, 4, 16, 32, 64, 96, 128, 192, 256, 384, 512, 2048, 8192)
 """A token count is rounded up to one of these, or down to the last, to choose its tile."""
+_FINE_BUCKETS = 96, 192, 384
+"""Each has a tile of its own only where a table gives one, and otherwise the next bucket's."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,8 @@ def choose_tile(gemm: Gemm, bucket: int, dtype: torch.dtype) -> Tile:
     if dtype == torch.float32:
         return Tile(32, 32, 32, warps=4, stages=2)
     gpu, tuned = current_gpu(), active_table().get(str(gemm), {}).get(bucket)
+    if not tuned and bucket in _FINE_BUCKETS:
+        return choose_tile(gemm, row_bucket(bucket + 1), dtype)
     if tuned and 0 < gpu.tensor_columns < tuned.tensor_columns(gemm):
         raise TableError(
             f"the tuning table {table_paths(gpu)[1]} has {tuned} for {gemm}, "

@@ -114,7 +114,7 @@ def _variants(gemm: Gemm, winners: list[Timing]) -> list[Tile]:
             variants.append(replace(tile, warps=8))
         if tile.rows * tile.cols <= 16 * 32:
             variants.append(replace(tile, warps=2))
-        if gemm.experts > 1 and tile.rows >= 64:
+        if gemm.experts > 1 and tile.rows >= 32:
             variants.append(replace(tile, halve=True))
         if gemm.experts > 1 and gemm.gated and tile.rows <= 32:  # Longer reads of fewer rows.
             variants += [replace(tile, cols=32, depth=256, stages=stages) for stages in (3, 4)]

@@ -30,6 +30,19 @@ def test_a_version_1_table_opens_and_overrides_the_shipped_one_tile_by_tile(own_
     assert tiles.choose_tile(gemm, 256, torch.bfloat16) == shipped[256]
 
 
+def test_a_table_without_the_fine_buckets_still_covers_their_token_counts(own_table):
+    gemm, small, large = Gemm(64, 64), Tile(16, 64, 64, 4, 2), Tile(64, 64, 64, 4, 2)
+
+    def chosen():
+        buckets = map(tiles.row_bucket, (129, 192, 193, 256))
+        return [tiles.choose_tile(gemm, bucket, torch.bfloat16) for bucket in buckets]
+
+    tiles.write_table(own_table, {str(gemm): {256: large}})
+    assert chosen() == [large] * 4
+    tiles.write_table(own_table, {str(gemm): {192: small, 256: large}})
+    assert chosen() == [small, small, large, large]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
