@@ -26,6 +26,14 @@ def assert_follows(rollout, model, temperature=1.0):
     return expected.logits[start:-1]
 
 
+def assert_drawn_by(rollout, model, own):
+    """The tokens that `own` marks have the model's logprobs. Returns its reference."""
+    expected = reference_for(rollout, model, own=own)
+    logprobs = expected.logprobs[len(rollout.prompt_ids) - 1 :]
+    np.testing.assert_allclose(rollout.logprobs[own], logprobs[own], atol=2e-4)
+    return expected
+
+
 def assert_top_follows(rollout, model):
     """Each draw's likeliest tokens are those of transformers, and agree with its own logprob."""
     drawn, k = rollout.generated, rollout.top_token_ids.shape[1]

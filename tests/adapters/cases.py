@@ -3,13 +3,11 @@
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-import numpy as np
-
-from tests.checks import assert_follows
+from tests.checks import assert_drawn_by, assert_follows
 from tests.engines import random_tokens
 from tests.lora import adapted
 from tests.servers import serve
-from tests.tiny import reference_for, save_tiny
+from tests.tiny import save_tiny
 from trainer_bridge import Rollout, SamplerClient
 
 PROMPT = random_tokens(150)  # Two full pages.
@@ -51,9 +49,7 @@ def assert_versions_follow(rollout, policies):
     """`policies` go by version, and each drew some of the tokens."""
     assert set(rollout.versions[rollout.generated]) == policies.keys()
     for version, policy in policies.items():
-        own = rollout.versions == version
-        expected = reference_for(rollout, policy, own=own).logprobs
-        np.testing.assert_allclose(rollout.logprobs[own], expected[-len(own) :][own], atol=2e-4)
+        assert_drawn_by(rollout, policy, rollout.versions == version)
 
 
 class Running:

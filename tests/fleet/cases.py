@@ -4,8 +4,9 @@ import re
 import numpy as np
 import psutil
 
+from tests.checks import assert_drawn_by
 from tests.servers import wait_until
-from tests.tiny import assert_same_routes, reference_for
+from tests.tiny import assert_same_routes
 
 ANNOUNCEMENT = r"Replica {} is process (\d+) on \S+, at (\S+)"
 _UNUSED_SEEDS = itertools.count(10**6)
@@ -72,10 +73,7 @@ def assert_versions_hold(rollouts, models):
         versions = np.unique(rollout.versions)
         assert (np.diff(rollout.versions) >= 0).all()
         for version in versions:
-            own = rollout.versions == version
-            expected = reference_for(rollout, models[version], own=own)
-            drawn = expected.logprobs[-len(own) :]
-            np.testing.assert_allclose(rollout.logprobs[own], drawn[own], atol=2e-4)
+            expected = assert_drawn_by(rollout, models[version], rollout.versions == version)
             if rollout.routes is not None and len(versions) == 1:
                 assert_same_routes(rollout.routes, expected)
 

@@ -8,7 +8,13 @@ import pytest
 
 from sampler.api import GroupRequest, Job
 from sampler.placement.files import read_profile, read_trace
-from tests.checks import assert_all_follow, assert_same_bits, assert_top_follows, refused
+from tests.checks import (
+    assert_all_follow,
+    assert_drawn_by,
+    assert_same_bits,
+    assert_top_follows,
+    refused,
+)
 from tests.engines import random_tokens, start_engine
 from tests.parallel.cases import (
     KINDS_OF_ATTENTION,
@@ -34,7 +40,7 @@ from tests.servers import (
     wait_until,
     wait_until_gone,
 )
-from tests.tiny import reference_for, save_tiny, tiny_model, with_rounded_experts
+from tests.tiny import save_tiny, tiny_model, with_rounded_experts
 from trainer_bridge import SamplerClient
 
 FAMILY = "qwen2_moe"
@@ -228,11 +234,9 @@ def test_rollouts_run_on_through_a_move_and_a_sync(server, client, a, tmp_path, 
         wait_until(lambda: client.status().steps > steps + 3)
     for rollout in future.result():
         assert rollout.finish_reason == "abort"
-        start = len(rollout.prompt_ids) - 1
         for model, own in (a, rollout.versions == 0), (b, rollout.versions > 0):
-            expected = reference_for(rollout, model, own=own).logprobs[start:]
             assert own.any()
-            np.testing.assert_allclose(rollout.logprobs[own], expected[own], atol=2e-4)
+            assert_drawn_by(rollout, model, own)
 
 
 @pytest.mark.slow
