@@ -97,7 +97,12 @@ class MismatchWatchdog:
         fresh = batch.completion_mask & ~torch.isin(batch.rollout_index, stale.unique())
         # A low temperature magnifies the logits' rounding.
         gaps = ((logprobs.detach() - batch.logprobs).abs() * batch.temperatures.clamp(max=1))[fresh]
-        if gaps.sum() <= self._limit * (len(gaps) + _SPARE_TOKENS):
+        if self._is_rounding(gaps):
+            return
+        # Rollouts that start alike, as a greedy group's do, repeat each other's outliers.
+        prefixes, owners = _prefix_hashes(batch)[fresh].unique(return_inverse=True)
+        distinct = gaps.new_zeros(len(prefixes))
+        if self._is_rounding(distinct.scatter_reduce(0, owners, gaps, "amax")):
             return
         self._warned = True
         warnings.warn(
@@ -108,3 +113,15 @@ class MismatchWatchdog:
             "or noise in the trainer; a patched forward pass; or a wrong attention mask",
             stacklevel=2,
         )
+
+    def _is_rounding(self, gaps: Tensor) -> bool:
+        return bool(gaps.sum() <= self._limit * (len(gaps) + _SPARE_TOKENS))
+
+
+def _prefix_hashes(batch: Batch) -> Tensor:
+    """[batch, length]: a hash of each token together with all that precede it in its rollout."""
+    positions, tokens = batch.position_ids.flatten().tolist(), batch.input_ids.flatten().tolist()
+    hashes = [0]
+    for position, token in zip(positions, tokens, strict=True):
+        hashes.append(hash((hashes[-1] if position else 0, token)))
+    return torch.tensor(hashes[1:], device=batch.input_ids.device).view_as(batch.input_ids)

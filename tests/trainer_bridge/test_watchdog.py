@@ -71,3 +71,24 @@ def test_other_weights_are_warned_of_once_and_only_for_fresh_rollouts(served):
     with pytest.warns(UserWarning, match="Likely causes"):
         check(watchdog, other, rollouts)
     check(watchdog, other, rollouts)
+
+
+@pytest.mark.parametrize("layout", ["right", "left", "packed"])
+def test_an_outlier_that_rollouts_share_counts_once(served, layout):
+    model, client = served
+    first = sample(client, temperature=0, ignore_eos=True)[0]
+
+    def check_outlier(rollouts, position):
+        """Each rollout has one gap, just within what a lone rollout of 12 tokens is allowed."""
+        watchdog, batch = MismatchWatchdog(model, client.status()), collate(rollouts, layout=layout)
+        outliers = batch.position_ids == position
+        watchdog.check(batch.logprobs - 31 * watchdog._limit * outliers, batch, 0)
+
+    def differing_at(index):
+        head, tail = first.token_ids[:index], first.token_ids[index + 1 :]
+        return [replace(first, token_ids=[*head, token, *tail]) for token in range(8)]
+
+    check_outlier([first] * 8, position=8)
+    check_outlier(differing_at(11), position=8)
+    with pytest.warns(UserWarning, match="Likely causes"):  # The same token after other tokens.
+        check_outlier(differing_at(0), position=8)
